@@ -1,0 +1,1 @@
+"""Thin translations from the interfaces that people already use onto the one core."""

@@ -1,0 +1,59 @@
+"""The reference: one process runs the plain optimizer on the mean of all ranks' gradients."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+RTOL, ATOL = 1e-5, 1e-6
+
+
+def make_model(seed=0):
+    """Asymmetric, with odd sizes, so that padding and mixed-up tensors show."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 5), nn.Tanh(), nn.Linear(5, 3))
+
+
+def batch(step, rank, width=7, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(1000 * step + rank)
+    return torch.randn(4, width, generator=generator).to(dtype)
+
+
+def square_loss(model, step, rank):
+    first = next(model.parameters())
+    return (model(batch(step, rank).to(first.device, first.dtype)) - 1).float().square().mean()
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def this_rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def reference_backward(model, step, loss=square_loss, ranks=None):
+    """Add the mean of every rank's gradient to the model's."""
+    ranks = ranks or world_size()
+    for rank in range(ranks):
+        value = loss(model, step, rank)
+        if value.requires_grad:
+            (value / ranks).backward()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
+
+
+def assert_same_on_all_ranks(tensors):
+    if world_size() > 1:
+        mine = [tensor.detach().cpu().clone() for tensor in tensors]
+        everyone = [None] * world_size()
+        dist.all_gather_object(everyone, mine)
+        for theirs in everyone:
+            torch.testing.assert_close(theirs, mine, rtol=0, atol=0)
+
+
+def assert_matches(model, reference):
+    """The weights are the reference's, and the same to the bit on all ranks."""
+    assert_close(list(model.parameters()), list(reference.parameters()))
+    assert_same_on_all_ranks(model.parameters())
