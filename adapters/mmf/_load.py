@@ -1,0 +1,118 @@
+"""`load_config`: defaults, then includes, then the file, then overrides."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from shardwise._messages import nearest
+
+from . import _schema
+from ._interpolation import escape, resolve
+from ._overrides import apply_overrides
+from ._values import as_mapping, as_number
+from ._yaml import read_mapping
+
+MAX_FILES = 100
+
+
+def load_config(
+    path: str | os.PathLike[str],
+    overrides: Iterable[str] = (),
+    include_root: str | os.PathLike[str] | None = None,
+) -> DictConfig:
+    """Read a YAML config and merge it over the defaults.
+
+    Args:
+        path: The file. If it is relative and does not exist, it is tried under `include_root`.
+        overrides: Command-line words, as `a.b=c` or `a.b c`. They win over every file.
+        include_root: Where `includes` are looked for first; then beside the including file.
+
+    Returns:
+        An OmegaConf config with every `${...}` resolved.
+
+    Raises:
+        FileNotFoundError: The file or one of its includes does not exist.
+        ValueError: Anything else is wrong; the message names the file or key and the fix.
+    """
+    roots = [] if include_root is None else [Path(include_root).expanduser()]
+    layers: list[tuple[Path, dict[Any, Any]]] = []
+    _collect(_find(os.fspath(path), [Path(), *roots], "The config file"), roots, [], layers)
+    config = _merge(layers)
+    apply_overrides(config, overrides or ())
+    _apply_learning_rate(config)
+    loaded = OmegaConf.create(escape(resolve(config)))
+    _schema.warn_of_near_misses(loaded)
+    for name, read in [
+        ("optimizer", _schema.optimizer_section),
+        ("scheduler", _schema.scheduler_section),
+        ("training", _schema.training_section),
+    ]:
+        loaded[name] = escape(read(loaded))
+    return loaded
+
+
+def _find(name: str, folders: list[Path], what: str) -> Path:
+    candidates = list(dict.fromkeys(folder / Path(name).expanduser() for folder in folders))
+    for candidate in candidates:
+        if candidate.exists() and not candidate.is_dir():
+            return candidate
+    tried = ", ".join(str(candidate.absolute()) for candidate in candidates)
+    raise FileNotFoundError(
+        f"{what} {name!r} was not found. There is no file at: {tried}. "
+        "Correct the path, or pass the folder that it starts from as include_root."
+    )
+
+
+def _collect(
+    path: Path, roots: list[Path], chain: list[Path], layers: list[tuple[Path, dict[Any, Any]]]
+) -> None:
+    """Append the file's includes and then the file, so that later layers win."""
+    if any(path.samefile(ancestor) for ancestor in chain):
+        cycle = " -> ".join(map(str, [*chain, path]))
+        raise ValueError(f"The includes form a cycle: {cycle}. Remove one of them.")
+    if len(layers) + len(chain) >= MAX_FILES:
+        raise ValueError(
+            f"{chain[0]} is past the limit of {MAX_FILES} files, with each counted as often as "
+            "it is included. Include fewer."
+        )
+    content = read_mapping(path)
+    includes = content.pop("includes", None) or []
+    if isinstance(includes, str):
+        includes = [includes]
+    if not isinstance(includes, list) or not all(isinstance(name, str) for name in includes):
+        raise ValueError(f"{path}: includes must be a list of paths, not {includes!r}.")
+    for key in content:
+        if nearest(str(key), ["includes"], cutoff=0.85):
+            raise ValueError(f"{path}: unknown option {key!r}. Did you mean 'includes'?")
+    for name in includes:
+        included = _find(name, [*roots, path.parent], f"{path}: the include")
+        _collect(included, roots, [*chain, path], layers)
+    layers.append((path, content))
+
+
+def _merge(layers: list[tuple[Path, dict[Any, Any]]]) -> dict[Any, Any]:
+    merged: Any = OmegaConf.create(_schema.DEFAULTS)
+    for path, content in layers:
+        for key, default in _schema.DEFAULTS.items():
+            if isinstance(default, dict) and key in content and "${" not in str(content[key]):
+                # A heading with nothing under it must not erase the defaults.
+                content[key] = as_mapping(content[key], f"{path}: {key}")
+        try:
+            merged.merge_with(content)
+        except (OmegaConfBaseException, TypeError) as error:
+            raise ValueError(
+                f"{path} cannot be merged over its includes and the defaults: {error}\n"
+                "A key cannot be a list in one file and a mapping in another."
+            ) from None
+    return cast(dict[Any, Any], OmegaConf.to_container(merged))
+
+
+def _apply_learning_rate(config: dict[Any, Any]) -> None:
+    rate = config.get("learning_rate")
+    if rate is not None:
+        rate = rate if "${" in str(rate) else as_number(rate, "learning_rate")
+        apply_overrides(config, ["optimizer.params.lr", rate])

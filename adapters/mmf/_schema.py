@@ -1,0 +1,209 @@
+"""The keys that the adapter knows, their defaults, and the check that none is misspelt."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from shardwise._messages import nearest, suggestion
+from shardwise._options import OPTION_NAMES
+
+from ._values import Config, as_bool, as_count, as_mapping, as_number, check_keys, literal, lookup
+
+FLAG = "enable_state_sharding"
+BACKENDS = ("shardwise", "torch", "fairscale")
+
+SCHEDULE_DEFAULTS: dict[str, Any] = {
+    "use_warmup": False,
+    "warmup_iterations": 1000,
+    "warmup_factor": 0.2,
+    "lr_steps": [],
+    "lr_ratio": 0.1,
+}
+
+DEFAULTS: dict[str, Any] = {
+    "optimizer": {FLAG: False, "allow_unused_parameters": False},
+    "scheduler": {},
+    "training": {
+        "lr_scheduler": False,
+        "clip_gradients": False,
+        "clip_norm_mode": "all",
+        **SCHEDULE_DEFAULTS,
+        # The rest is for the user's loop.
+        "batch_size": 512,
+        "checkpoint_interval": 1000,
+        "evaluation_interval": 1000,
+        "find_unused_parameters": False,
+        "fp16": False,
+        "log_interval": 100,
+        "max_epochs": None,
+        "max_updates": 22000,
+        "num_workers": 4,
+        "seed": -1,
+        "update_frequency": 1,
+    },
+    "model": None,
+    "model_config": {},
+    "datasets": None,
+    "dataset_config": {},
+    "env": {"save_dir": "./save", "user_dir": ""},
+}
+
+# Keys without a default. An override may add them, and anything beneath them.
+OPTIONAL_KEYS = (
+    "learning_rate",
+    "optimizer.type",
+    "optimizer.params",
+    "optimizer.sharding",
+    "scheduler.type",
+    "scheduler.params",
+    "training.max_grad_l2_norm",
+)
+
+_TRAINING_KEYS_READ = (
+    *SCHEDULE_DEFAULTS,
+    "lr_scheduler",
+    "clip_gradients",
+    "clip_norm_mode",
+    "max_grad_l2_norm",
+)
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+def optimizer_section(config: Config) -> dict[str, Any]:
+    """`config.optimizer`, checked and with its values in their proper types."""
+    section = {**DEFAULTS["optimizer"], **as_mapping(lookup(config, "optimizer"), "optimizer")}
+    check_keys(section, ["type", "params", "sharding", *DEFAULTS["optimizer"]], "optimizer")
+    for key in DEFAULTS["optimizer"]:
+        section[key] = as_bool(section[key], f"optimizer.{key}")
+    _refuse_stray_flag(config, section[FLAG])
+    _read_params(section, "optimizer")
+    if "sharding" in section:
+        section["sharding"] = _sharding(as_mapping(section["sharding"], "optimizer.sharding"))
+    return section
+
+
+def scheduler_section(config: Config) -> dict[str, Any]:
+    section = as_mapping(lookup(config, "scheduler"), "scheduler")
+    check_keys(section, ["type", "params"], "scheduler")
+    _read_params(section, "scheduler")
+    return section
+
+
+def training_section(config: Config) -> dict[str, Any]:
+    section = as_mapping(lookup(config, "training"), "training")
+    for key, value in section.items():
+        default = DEFAULTS["training"].get(key)
+        if isinstance(default, bool):
+            section[key] = as_bool(value, f"training.{key}")
+        elif isinstance(default, int | float | list) or key in ("max_epochs", "max_grad_l2_norm"):
+            section[key] = value = literal(value)
+            if isinstance(default, int) and isinstance(value, float) and value.is_integer():
+                section[key] = int(value)
+    return section
+
+
+def warn_of_near_misses(config: Config) -> None:
+    """`training` also holds the user's own keys, so a near miss there is not an error."""
+    training = config.get("training")
+    for key in training if isinstance(training, Mapping) else ():
+        meant = nearest(str(key), _TRAINING_KEYS_READ, cutoff=0.88)
+        if meant and meant != key:
+            warnings.warn(
+                f"shardwise does not read training.{key}. Did you mean {meant!r}?", stacklevel=3
+            )
+
+
+def as_dtype(value: Any, name: str) -> torch.dtype:
+    word = str(value).lower().removeprefix("torch.")
+    dtype = getattr(torch, _DTYPES.get(word, word), None)
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise ValueError(f"{name} must be float16, bfloat16 or float32, not {value!r}.")
+    return dtype
+
+
+def _read_params(section: dict[str, Any], name: str) -> None:
+    if "params" in section:
+        params = as_mapping(section["params"], f"{name}.params")
+        section["params"] = {key: literal(value) for key, value in params.items()}
+
+
+def _sharding(given: dict[str, Any]) -> dict[str, Any]:
+    check_keys(given, ["backend", *OPTION_NAMES], "optimizer.sharding")
+    return {
+        key: _sharding_option(key, value, f"optimizer.sharding.{key}")
+        for key, value in given.items()
+        if literal(value) is not None
+    }
+
+
+def _sharding_option(key: str, value: Any, name: str) -> Any:
+    if key == "backend":
+        return _choice(value, BACKENDS, name)
+    if key == "stage":
+        return literal(_choice(value, ("auto", "1", "2"), name))
+    if key == "transport":
+        return str(value).lower()
+    if key in ("master_weights", "reduce_in_step"):
+        return as_bool(value, name)
+    if key in ("max_grad_norm", "bucket_cap_mb"):
+        if (number := as_number(value, name)) < 0:
+            raise ValueError(f"{name} cannot be negative, but is {number}.")
+        return number
+    if key in ("reduce_dtype", "gather_dtype"):
+        return str(as_dtype(value, name)).removeprefix("torch.")
+    if key == "sharding_scheme":
+        if not isinstance(value, list | tuple):
+            raise ValueError(f"{name} must be a list of levels, not {value!r}.")
+        return [_level(as_mapping(level, f"Each level of {name}"), name) for level in value]
+    return value
+
+
+def _level(level: dict[str, Any], name: str) -> dict[str, Any]:
+    readers: dict[str, Any] = {
+        "scale_factor": as_number,
+        "sharding_group": lambda value, name: literal(value),
+        "group_size": as_count,
+    }
+    check_keys(level, readers, name)
+    return {key: readers[key](value, f"{name}.{key}") for key, value in level.items()}
+
+
+def _choice(value: Any, choices: tuple[str, ...], name: str) -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise ValueError(
+            f"{name} must be one of {', '.join(choices)}, not {value!r}.{suggestion(word, choices)}"
+        )
+    return word
+
+
+def _refuse_stray_flag(config: Config, enabled: bool) -> None:
+    """The flag in the wrong section would leave sharding off without a word."""
+    written = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
+    for path, value in _leaves(written, "", set()):
+        letters = re.sub(r"[^a-z]", "", path.rpartition(".")[2].lower())
+        if path == f"optimizer.{FLAG}" or not nearest(letters, [FLAG.replace("_", "")], 0.85):
+            continue
+        # One that agrees with the real flag may be at either end of a `${...}` to or from it.
+        if as_bool(lookup(config, path, value), path) != enabled:
+            raise ValueError(
+                f"The config sets {path}, which nothing reads. The flag is {FLAG}, indented "
+                f"directly under optimizer (optimizer.{FLAG})."
+            )
+
+
+def _leaves(node: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        # Quotes tell a key that holds a dot from a nested one.
+        path = f"{prefix}{key!r}" if "." in str(key) else f"{prefix}{key}"
+        if isinstance(value, DictConfig):
+            yield from _leaves(OmegaConf.to_container(value), f"{path}.", set())
+        elif not isinstance(value, Mapping):
+            yield path, value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            yield from _leaves(value, f"{path}.", seen)

@@ -1,0 +1,256 @@
+import codecs
+import importlib
+import sys
+
+import pytest
+from omegaconf import OmegaConf
+
+from shardwise.adapters.mmf import load_config
+
+CLEAN = """\
+optimizer:
+  type: AdamW
+  params:
+    lr: 0.001
+    eps: 1.0e-08
+    betas: [0.9, 0.95]
+  enable_state_sharding: true
+  allow_unused_parameters: false
+training:
+  max_updates: 1000
+  lr_steps: [10, 20]
+model_config:
+  net:
+    losses:
+    - type: hinge
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content=CLEAN, name="config.yaml"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+def typed(config):
+    """In a repr, 1000 differs from 1000.0 and True from 1."""
+    return repr(OmegaConf.to_container(config))
+
+
+def test_a_file_is_merged_over_the_defaults(write):
+    config = load_config(write("optimizer:\n  type: SGD\ntraining:\n"))
+    assert config.optimizer.type == "SGD"
+    assert config.optimizer.enable_state_sharding is False
+    assert config.training.warmup_iterations == 1000
+
+
+def test_loading_leaves_the_defaults_alone(write):
+    load_config(write(""), ["training.lr_steps=[5]", "optimizer.enable_state_sharding=true"])
+    config = load_config(write(""))
+    assert (config.training.lr_steps, config.optimizer.enable_state_sharding) == ([], False)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "  # note\n"),
+        f"---\n{CLEAN}...\n",
+        CLEAN.replace("1.0e-08", "1e-8"),
+        CLEAN.replace("1.0e-08", '"1E-8"'),
+        CLEAN.replace("0.001", ".001"),
+        CLEAN.replace("[0.9, 0.95]", "(0.9, 0.95)"),
+        CLEAN.replace("1000", "1e3"),
+        CLEAN.replace("1000", "1_000"),
+        CLEAN.replace("1000", "'1000'"),
+        *(CLEAN.replace("true", word) for word in ["True", "TRUE", "yes", '"true"', "on", "1"]),
+        *(CLEAN.replace("false", word) for word in ["False", '"false"', "no", "'No'", "0"]),
+    ],
+    ids=lambda content: "",
+)
+def test_files_as_people_type_them_read_like_the_clean_one(write, content):
+    assert typed(load_config(write(content))) == typed(load_config(write(name="clean.yaml")))
+
+
+def test_later_includes_win_and_the_file_wins_over_all(write):
+    write("a: base\nb: base\nc: base\nlist: [1, 2]\nmap: {x: 1}\n", "sub/base.yaml")
+    write("includes: [base.yaml]\nb: first\n", "sub/first.yaml")
+    write("b: second\nc: second\nmap: {y: 2}\n", "second.yaml")
+    config = load_config(write("includes: [sub/first.yaml, ./second.yaml]\nc: top\nlist: [3]\n"))
+    assert (config.a, config.b, config.c) == ("base", "second", "top")
+    assert (config.list, config.map) == ([3], {"x": 1, "y": 2})
+
+
+def test_the_include_root_comes_before_the_including_folder(write, tmp_path):
+    write("found: root\n", "root/base.yaml")
+    write("found: beside\n", "root/project/base.yaml")
+    path = write("includes: [base.yaml]\n", "root/project/run.yaml")
+    assert load_config(path).found == "beside"
+    assert load_config("project/run.yaml", include_root=tmp_path / "root").found == "root"
+
+
+def test_a_file_included_twice_is_no_cycle(write):
+    write("x: 1\n", "base.yaml")
+    write("includes: [base.yaml]\n", "left.yaml")
+    assert load_config(write("includes: [left.yaml, base.yaml]\n")).x == 1
+
+
+def test_an_include_cycle_is_spelt_out(write):
+    write("includes: [a.yaml]\n", "b.yaml")
+    with pytest.raises(ValueError, match=r"cycle: .*a\.yaml -> .*b\.yaml -> .*a\.yaml"):
+        load_config(write("includes: [b.yaml]\n", "a.yaml"))
+
+
+def test_a_missing_include_names_its_file_and_the_fix(write):
+    with pytest.raises(FileNotFoundError, match=r"config\.yaml.*'gone\.yaml'.*include_root"):
+        load_config(write("includes: [gone.yaml]\n"))
+
+
+def test_references_are_resolved_after_overrides(write, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_TEST_HOME", "/data")
+    path = write(
+        CLEAN + "steps: ${training.max_updates}\nfolder: ${env:SHARDWISE_TEST_HOME,x}/run\n"
+        "unset: ${env:SHARDWISE_TEST_UNSET,}\ntext: \\${kept}\n"
+    )
+    config = load_config(path, ["training.max_updates=7"])
+    assert (config.steps, config.folder, config.unset) == (7, "/data/run", "")
+    assert config.text == "${kept}"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["optimizer.params.lr=5e-5", "optimizer.enable_state_sharding=false"],
+        ["optimizer.params.lr", "5e-5", "optimizer.enable_state_sharding", "False"],
+        ["optimizer.params.lr 5e-5", "optimizer.enable_state_sharding = no"],
+        ["optimizer={params: {lr: 5e-5}, enable_state_sharding: 'false'}"],
+        ["learning_rate=5e-5", "optimizer.enable_state_sharding", False],
+    ],
+)
+def test_overrides_in_every_syntax(write, overrides):
+    optimizer = load_config(write(), overrides).optimizer
+    assert (optimizer.params.lr, optimizer.params.eps) == (5e-5, 1e-8)
+    assert optimizer.enable_state_sharding is False
+
+
+def test_overrides_reach_lists_and_the_optional_keys(write):
+    config = load_config(
+        write(),
+        [
+            "model_config.net.losses[0].type=a=b",
+            "training.lr_steps=[1, 2, 3]",
+            "optimizer.sharding.stage=2",
+            "optimizer.params.weight_decay=0",
+            "dataset=vqa2",
+        ],
+    )
+    assert config.model_config.net.losses == [{"type": "a=b"}]
+    assert (config.training.lr_steps, config.datasets) == ([1, 2, 3], "vqa2")
+    assert (config.optimizer.sharding.stage, config.optimizer.params.weight_decay) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.enable_state_shardng=true", "Did you mean 'enable_state_sharding'"),
+        ("optimiser.enable_state_sharding=true", "Did you mean 'optimizer'"),
+        ("enable_state_sharding=true", "no key 'enable_state_sharding'"),
+        ("optimizer.sharding.stag=2", "Did you mean 'stage'"),
+        ("optimizer.sharding.stage=3", "one of auto, 1, 2"),
+        ("optimizer.enable_state_sharding=ture", "true or false, not 'ture'"),
+        ("optimizer.enable_state_sharding", "has no value"),
+        ("optimizer.params=3", "whole section"),
+        ("training.lr_steps[2]=3", "list of 2 items"),
+        ("training.lr_steps=[1, 2", "not valid YAML"),
+        ("training..seed=1", "must name a key"),
+    ],
+)
+def test_a_bad_override_is_named(write, override, message):
+    with pytest.raises(ValueError, match=message):
+        load_config(write(), [override])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "optimizer:\n  enable_state_shardng: true\n",
+        "optimizer:\n  enable-state-sharding: true\n",
+        "optimizer:\n  Enable_State_Sharding: true\n",
+        "optimizer:\n  params:\n    enable_state_sharding: true\n",
+        "optimizer:\n  sharding:\n    enable_state_sharding: true\n",
+        "optimiser:\n  enable_state_sharding: true\n",
+        "training:\n  enableStateSharding: 'yes'\n",
+        "enable_state_sharding: true\n",
+        "optimizer.enable_state_sharding: true\n",
+        "optimizer:\n  enable_state_sharding:true\n",
+        "optimizer:\n  enable_state_sharding:\n",
+    ],
+)
+def test_a_misspelt_or_misplaced_flag_is_never_ignored(write, content):
+    with pytest.raises(ValueError, match="enable_state_sharding"):
+        load_config(write(content))
+
+
+def test_the_flag_may_refer_to_a_key_of_the_same_name(write):
+    path = write(
+        "enable_state_sharding: true\n"
+        "optimizer:\n  enable_state_sharding: ${enable_state_sharding}\n"
+    )
+    assert load_config(path).optimizer.enable_state_sharding is True
+
+
+def test_a_near_miss_in_training_is_pointed_out(write):
+    with pytest.warns(UserWarning, match="Did you mean 'clip_gradients'"):
+        load_config(write("training:\n  clip_gradient: true\n"))
+
+
+def doubling(first, twice):
+    return first + "".join(twice.format(new=n + 1, old=n) for n in range(25))
+
+
+BAD_FILES = {
+    "size limit of 1,048,576 bytes": "#" * 2**20 + "\n",
+    "nesting limit of 32": "a: " + "[" * 33 + "]" * 33,
+    "10,000 keys and values": doubling("k0: &a0 [1]\n", "k{new}: &a{new} [*a{old}, *a{old}]\n"),
+    "50,000 values": doubling("k0: x\n", "k{new}: ${{k{old}}}${{k{old}}}\n"),
+    "inside its own anchor": "a: &a [*a]\n",
+    "a cannot be resolved.*ecursive": "a: ${b}\nb: ${a}\n",
+    "a cannot be resolved.*'nowhere'": "a: ${nowhere}\n",
+    "line 2 .*not tabs": "optimizer:\n\ttype: SGD\n",
+    "line 2 .*U\\+00A0": "optimizer:\n\u00a0\u00a0type: SGD\n",
+    "line 2 is not UTF-8": "a: 1\nb: caf\xe9\n".encode("latin-1"),
+    "line 3 .*duplicate key optimizer": "optimizer:\n  type: SGD\noptimizer:\n  type: Adam\n",
+    "must hold `key: value` lines": "- a\n- b\n",
+    "Did you mean 'includes'": "include: [base.yaml]\n",
+    "includes must be a list": "includes: {a: b}\n",
+    "optimizer must be a mapping": "optimizer: AdamW\n",
+    "not valid YAML.*python/name": "a: !!python/name:math.pi\n",
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_a_bad_file_is_refused_with_its_cause(write, message):
+    with pytest.raises(ValueError, match=message):
+        load_config(write(BAD_FILES[message]))
+
+
+def test_includes_that_multiply_are_refused(write):
+    write("x: 1\n", "0.yaml")
+    for n in range(1, 12):
+        path = write(f"includes: [{n - 1}.yaml, {n - 1}.yaml]\n", f"{n}.yaml")
+    with pytest.raises(ValueError, match="limit of 100 files"):
+        load_config(path)
+
+
+def test_without_omegaconf_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "omegaconf", None)
+    monkeypatch.delitem(sys.modules, "shardwise.adapters.mmf")
+    with pytest.raises(ImportError, match=r"pip install 'shardwise\[mmf\]'"):
+        importlib.import_module("shardwise.adapters.mmf")
