@@ -21,6 +21,10 @@ _ENCODING_MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 
+# Pasted from a web page, such a space in an indent or after a key would change the structure.
+_ODD_SPACE = re.compile(r"^[ -]*(\w+: *)?[\u00a0\u2000-\u200b\u202f\u3000\ufeff]", re.MULTILINE)
+_HINTS = {"\t": " Indent with spaces, not tabs.", "`": " Remove the Markdown fence (```)."}
+
 
 def read_mapping(path: Path) -> dict[Any, Any]:
     """The file's keys and values, with `${...}` left as it is written."""
@@ -47,7 +51,7 @@ def parse(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"{source}, line {mark.line + 1}" if mark else source
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        hint = "".join(_HINTS[found] for found in _HINTS if repr(found) in str(error.problem))
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise ValueError(f"{where} is not valid YAML: {cause}.{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
@@ -68,12 +72,11 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8.") from None
-    # Pasted from a web page, this would turn a nested key into a new top-level one.
-    if indent := re.search(r"^ *[\u00a0\u2000-\u200b\u202f\u3000\ufeff]", text, re.MULTILINE):
-        line = text.count("\n", 0, indent.start()) + 1
+    if odd := _ODD_SPACE.search(text):
+        line = text.count("\n", 0, odd.start()) + 1
         raise ValueError(
-            f"{path}, line {line} is indented with the character U+{ord(indent[0][-1]):04X}, "
-            "which YAML does not read as a space. Indent with ordinary spaces."
+            f"{path}, line {line} has the character U+{ord(odd[0][-1]):04X}, which YAML does not "
+            "read as a space. Replace it with an ordinary space."
         )
     return text
 

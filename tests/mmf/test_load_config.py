@@ -225,6 +225,8 @@ BAD_FILES = {
     "a cannot be resolved.*'nowhere'": "a: ${nowhere}\n",
     "line 2 .*not tabs": "optimizer:\n\ttype: SGD\n",
     "line 2 .*U\\+00A0": "optimizer:\n\u00a0\u00a0type: SGD\n",
+    "line 3 .*U\\+00A0": "a:\n  b:\n  - type:\u00a0hinge\n",
+    "line 1 .*Markdown fence": "```yaml\na: 1\n```\n",
     "line 2 is not UTF-8": "a: 1\nb: caf\xe9\n".encode("latin-1"),
     "line 3 .*duplicate key optimizer": "optimizer:\n  type: SGD\noptimizer:\n  type: Adam\n",
     "must hold `key: value` lines": "- a\n- b\n",
