@@ -1,0 +1,1 @@
+"""Moving tensors between ranks. The optimizer calls torch.distributed only through here."""
