@@ -1,0 +1,63 @@
+"""What DeepSpeed's optimizers have in common."""
+
+from collections.abc import Callable
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from shardwise._zero_grad import resolve_set_to_none
+
+Group = dict[str, Any]
+
+
+class BaseOptimizer(torch.optim.Optimizer):
+    """Subclasses keep every option in their groups, which is what a sharded copy is built from."""
+
+    def __init__(self, params: Any, defaults: Group, set_grad_none: bool = True) -> None:
+        for name in ("lr", "eps", "weight_decay"):
+            if defaults.get(name, 0) < 0:
+                raise ValueError(f"{name} must not be negative, but is {defaults[name]}.")
+        if not all(0 <= beta < 1 for beta in defaults.get("betas", ())):
+            raise ValueError(f"betas must be at least 0 and below 1, but are {defaults['betas']}.")
+        super().__init__(params, defaults)
+        self.set_grad_none = set_grad_none
+
+    def zero_grad(
+        self, set_to_none: bool | None = None, *, set_grads_to_None: bool | None = None
+    ) -> None:
+        default = getattr(self, "set_grad_none", True)  # torch pickles no attributes
+        super().zero_grad(resolve_set_to_none(set_to_none, set_grads_to_None, default))
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            pairs = [(param, param.grad) for param in group["params"] if param.grad is not None]
+            if any(grad.is_sparse for _, grad in pairs):
+                raise RuntimeError(f"{type(self).__name__} does not take sparse gradients.")
+            with torch.no_grad():
+                self._update(group, pairs)
+        return loss
+
+    def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """Update each parameter from its gradient."""
+        raise NotImplementedError
+
+    def _state_tensor(self, param: Tensor, key: str) -> Tensor:
+        state = self.state[param]
+        if key not in state:
+            state[key] = torch.zeros_like(param)
+        tensor: Tensor = state[key]
+        return tensor
+
+
+def refuse_amsgrad(amsgrad: bool) -> None:
+    if amsgrad:
+        raise ValueError("DeepSpeed's optimizers have no amsgrad. Use torch.optim.AdamW for it.")
