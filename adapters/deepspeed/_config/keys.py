@@ -1,0 +1,292 @@
+"""The table of DeepSpeed's keys: which are honoured, which are hints, and which are refused."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from . import values
+from .values import Reader
+
+Kind = Literal["honoured", "hint", "refused"]
+
+
+@dataclass(frozen=True)
+class Key:
+    """`refusal` gives the reason for which a value cannot be accepted, or None."""
+
+    kind: Kind
+    read: Reader = values.anything
+    default: Any = None
+    reason: str = ""
+    refusal: Callable[[Any], str | None] = lambda value: None
+    gpu_refusal: Callable[[Any], str | None] = lambda value: None
+
+
+Block = Mapping[str, "Key | Block"]
+
+
+def honoured(read: Reader, default: Any = None) -> Key:
+    return Key("honoured", read, default)
+
+
+def hint(reason: str, read: Reader = values.anything) -> Key:
+    return Key("hint", read, reason=reason)
+
+
+def feature(what: str, way_out: str, is_on: Callable[[Any], Any] = values.flag) -> Key:
+    """Something that is not built here: refused when on, and harmless when off."""
+    refusal = f"{what} is not supported. {way_out}"
+    return Key(
+        "hint", reason="It is switched off.", refusal=lambda value: refusal if is_on(value) else None
+    )
+
+
+def _switched_on(value: Any) -> bool:
+    return value is not None and not values.is_auto(value) and values.flag(value)
+
+
+def _enabled(block: Any, switch: str = "enabled") -> bool:
+    if not isinstance(block, Mapping):
+        return _switched_on(block)
+    return _switched_on(block.get(switch))
+
+
+def _enabled_anywhere(block: Any) -> bool:
+    return isinstance(block, Mapping) and (
+        _enabled(block) or any(_enabled_anywhere(inner) for inner in block.values())
+    )
+
+
+def _present(value: Any) -> bool:
+    return value is not False
+
+
+def _above_one(value: Any) -> bool:
+    return values.whole(value) > 1
+
+
+def _splits_tensors(block: Any) -> bool:
+    if not isinstance(block, Mapping):
+        return _switched_on(block)
+    sizes = [block.get("autotp_size"), block.get("tp_size")]
+    return any(_above_one(size) for size in sizes if size and not values.is_auto(size)) or any(
+        _splits_tensors(inner) for inner in block.values() if isinstance(inner, Mapping)
+    )
+
+
+def _stage_refusal(stage: int) -> str | None:
+    if stage == 3:
+        return (
+            "Stage 3 shards the parameters, which is not supported. Use stage 2 if the model's "
+            "weights fit on each rank, or else torch's FSDP."
+        )
+    return "It must be 0, 1 or 2." if stage > 3 else None
+
+
+_REMOVE = "Remove it, or run this config on DeepSpeed."
+_NVME = "Offload to NVMe is not supported. Remove the block, and shard over more ranks to fit."
+_OFFLOAD = "Offload from a GPU is not supported. Remove it, and shard over more ranks to fit."
+_ON_CPU = "Nothing is moved: it is off, or the model is on the CPU already."
+_16_BIT_MASTERS = 'For plain 16-bit updates, set "shardwise": {"master_weights": false}.'
+
+_LOGGING = hint("It only steers DeepSpeed's logging.")
+_TRAFFIC = hint("It only tunes DeepSpeed's communication.", values.flag)
+_BUCKET = hint('Buckets are sized by "shardwise": {"bucket_cap_mb": ...}.', values.whole)
+_STAGE_3 = hint("It only tunes stage 3.")
+_OFFLOAD_TUNING = hint("It only tunes offload.")
+_ANY_OPTIMIZER = hint("Optimizers need no permission here.", values.flag)
+_ORDER = "It only reorders the arithmetic of the average."
+_FILE_FORMAT = hint("It only tunes how DeepSpeed writes its files.")
+
+_OFFLOAD_BLOCK: Block = {
+    "device": Key(
+        "hint",
+        values.one_of("none", "cpu", "nvme"),
+        reason=_ON_CPU,
+        refusal=lambda device: _NVME if device == "nvme" else None,
+        gpu_refusal=lambda device: _OFFLOAD if device == "cpu" else None,
+    ),
+    **dict.fromkeys(["nvme_path", "buffer_count", "buffer_size", "max_in_cpu"], _OFFLOAD_TUNING),
+    **dict.fromkeys(["pin_memory", "pipeline_read", "pipeline_write"], _OFFLOAD_TUNING),
+    **dict.fromkeys(["fast_init", "ratio", "super_offload", "cpuadam_cores_perc"], _OFFLOAD_TUNING),
+}
+_OFFLOAD_FLAG = Key(
+    "hint", values.flag, reason=_ON_CPU, gpu_refusal=lambda is_on: _OFFLOAD if is_on else None
+)
+
+_STAGE_3_NAMES = [
+    "prefetch_bucket_size",
+    "param_persistence_threshold",
+    "model_persistence_threshold",
+    "max_live_parameters",
+    "max_reuse_distance",
+    "gather_16bit_weights_on_model_save",
+    "gather_fp16_weights_on_model_save",
+    "module_granularity_threshold",
+    "use_all_reduce_for_fetch_params",
+    "allgather_sequential",
+]
+
+_ZERO: Block = {
+    "stage": Key("honoured", values.whole, 0, refusal=_stage_refusal),
+    "reduce_bucket_size": _BUCKET,
+    "allgather_bucket_size": _BUCKET,
+    "contiguous_gradients": _TRAFFIC,
+    "reduce_scatter": _TRAFFIC,
+    "allgather_partitions": _TRAFFIC,
+    "overlap_comm": _TRAFFIC,
+    "use_multi_rank_bucket_allreduce": _TRAFFIC,
+    "round_robin_gradients": _TRAFFIC,
+    "parameter_alignment": _TRAFFIC,
+    "legacy_stage1": _TRAFFIC,
+    "compute_grad_norm": hint("The norm is always computed.", values.flag),
+    "ignore_unused_parameters": hint("Unused parameters are always allowed.", values.flag),
+    "elastic_checkpoint": hint("Checkpoints always load on any number of ranks.", values.flag),
+    "load_from_fp32_weights": Key(
+        "honoured",
+        values.flag,
+        True,
+        refusal=lambda is_on: None if is_on else "A load always restores the masters. Remove it.",
+    ),
+    "offload_optimizer": _OFFLOAD_BLOCK,
+    "offload_param": _OFFLOAD_BLOCK,
+    "cpu_offload": _OFFLOAD_FLAG,
+    "cpu_offload_param": _OFFLOAD_FLAG,
+    "cpu_offload_params": _OFFLOAD_FLAG,
+    "cpu_offload_use_pin_memory": _OFFLOAD_TUNING,
+    "retain_gpu_grad_partition_until_step": _OFFLOAD_TUNING,
+    "save_muon_momentum_buffer_in_memory": _OFFLOAD_TUNING,
+    "zenflow": feature("ZenFlow", _REMOVE, _present),
+    "reflow": feature("Reflow", _REMOVE, _present),
+    "zero_hpz_partition_size": feature("Stage 3's second partition", _REMOVE, _above_one),
+    "mics_shard_size": feature("MiCS", _REMOVE, lambda size: values.number(size) > 0),
+    "mics_hierarchical_params_gather": feature("MiCS", _REMOVE),
+    "zero_quantized_weights": feature("Quantization", _REMOVE),
+    "zero_quantized_nontrainable_weights": feature("Quantization", _REMOVE),
+    "zero_quantized_gradients": feature("Quantization", _REMOVE),
+    "zeropp_loco_param": feature("Quantization", _REMOVE, _present),
+    "enable_sanity_checks": _LOGGING,
+    "log_trace_cache_warnings": _LOGGING,
+    **dict.fromkeys(_STAGE_3_NAMES, _STAGE_3),
+    **dict.fromkeys([f"stage3_{name}" for name in _STAGE_3_NAMES], _STAGE_3),
+    **dict.fromkeys(["sub_group_size", "memory_efficient_linear", "leaf_module"], _STAGE_3),
+    **dict.fromkeys(["pipeline_loading_checkpoint", "override_module_apply"], _STAGE_3),
+}
+
+_BF16: Block = {
+    "enabled": honoured(values.flag, False),
+    "check_grad_overflow": honoured(values.flag, True),
+    "immediate_grad_update": _TRAFFIC,
+    "bf16_master_weights_and_grads": feature("A bf16 master copy", _16_BIT_MASTERS),
+    "bf16_optimizer_states": feature("bf16 optimizer state", _16_BIT_MASTERS),
+}
+
+_FP16: Block = {
+    "enabled": honoured(values.flag, False),
+    "auto_cast": honoured(values.flag, False),
+    "loss_scale": honoured(values.non_negative, 0.0),
+    "initial_scale_power": honoured(values.whole, 16),
+    "loss_scale_window": honoured(values.count, 1000),
+    "hysteresis": honoured(values.whole, 2),
+    "consecutive_hysteresis": honoured(values.flag, False),
+    "min_loss_scale": honoured(values.non_negative, 1.0),
+    "fp16_master_weights_and_grads": feature("An fp16 master copy", _16_BIT_MASTERS),
+}
+
+_MODEL_PARALLEL = hint("It only tunes model parallelism.")
+_ACTIVATIONS = hint("It only steers deepspeed.checkpointing; use torch.utils.checkpoint.")
+
+# The "params" of the optimizer and the scheduler depend on their "type"; see components.py.
+KEYS: Block = {
+    "train_batch_size": honoured(values.count),
+    "train_micro_batch_size_per_gpu": honoured(values.count),
+    "gradient_accumulation_steps": honoured(values.count),
+    "managed_gradient_accumulation": honoured(values.flag, True),
+    "gradient_clipping": honoured(values.non_negative, 1.0),
+    "gradient_allreduce_op": honoured(values.one_of("mean", "sum"), "mean"),
+    "communication_data_type": honoured(values.dtype),
+    "dataloader_drop_last": honoured(values.flag, False),
+    "steps_per_print": honoured(values.non_negative, 0),
+    "zero_optimization": _ZERO,
+    "fp16": _FP16,
+    "bf16": _BF16,
+    "bfloat16": _BF16,
+    "torch_autocast": {
+        "enabled": honoured(values.flag, False),
+        "dtype": honoured(values.dtype),
+        "lower_precision_safe_modules": hint("Gradients travel at full precision."),
+    },
+    "data_types": {
+        "grad_accum_dtype": honoured(values.dtype),
+        "param_dtype": honoured(values.dtype),
+        "buffer_dtype": honoured(values.dtype),
+        "keep_in_fp32_modules": honoured(values.names),
+    },
+    "checkpoint": {
+        "tag_validation": hint("Ranks must always agree on the tag."),
+        "load_universal": feature(
+            "The universal format", "Remove it: ordinary checkpoints load on any number of ranks."
+        ),
+        "use_node_local_storage": feature(
+            "Saving to each node's own disk", "Remove it, and save to a shared folder."
+        ),
+        **dict.fromkeys(["parallel_write", "writer", "checkpoint_serialization"], _FILE_FORMAT),
+    },
+    "shardwise": {
+        "bucket_cap_mb": honoured(values.positive),
+        "transport": honoured(values.one_of("shared_memory", "point_to_point", "native")),
+        "master_weights": honoured(values.flag),
+        "gather_dtype": honoured(values.dtype),
+    },
+    "activation_checkpointing": {
+        "cpu_checkpointing": _OFFLOAD_FLAG,
+        "partition_activations": _MODEL_PARALLEL,
+        "contiguous_memory_optimization": _ACTIVATIONS,
+        "number_checkpoints": _ACTIVATIONS,
+        "synchronize_checkpoint_boundary": _ACTIVATIONS,
+        "profile": _LOGGING,
+    },
+    "prescale_gradients": hint(_ORDER, values.flag),
+    "gradient_predivide_factor": hint(_ORDER, values.positive),
+    "disable_allgather": _TRAFFIC,
+    "allgather_size": _BUCKET,
+    "zero_allow_untested_optimizer": _ANY_OPTIMIZER,
+    "zero_force_ds_cpu_optimizer": _ANY_OPTIMIZER,
+    "disable_python_gc": hint("It only tunes DeepSpeed's speed."),
+    "graph_harvesting": hint("It only tunes DeepSpeed's speed."),
+    "aio": _OFFLOAD_TUNING,
+    "data_parallel_size": _MODEL_PARALLEL,
+    "seq_parallel_communication_data_type": _MODEL_PARALLEL,
+    "use_data_before_expert_parallelism": _MODEL_PARALLEL,
+    **dict.fromkeys(["wall_clock_breakdown", "memory_breakdown", "dump_state"], _LOGGING),
+    **dict.fromkeys(["log_level", "timers", "comms_logger", "flops_profiler"], _LOGGING),
+    **dict.fromkeys(["tensorboard", "wandb", "comet", "csv_monitor", "vocabulary_size"], _LOGGING),
+    "pipeline": feature("Pipeline parallelism", _REMOVE, bool),
+    "tensor_parallel": feature("Tensor parallelism", _REMOVE, _splits_tensors),
+    "sequence_parallel_size": feature("Sequence parallelism", _REMOVE, _above_one),
+    "expert_parallel": feature("Expert parallelism", _REMOVE, _enabled),
+    "compression_training": feature("Compression", _REMOVE, _enabled_anywhere),
+    "quantize_training": feature("Quantization", _REMOVE, _enabled),
+    "weight_quantization": feature("Quantization", _REMOVE, bool),
+    "quantization": feature("Quantization", _REMOVE, bool),
+    "eigenvalue": feature("Quantization", _REMOVE, _enabled),
+    "sparse_attention": feature("Sparse attention", _REMOVE, bool),
+    "sparse_gradients": feature("A sparse gradient", "Remove it, and use dense embeddings."),
+    "progressive_layer_drop": feature("Progressive layer drop", _REMOVE, _enabled),
+    "curriculum_learning": feature("Curriculum learning", _REMOVE, _enabled),
+    "data_efficiency": feature("The data efficiency library", _REMOVE, _enabled),
+    "hybrid_engine": feature("The hybrid engine", _REMOVE, _enabled),
+    "autotuning": feature("Autotuning", "Remove it, and give a batch size.", _enabled),
+    "elasticity": feature("An elastic batch size", "Remove it, and give a batch size.", _enabled),
+    "amp": feature("Apex AMP", 'Use "torch_autocast", "bf16" or "fp16".', _enabled),
+    "nebula": feature("Nebula", _REMOVE, _enabled),
+    "datastates": feature("DataStates", _REMOVE, _present),
+    "deterministic_mode": feature(
+        "DeepSpeed's deterministic mode", "Remove it, and call torch.use_deterministic_algorithms."
+    ),
+    "compile": feature(
+        "DeepCompile",
+        "Remove it; engine.compile() runs torch.compile.",
+        lambda block: _enabled(block, "deepcompile") or _enabled(block, "autoep_non_moe"),
+    ),
+}
