@@ -1,0 +1,134 @@
+"""Whether a checkpoint fits a model and its optimizers. Nothing here changes either."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._messages import suggestion
+
+from . import items
+from .errors import CheckpointError
+from .models import ModelState
+from .optimizers import UNNAMED, lineage
+from .reader import Checkpoint
+
+_log = logging.getLogger("shardwise")
+
+
+def _misfit(checkpoint: Checkpoint, what: str, cause: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint at {checkpoint.path} does not fit {what}: {cause}")
+
+
+def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> list[str]:
+    """The names of the entries to load."""
+    saved, excluded = checkpoint.manifest["model"], set(checkpoint.manifest["excluded"])
+    unexpected = [name for name in saved if models.covers(name) and name not in models.entries]
+    missing, found = [], []
+    for name, value in models.entries.items():
+        if name in saved:
+            found.append(name)
+            stored = checkpoint.template(("model", name))
+            fits = stored is None or not items.is_dense(value) or stored.shape == value.shape
+            if stored is not None and not fits and not models.is_resizable(name):
+                cause = (
+                    f"{name!r} has shape {list(stored.shape)} there and {list(value.shape)} here."
+                )
+                raise _misfit(checkpoint, "the model", cause)
+        elif name not in excluded:
+            missing.append(name)
+            if strict:
+                hint = suggestion(name, saved.keys() - models.entries.keys())
+                cause = f"it has no {name!r}.{hint}" if saved else "it was saved without one."
+                raise _misfit(checkpoint, "the model", cause)
+    if strict and unexpected:
+        raise _misfit(checkpoint, "the model", f"the model has no {unexpected[0]!r}.")
+    if missing and not found:
+        cause = f"it has neither {missing[0]!r} nor any other of the model's entries."
+        raise _misfit(checkpoint, "the model", cause)
+    if strict and (uneven := [name for name in checkpoint.lost_variants() if name in found]):
+        raise _misfit(
+            checkpoint,
+            "this number of ranks",
+            f"its {checkpoint.ranks} ranks held different values of {uneven[0]!r}. Load it on "
+            f"{checkpoint.ranks} ranks, or pass strict=False to give every rank rank 0's.",
+        )
+    for names, fate in (
+        (missing, "are not in the checkpoint"),
+        (unexpected, "are not in the model"),
+    ):
+        if names:
+            _log.warning(
+                "%s: %d entries %s, such as %r.", checkpoint.path, len(names), fate, names[0]
+            )
+    return found
+
+
+def match_names(
+    checkpoint: Checkpoint, optimizers: Mapping[str, Optimizer], *, alone: bool
+) -> dict[str, Optimizer]:
+    """The optimizers under their saved names. One passed `alone` needs no name."""
+    saved = checkpoint.optimizer_names
+    if optimizers and not saved:
+        raise _misfit(checkpoint, "the optimizer", "it was saved without one.")
+    if alone and len(saved) == 1:
+        return {saved[0]: optimizers["0"]}
+    if alone or not optimizers.keys() <= set(saved):
+        raise _misfit(
+            checkpoint,
+            "the optimizers",
+            f"it holds {saved}. Pass a dict with some or all of these names, or a list in the "
+            "saved order with None for each one to leave out.",
+        )
+    return dict(optimizers)
+
+
+def match_parameters(
+    checkpoint: Checkpoint, name: str, optimizer: Optimizer, models: ModelState, strict: bool
+) -> dict[Tensor, str]:
+    """The name under which each of the optimizer's parameters was saved."""
+    what = "the optimizer" if len(checkpoint.optimizer_names) == 1 else f"optimizer {name!r}"
+    described = checkpoint.manifest["optimizers"][name]
+    theirs, ours = described["classes"], lineage(optimizer)
+    if strict and theirs and ours and theirs[0] not in ours and ours[0] not in theirs:
+        cause = (
+            f"it has the state of {theirs[0]}, not of {ours[0]}. If the two keep the same state, "
+            "pass strict=False."
+        )
+        raise _misfit(checkpoint, what, cause)
+    if len(described["groups"]) != len(optimizer.param_groups):
+        counts = f"{len(described['groups'])} there and {len(optimizer.param_groups)} here"
+        cause = f"the number of parameter groups is {counts}. Add every group before loading."
+        raise _misfit(checkpoint, what, cause)
+    names = {}
+    for index, group in enumerate(optimizer.param_groups):
+        try:
+            names.update(_match_group(described["groups"][index], group["params"], models))
+        except LookupError as error:
+            raise _misfit(checkpoint, what, f"in group {index}, {error}.") from None
+    return names
+
+
+def _match_group(
+    members: Sequence[Mapping[str, Any]], params: Sequence[Tensor], models: ModelState
+) -> dict[Tensor, str]:
+    """By name, and in order where either side has no name."""
+    shapes = {member["name"]: member["shape"] for member in members}
+    names = {param: name for param in params if (name := models.name_of(param)) and name in shapes}
+    taken = set(names.values())
+    free = (name for name in shapes if name not in taken)
+    for index, param in enumerate(params):
+        own_name = models.name_of(param)
+        label = repr(own_name) if own_name else f"parameter {index}"
+        if param not in names:
+            name = next(free, None)
+            if name is None or (own_name and not name.startswith(UNNAMED)):
+                raise LookupError(f"it has no {label}")
+            names[param] = name
+        if (shape := shapes[names[param]]) != list(param.shape):
+            raise LookupError(f"{label} has shape {shape} there and {list(param.shape)} here")
+    if (left := next(free, None)) is not None:
+        raise LookupError(f"the optimizer has no {left!r}")
+    return names

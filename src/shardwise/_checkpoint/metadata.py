@@ -1,0 +1,170 @@
+"""The `.metadata` file: DCP's pickle, then our manifest, then a footer that seals both.
+
+pickle stops at the end of its own data, so stock DCP reads the file as it is.
+"""
+
+import hashlib
+import io
+import json
+import math
+import pickle
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from .errors import CheckpointError
+
+FORMAT_VERSION = 1
+FILE_NAME = ".metadata"
+
+# Every version starts its last line this way, so that an older release can refuse it by name.
+_VERSION = re.compile(rb"\nshardwise-checkpoint (\d{1,9}) [^\n]*\n\Z")
+_SEAL = re.compile(rb" (\d{1,18}) ([0-9a-f]{64})\n\Z")
+_DCP_VERSION = "1.0.0"
+
+_ALLOWED: dict[tuple[str, str], Any] = {
+    ("torch", "Size"): torch.Size,
+    ("torch.serialization", "_get_layout"): torch.serialization._get_layout,
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): _StorageInfo,
+    **{
+        ("torch.distributed.checkpoint.metadata", name): getattr(dcp, name)
+        for name in (
+            "BytesStorageMetadata",
+            "ChunkStorageMetadata",
+            "Metadata",
+            "MetadataIndex",
+            "StorageMeta",
+            "TensorProperties",
+            "TensorStorageMetadata",
+            "_MEM_FORMAT_ENCODING",
+        )
+    },
+    **{
+        ("torch", name): value
+        for name, value in vars(torch).items()
+        if isinstance(value, torch.dtype)
+    },
+}
+
+
+class Record(NamedTuple):
+    """One stored item: a box of a tensor, or an object (whose `dtype` is None)."""
+
+    path: Sequence[str]
+    file: str
+    offset: int
+    length: int
+    crc32: int
+    dtype: str | None = None
+    shape: Sequence[int] = ()
+    box_offsets: Sequence[int] = ()
+    box_sizes: Sequence[int] = ()
+
+
+def key_of(path: Sequence[str]) -> str:
+    return ".".join(path)
+
+
+def _index(records: Iterable[Record], aliases: dict[str, str]) -> dcp.Metadata:
+    entries: dict[str, Any] = {}
+    paths: dict[str, tuple[str, ...]] = {}
+    places: dict[dcp.MetadataIndex, _StorageInfo] = {}
+    for record in records:
+        key, path = key_of(record.path), tuple(record.path)
+        if paths.setdefault(key, path) != path:
+            raise CheckpointError(f"{paths[key]} and {path} would share the key {key!r}.")
+        place = _StorageInfo(record.file, record.offset, record.length)
+        if record.dtype is None:
+            entries[key] = dcp.BytesStorageMetadata()
+            places[dcp.MetadataIndex(key)] = place
+            continue
+        properties = dcp.TensorProperties(dtype=getattr(torch, record.dtype))
+        entry = entries.setdefault(
+            key, dcp.TensorStorageMetadata(properties, torch.Size(record.shape), [])
+        )
+        offsets = torch.Size(record.box_offsets)
+        entry.chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(record.box_sizes)))
+        places[dcp.MetadataIndex(key, offsets)] = place
+    for key, entry in entries.items():
+        if isinstance(entry, dcp.TensorStorageMetadata):
+            written = sum(math.prod(chunk.sizes) for chunk in entry.chunks)
+            if written != entry.size.numel():
+                raise CheckpointError(
+                    f"The ranks hold {written} of the {entry.size.numel()} elements of {key!r}. "
+                    "Save with a process group that holds every rank of the optimizer."
+                )
+    # A tied weight is stored once and listed under each name, for readers that know no aliases.
+    for alias, source in aliases.items():
+        key, source_key = key_of(("model", alias)), key_of(("model", source))
+        entries[key], paths[key] = entries[source_key], ("model", alias)
+        for chunk in entries[key].chunks:
+            place = places[dcp.MetadataIndex(source_key, chunk.offsets)]
+            places[dcp.MetadataIndex(key, chunk.offsets)] = place
+    index = dcp.Metadata(entries, planner_data=paths, storage_data=places)
+    index.version = _DCP_VERSION
+    return index
+
+
+def seal(pickled: bytes, manifest: dict[str, Any]) -> bytes:
+    body = pickled + json.dumps(manifest, separators=(",", ":")).encode()
+    head = body + f"\nshardwise-checkpoint {FORMAT_VERSION} {len(pickled)}".encode()
+    return head + f" {hashlib.sha256(head).hexdigest()}\n".encode()
+
+
+def dump(records: Sequence[Record], manifest: dict[str, Any]) -> bytes:
+    """The file's bytes. The manifest gains `files`: each item's offset, length and checksum."""
+    files: dict[str, list[list[int]]] = {}
+    for record in records:
+        files.setdefault(record.file, []).append([record.offset, record.length, record.crc32])
+    index = _index(records, manifest["aliases"])
+    return seal(pickle.dumps(index, protocol=4), {**manifest, "files": files})
+
+
+class _AllowListUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _ALLOWED:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")
+        return _ALLOWED[module, name]
+
+
+def read(folder: Path) -> tuple[dcp.Metadata, dict[str, Any]]:
+    """DCP's index and the manifest, which gains `version`."""
+    file = folder / FILE_NAME
+    try:
+        data = file.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        if folder.is_dir():
+            cause = f"{file} is missing (a copy made with * leaves that hidden file behind)"
+        else:
+            cause = "it is a file, not a folder" if folder.exists() else "it does not exist"
+        raise FileNotFoundError(f"There is no checkpoint at {folder}: {cause}.") from None
+    footer = _VERSION.search(data, max(0, len(data) - 4096))
+    if footer is None:
+        raise CheckpointError(f"{file} is truncated or damaged, or was not written by shardwise.")
+    version = int(footer[1])
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{file} is in checkpoint format version {version}, and this release of shardwise "
+            f"reads up to version {FORMAT_VERSION}. Upgrade shardwise."
+        )
+    sealed = _SEAL.search(data, footer.start())
+    if sealed is None or hashlib.sha256(data[: sealed.end(1)]).hexdigest().encode() != sealed[2]:
+        raise CheckpointError(f"{file} was altered: its checksum does not match.")
+    pickle_length = int(sealed[1])
+    try:
+        index = _AllowListUnpickler(io.BytesIO(data[:pickle_length])).load()
+        manifest = json.loads(data[pickle_length : footer.start()])
+        for name in {place.relative_path for place in index.storage_data.values()}:
+            if name not in manifest["files"]:
+                raise ValueError(f"it has no checksums for {name}")
+        for name in manifest["files"]:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ValueError(f"it points outside the checkpoint, to {name}")
+    except Exception as error:
+        raise CheckpointError(f"Refusing to load {file}: {error}.") from error
+    return index, {**manifest, "version": version}

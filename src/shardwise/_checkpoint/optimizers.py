@@ -1,0 +1,175 @@
+"""Optimizers, sharded or plain, as a checkpoint sees them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
+
+from shardwise._state import Region
+
+from . import items
+from .api import Optimizers
+from .boxes import boxes_of_range
+from .errors import CheckpointError
+from .items import Item, KeyPath
+from .models import ModelState
+
+# Starts the name of a parameter that is known only by its place in the optimizer.
+UNNAMED = "#"
+
+Range = tuple[str, int, int]
+
+
+def _unwrapped(optimizer: Optimizer) -> Any:
+    """What stands behind the proxies that frameworks put around an optimizer."""
+    inner = getattr(optimizer, "optimizer", None)
+    if isinstance(inner, Optimizer) and inner is not optimizer and inner.state is optimizer.state:
+        return _unwrapped(inner)
+    return optimizer
+
+
+def sharded_state(optimizer: Optimizer) -> Any:
+    """The object that keeps a sharded optimizer's pieces, or None for a plain optimizer."""
+    inner = _unwrapped(optimizer)
+    return inner._engine.state if hasattr(inner, "local_optimizer") else None
+
+
+def lineage(optimizer: Optimizer) -> list[str]:
+    """The names of the class that makes the update, and of its bases."""
+    inner = _unwrapped(optimizer)
+    bases = type(getattr(inner, "local_optimizer", inner)).__mro__
+    return [
+        base.__name__ for base in bases if issubclass(base, Optimizer) and base is not Optimizer
+    ]
+
+
+def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
+    given: Iterable[tuple[Any, Any]]
+    if isinstance(optimizer, Mapping):
+        given = optimizer.items()
+    else:
+        listed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        given = ((str(index), each) for index, each in enumerate(listed))
+    named = {name: each for name, each in given if each is not None}
+    for name, each in named.items():
+        if not (isinstance(name, str) and name):
+            raise TypeError(f"The names of optimizers must be strings, not {name!r}.")
+        if not isinstance(each, Optimizer):
+            raise TypeError(
+                f"optimizer must be a torch optimizer, or a list or dict of them, not {type(each)}. "
+                "Pass schedulers and other objects in extra."
+            )
+        if sharded_state(each) is None and hasattr(each, "consolidate_state_dict"):
+            raise TypeError(
+                f"{type(each)} is sharded by another library, so its state_dict() may be partial "
+                "or stale. Use the stand-in from shardwise.adapters."
+            )
+    return named
+
+
+def common_group(optimizers: Iterable[Optimizer]) -> ProcessGroup | None:
+    """The process group that the sharded ones among `optimizers` run on."""
+    groups: list[ProcessGroup | None] = [
+        _unwrapped(each).process_group for each in optimizers if sharded_state(each) is not None
+    ]
+    if any(group is not groups[0] for group in groups):
+        raise ValueError(
+            "The optimizers run on different process groups. Pass a process_group that holds all "
+            "their ranks, or save them to separate checkpoints."
+        )
+    return groups[0] if groups else None
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+class OptimizerState:
+    """One optimizer's state for saving, under its parameters' names."""
+
+    def __init__(self, optimizer: Optimizer, models: ModelState) -> None:
+        self._optimizer = optimizer
+        params = parameters_of(optimizer)
+        self.names = {
+            param: models.name_of(param) or f"{UNNAMED}{index}"
+            for index, param in enumerate(params)
+        }
+        self._pieces: dict[Tensor, tuple[Region, dict[str, Any]]] = {}
+        self._whole: dict[Tensor, dict[str, Any]] = {}
+        self._other: dict[str, Any] = {}
+        sharded = sharded_state(optimizer)
+        self._is_sharded = sharded is not None
+        if sharded is not None:
+            self._pieces, self._shared = sharded.local(), sharded.shared()
+            self._groups = optimizer.param_groups
+            return
+        self._other = dict(optimizer.state_dict())
+        if not {"state", "param_groups"} <= self._other.keys():
+            raise CheckpointError(
+                f"{type(optimizer).__name__}.state_dict() is not in torch's format. Pass that "
+                "optimizer in extra, where it is saved whole."
+            )
+        self._groups, self._shared = self._other.pop("param_groups"), dict(self._other.pop("state"))
+        indices = [index for group in self._groups for index in group["params"]]
+        for index, param in zip(indices, params, strict=True):
+            if index in self._shared:
+                self._whole[param] = self._shared.pop(index)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "classes": lineage(self._optimizer),
+            "sharded": self._is_sharded,
+            "groups": [
+                [
+                    {"name": self.names[param], "shape": list(param.shape)}
+                    for param in group["params"]
+                ]
+                for group in self._optimizer.param_groups
+            ],
+        }
+
+    def _path(self, param: Tensor, key: Any) -> KeyPath:
+        if not isinstance(key, str):
+            raise CheckpointError(
+                f"The state of {self.names[param]!r} has the key {key!r}; only strings can be saved."
+            )
+        return "state", self.names[param], key
+
+    def replicated(self) -> dict[KeyPath, Any]:
+        """What every rank has whole."""
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups]
+        values: dict[KeyPath, Any] = {
+            ("param_groups",): groups,
+            ("shared",): self._shared,
+            ("other",): self._other,
+        }
+        for param, state in self._whole.items():
+            values.update({self._path(param, key): value for key, value in state.items()})
+        return values
+
+    def own_items(self, prefix: KeyPath, box_bytes: int) -> dict[Range, list[Item]]:
+        """The items of each range that this rank holds."""
+        found: dict[Range, list[Item]] = {}
+        for param, (region, state) in self._pieces.items():
+            own = found[self.names[param], region.start, region.stop] = []
+            for key, value in state.items():
+                path = (*prefix, *self._path(param, key))
+                if _is_slice(value, region):
+                    own += _slice_items(path, value, region, box_bytes)
+                elif region.start == 0:  # such as a step count, which every holder has
+                    own += items.items_of(path, value, box_bytes)
+        return found
+
+
+def _is_slice(value: Any, region: Region) -> bool:
+    return (
+        not region.whole and items.is_dense(value) and value.shape == (region.stop - region.start,)
+    )
+
+
+def _slice_items(path: KeyPath, flat: Tensor, region: Region, box_bytes: int) -> Sequence[Item]:
+    limit = box_bytes // flat.element_size()
+    boxes = boxes_of_range(flat, region.shape, region.order, region.start, limit)
+    return items.pieces(path, region.shape, boxes)
