@@ -1,0 +1,49 @@
+"""`shardwise check`."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+from ._arguments import positive_count
+from ._output import Report, as_json, counted, table
+
+SUMMARY = "say of each key in a DeepSpeed config whether it is honoured, a hint or refused"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", type=Path, help="a ds_config.json")
+    parser.add_argument(
+        "--ranks", type=positive_count, help="check the batch sizes against this many ranks"
+    )
+    parser.add_argument(
+        "--device",
+        choices=["gpu", "cpu"],
+        default="gpu",
+        help="where the model will train, which decides on offload (default: gpu)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    from ..deepspeed._config import check_config
+
+    verdicts = check_config(arguments.file, arguments.ranks, arguments.device == "gpu")
+    counts = Counter(verdict.kind for verdict in verdicts)
+    refused = [verdict.path for verdict in verdicts if verdict.kind == "refused"]
+    keys = [
+        {
+            "key": each.path,
+            "value": as_json(each.value),
+            "verdict": each.kind,
+            "reason": each.reason,
+        }
+        for each in verdicts
+    ]
+    rows = [(each.kind, str(each).removesuffix(f": {each.kind}")) for each in verdicts]
+    totals = (
+        f"{counts['honoured']} honoured, {counted(counts['hint'], 'hint')}, {len(refused)} refused"
+    )
+    return Report(
+        {"file": str(arguments.file), "accepted": not refused, "keys": keys},
+        f"{table(rows)}\n\n{totals}",
+        f"{arguments.file} cannot be honoured; refused: {', '.join(refused)}" if refused else None,
+    )

@@ -1,0 +1,168 @@
+"""The two kinds of checkpoint that the command reads, behind one interface."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+from shardwise._checkpoint import CheckpointError
+from shardwise._checkpoint.reader import Checkpoint, is_checkpoint
+
+from ..deepspeed._saved import DeepSpeedCheckpoint, is_deepspeed_folder, tag_folder
+from ._output import as_json, progress
+
+
+class ShardwiseSource:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        self._checkpoint = Checkpoint(folder)
+        self._manifest = self._checkpoint.manifest
+        self.modules: list[str] = self._manifest["modules"]
+        self.optimizer_names = self._checkpoint.optimizer_names
+
+    def problems(self) -> list[str]:
+        with progress("Checking", sum(self._checkpoint.file_sizes().values()), "B") as advance:
+            return self._checkpoint.problems(progress=advance)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if excluded := self._manifest["excluded"]:
+            notes.append(
+                f"Frozen parameters were left out when it was saved, such as {excluded[0]}."
+            )
+        if varied := self._checkpoint.lost_variants():
+            notes.append(f"Ranks held different values of {varied[0]}; an export takes rank 0's.")
+        return notes
+
+    def describe(self) -> dict[str, Any]:
+        """Whatever lies in a damaged file is given as None."""
+        manifest = self._manifest
+        extra = None
+        with contextlib.suppress(CheckpointError):
+            extra = as_json(self._checkpoint.extra())
+        return {
+            "format": "shardwise",
+            "version": manifest["version"],
+            "ranks": manifest["ranks"],
+            "saved_at": manifest["saved_at"],
+            "files": self._checkpoint.file_sizes(),
+            "model": {
+                name: {
+                    "shape": entry["shape"],
+                    "dtype": entry["dtype"],
+                    "tied_to": manifest["aliases"].get(name),
+                }
+                for name, entry in manifest["model"].items()
+            },
+            "optimizers": {name: self._describe_optimizer(name) for name in self.optimizer_names},
+            "extra": extra,
+        }
+
+    def _describe_optimizer(self, name: str) -> dict[str, Any]:
+        described = self._manifest["optimizers"][name]
+        members = [[member["name"] for member in group] for group in described["groups"]]
+        options = [None] * len(members)
+        with contextlib.suppress(CheckpointError):
+            options = self._checkpoint.optimizer_objects(name)[0]
+        keys = {key for each in self._checkpoint.state_keys(name).values() for key in each}
+        masters = (self._checkpoint.master_path(name, each) for group in members for each in group)
+        return {
+            "class": next(iter(described["classes"]), None),
+            "groups": _groups(members, options),
+            "state": sorted(keys),
+            "master_weights": any(masters),
+        }
+
+    def weights(self) -> dict[str, Any]:
+        total = sum(
+            math.prod(entry["shape"] or ())
+            for name, entry in self._manifest["model"].items()
+            if name not in self._manifest["aliases"]
+        )
+        with progress("Reading weights", total, " elements") as advance:
+            return self._checkpoint.weights(advance)
+
+    def optimizer_state(self, name: str) -> dict[str, Any]:
+        stored = (
+            self._checkpoint.template(self._checkpoint.state_path(name, parameter, key))
+            for parameter, keys in self._checkpoint.state_keys(name).items()
+            for key in keys
+        )
+        total = sum(tensor.numel() for tensor in stored if tensor is not None)
+        with progress("Reading optimizer state", total, " elements") as advance:
+            return self._checkpoint.optimizer_state(name, advance)
+
+
+class DeepSpeedSource:
+    """A folder that DeepSpeed itself wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        self._checkpoint = DeepSpeedCheckpoint(folder)
+        self.modules: list[str] = []
+        self.optimizer_names = ["0"] if self._checkpoint.groups else []
+
+    def problems(self) -> list[str]:
+        return []
+
+    def notes(self) -> list[str]:
+        return []
+
+    def describe(self) -> dict[str, Any]:
+        saved = self._checkpoint
+        keys = {key for group in saved.groups for name in group for key in saved.state_keys(name)}
+        optimizer = {
+            "class": None,
+            "groups": _groups(saved.groups, saved.param_groups),
+            "state": sorted(keys),
+            "master_weights": saved.stage > 0,
+        }
+        scheduler = {} if saved.scheduler is None else {"lr_scheduler": saved.scheduler}
+        return {
+            "format": "deepspeed",
+            "version": saved.version,
+            "ranks": saved.ranks,
+            "stage": saved.stage,
+            "files": {file.name: file.stat().st_size for file in saved.files},
+            "model": {
+                name: {"shape": list(shape), "dtype": None, "tied_to": saved.aliases.get(name)}
+                for name, shape in saved.shapes.items()
+            },
+            "optimizers": dict.fromkeys(self.optimizer_names, optimizer),
+            "extra": as_json({**saved.counters, **scheduler, **saved.client_state}),
+        }
+
+    def weights(self) -> dict[str, Any]:
+        return self._checkpoint.weights()
+
+    def optimizer_state(self, name: str) -> dict[str, Any]:
+        return self._checkpoint.optimizer_state()
+
+
+Source = ShardwiseSource | DeepSpeedSource
+
+
+def _groups(members: list[list[str]], options: list[Any]) -> list[dict[str, Any]]:
+    return [
+        {"parameters": names, "options": as_json(each)}
+        for names, each in zip(members, options, strict=True)
+    ]
+
+
+def open_source(path: Path, tag: str | None) -> Source:
+    folder = path if tag is None and is_checkpoint(path) else tag_folder(path, tag)
+    if not is_checkpoint(folder) and is_deepspeed_folder(folder):
+        return DeepSpeedSource(folder)
+    if folder.is_dir() and not is_checkpoint(folder):
+        inside = sorted(
+            child.name
+            for child in folder.iterdir()
+            if not child.name.startswith(".")
+            and (is_checkpoint(child) or is_deepspeed_folder(child))
+        )
+        if inside:
+            raise FileNotFoundError(
+                f"{folder} is not a checkpoint, but holds some. Name one, such as "
+                f"{folder / inside[-1]}."
+            )
+    return ShardwiseSource(folder)
