@@ -120,7 +120,7 @@ def bare_copy(optimizer: Optimizer) -> Optimizer:
     """A shallow copy with no hooks, and none of the methods patched onto the instance."""
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer))
-    for name in ("step", "zero_grad"):
+    for name in ("step", "zero_grad", "__getstate__"):
         vars(twin).pop(name, None)
     for name in _OPTIMIZER_HOOKS:
         setattr(twin, name, type(getattr(optimizer, name))())
@@ -138,3 +138,25 @@ def is_first_joinable(joinable: Any) -> bool:
 
 def is_join_enabled(joinable: Any) -> bool:
     return bool(joinable._join_config.enable)
+
+
+def tensor_version(tensor: Tensor) -> int:
+    return int(tensor._version)
+
+
+def check_and_unscale_(tensors: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found_inf, inverse_scale)
+
+
+def averaged_parameters(ddp: torch.nn.parallel.DistributedDataParallel) -> list[Tensor]:
+    return list(getattr(ddp, "_module_parameters", ()))
+
+
+def disable_step(optimizer: Optimizer, replacement: Callable[..., Any]) -> None:
+    """Schedulers warn unless `step` bears the mark that they put on it."""
+    replacement._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    vars(optimizer)["step"] = replacement
+
+
+def foreach_zero_(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
@@ -81,11 +82,14 @@ class Transport(ABC):
 
 def columns(bounds: Sequence[int], width: int) -> Iterator[tuple[int, list[tuple[int, int]]]]:
     """Cut all shards into steps of `width` elements: (offset in a shard, each rank's range)."""
-    shards = list(zip(bounds[:-1], bounds[1:], strict=True))
+    shards = list(pairwise(bounds))
     for offset in range(0, max(stop - start for start, stop in shards), width):
         yield (
             offset,
-            [(min(start + offset, stop), min(start + offset + width, stop)) for start, stop in shards],
+            [
+                (min(start + offset, stop), min(start + offset + width, stop))
+                for start, stop in shards
+            ],
         )
 
 

@@ -31,7 +31,9 @@ class PointToPointTransport(Transport):
         self._row_bytes = max(_STAGING_BYTES // group.size // 64 * 64, _SMALLEST_MESSAGE_BYTES)
         self._spare_staging: list[Tensor] = []
 
-    def _exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor], tag: int) -> list[Any]:
+    def _exchange(
+        self, sends: dict[int, Tensor], receives: dict[int, Tensor], tag: int
+    ) -> list[Any]:
         group = self.group.process_group
         with peer_errors():
             return [
@@ -68,7 +70,9 @@ class PointToPointTransport(Transport):
             ]
             length = len(parts[rank])
             receives = {peer: incoming[peer, :length] for peer in self._peers}
-            works = self._exchange({peer: parts[peer] for peer in self._peers}, receives, _REDUCE_TAG)
+            works = self._exchange(
+                {peer: parts[peer] for peer in self._peers}, receives, _REDUCE_TAG
+            )
             rows = [parts[rank], *receives.values()]
             self._unfinished.append(partial(finish, works, offset, rows, rows[1], staging))
 

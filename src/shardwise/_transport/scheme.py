@@ -33,12 +33,17 @@ def read_scheme(scheme: Scheme | None, group: Group) -> tuple[Level, ...]:
     """Check what one rank can check alone."""
     if scheme is None:
         return (Level(1.0, tuple(group.global_ranks), None),)
-    if not isinstance(scheme, Sequence) or not scheme or not all(
-        isinstance(level, Mapping) for level in scheme
+    if (
+        not isinstance(scheme, Sequence)
+        or not scheme
+        or not all(isinstance(level, Mapping) for level in scheme)
     ):
-        raise TypeError(f"sharding_scheme must be a list of dicts with the keys {', '.join(_KEYS)}.")
+        raise TypeError(
+            f"sharding_scheme must be a list of dicts with the keys {', '.join(_KEYS)}."
+        )
     levels = tuple(
-        _read_level(level, f"sharding_scheme[{number}]", group) for number, level in enumerate(scheme)
+        _read_level(level, f"sharding_scheme[{number}]", group)
+        for number, level in enumerate(scheme)
     )
     sizes = [len(level.members) for level in levels]
     if math.prod(sizes) != group.size:

@@ -42,7 +42,9 @@ class SharedMemoryTransport(Transport):
         if dtype not in self._typed_slots:
             with torch.inference_mode(False):
                 block = torch.frombuffer(self._links.memory, dtype=dtype)
-                self._typed_slots[dtype] = [list(ring) for ring in block.view(_SLOTS, self.group.size, -1)]
+                self._typed_slots[dtype] = [
+                    list(ring) for ring in block.view(_SLOTS, self.group.size, -1)
+                ]
         self._launched += 1
         return self._typed_slots[dtype][self._launched % _SLOTS]
 
@@ -61,7 +63,9 @@ class SharedMemoryTransport(Transport):
 
         def read_peers(slots: list[Tensor], offset: int, own: Tensor) -> None:
             row = slice(rank * width, rank * width + len(own))
-            deliver(offset, add_up(own, [slots[peer][row] for peer in self._peers], slots[rank][row]))
+            deliver(
+                offset, add_up(own, [slots[peer][row] for peer in self._peers], slots[rank][row])
+            )
 
         for offset, ranges in columns(bounds, width):
             slots = self._next_slots(source.dtype)

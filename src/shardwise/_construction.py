@@ -1,0 +1,116 @@
+"""The checks that ranks make together before an optimizer, or a new group, touches the model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise import _torch_private
+from shardwise._optimizer_kinds import check_can_be_sharded, is_elementwise
+from shardwise._options import Options
+from shardwise._parameters import listed
+from shardwise._sync import describe, require_same
+from shardwise._transport.group import Group
+from shardwise._transport.network import is_gloo_on_cpu
+from shardwise._transport.scheme import Level, read_scheme
+from shardwise._validation import check_parameters, memory_order
+
+
+def agree_on_optimizer(
+    build: Callable[[], Optimizer], settings: Mapping[str, Any]
+) -> tuple[Optimizer, Options, Group]:
+    """Collective. A fault on one rank raises on all, which would otherwise wait for it."""
+    group = Group.resolve(settings.get("process_group"))
+    try:
+        options, built = Options(**settings), build()
+        check_can_be_sharded(built)
+        facts = [*_facts_of(built.param_groups), *_settings_of(built, options, group)]
+        params, _ = listed(built.param_groups)
+        if params:
+            group = Group.resolve(options.process_group, params[0].device)
+            _check_transport(options.transport, group, params[0].device)
+    except (TypeError, ValueError, RuntimeError) as problem:
+        require_same(group, [], "optimizers", problem)
+        raise
+    require_same(group, facts, "models or optimizers")
+    return built, options, group
+
+
+def agree_on_group(
+    plain: Optimizer, groups: list[dict[str, Any]], new: dict[str, Any], group: Group
+) -> dict[str, Any]:
+    """Collective. The new group as the plain optimizer would complete it."""
+    trial = _torch_private.bare_copy(plain)
+    trial.param_groups, trial.state = list(groups), defaultdict(dict)
+    try:
+        trial.add_param_group(new)
+        check_can_be_sharded(trial)
+        facts = _facts_of(trial.param_groups)
+    except (TypeError, ValueError, RuntimeError) as problem:
+        require_same(group, [], "parameter groups", problem)
+        raise
+    require_same(group, facts, "parameter groups")
+    return trial.param_groups[-1]
+
+
+def _facts_of(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    params, labels = listed(groups)
+    check_parameters(params, labels)
+    facts = [
+        f"{label}: {describe(param)}, {param.device.type}, memory order {memory_order(param)}"
+        + ("" if param.requires_grad else ", frozen")
+        for param, label in zip(params, labels, strict=True)
+    ]
+    return [*facts, f"no more parameters, in {len(groups)} groups"]
+
+
+def _settings_of(built: Optimizer, options: Options, group: Group) -> list[str]:
+    levels = read_scheme(options.sharding_scheme, group)
+    plain = {
+        **vars(options),
+        "process_group": None,
+        "sharding_scheme": [(level.scale_factor, len(level.members)) for level in levels],
+    }
+    return [
+        f"{type(built).__name__}, element-wise: {is_elementwise(type(built))}",
+        *(f"{name}={value!r}" for name, value in plain.items()),
+    ]
+
+
+def _check_transport(choice: str, group: Group, device: torch.device) -> None:
+    if group.size == 1:
+        return
+    if group.backend(device) is None:
+        raise ValueError(
+            f"The parameters are on {device}, which the process group has no backend for. Move "
+            "the model to its device before you build the optimizer."
+        )
+    if choice in ("shared_memory", "point_to_point") and not is_gloo_on_cpu(group, device):
+        raise ValueError(f"transport={choice!r} needs CPU tensors on gloo. Use transport='auto'.")
+
+
+def require_same_shards(levels: Sequence[Level], built_with: Sequence[Level], group: Group) -> None:
+    """A scheme given to `step` may change the scale, but the state already has its owners."""
+
+    def position(scheme: Sequence[Level]) -> int:
+        found = 0
+        for level in scheme:
+            found = found * len(level.members) + level.members.index(own_rank)
+        return found
+
+    if levels is not built_with:
+        own_rank = group.global_ranks[group.rank]
+        if position(levels) != position(built_with):
+            raise ValueError(
+                f"sharding_scheme does not fit the shards: it gives this rank shard "
+                f"{position(levels)}, but the rank holds shard {position(built_with)}. Give the "
+                "scheme to the constructor."
+            )
+
+
+def copy_from_first_rank(group: Group, params: Sequence[Tensor]) -> None:
+    # Permuted, so that a tensor in another memory format needs no packed copy.
+    group.copy_tensors([param.data.permute(memory_order(param)) for param in params], source=0)

@@ -1,0 +1,107 @@
+"""One optimizer's gradients at stage 2, as far as a rank handles them without the others."""
+
+from collections.abc import Callable
+from operator import attrgetter, is_
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise._buffers import Buffers
+from shardwise._gradients.handle import GradientHandle, Keeper, make_handle, refuse_outdated
+from shardwise._gradients.ledger import ABSENT, STATUS, Indices, Ledger
+
+_GRAD = attrgetter("grad")
+
+
+class LocalGradients:
+    """A parameter's gradient is its entry in the ledger plus the mean of the ranks' `pending`.
+
+    The user clears a gradient by replacing `p.grad`, unseen. So each is compared with `handles`.
+    """
+
+    def __init__(self, buffers: Buffers, keeper: Callable[[], Keeper]) -> None:
+        self.ledger = Ledger(buffers)
+        self.pending: dict[int, Tensor] = {}
+        self.sparse: set[int] = set()
+        self.tickets: list[int] = []
+        self.handles: list[GradientHandle | None] = []
+        self._params, self._keeper = buffers.params, keeper
+
+    def grow(self) -> None:
+        count = len(self._params) - len(self.handles)
+        self.tickets += [0] * count
+        self.handles += [None] * count
+        self.ledger.grow()
+
+    def notice_changes(self) -> None:
+        grads = list(map(_GRAD, self._params))
+        if all(map(is_, grads, self.handles)):
+            return
+        changed = [index for index, grad in enumerate(grads) if grad is not self.handles[index]]
+        self._forget([index for index in changed if grads[index] is None])
+        for index in changed:
+            if (grad := grads[index]) is not None:
+                # The user may still hold a tensor that they assigned.
+                self.take(index, grad, copy=True)
+
+    def take(self, index: int, grad: Tensor, copy: bool = False) -> None:
+        """`p.grad` is not the handle: the gradient starts again, from this rank's `grad`."""
+        if isinstance(grad, GradientHandle):
+            if not (grad.keeper is self._keeper() and grad.index == index and grad.is_current()):
+                refuse_outdated()
+        else:
+            if self.handles[index] is not None:
+                self._forget([index])
+            self.add(index, grad, copy)
+        self.install(index)
+
+    def add(self, index: int, grad: Tensor, copy: bool) -> None:
+        if grad.is_sparse:
+            self.sparse.add(index)
+            return
+        if grad.requires_grad:
+            grad = grad.detach()
+        if index in self.pending:
+            self.pending[index].add_(grad)
+        else:
+            self.pending[index] = (
+                torch.empty_like(self._params[index]).copy_(grad) if copy else grad
+            )
+
+    def install(self, index: int) -> None:
+        param = self._params[index]
+        param.grad = self.handles[index] = make_handle(self._keeper(), index, param)
+
+    def _forget(self, indices: list[int]) -> None:
+        self.ledger.mark(indices, ABSENT)
+        for index in indices:
+            self.pending.pop(index, None)
+            self.tickets[index] += 1
+            self.handles[index] = None
+
+    def show(self, indices: Indices) -> None:
+        """Give these a handle, where only other ranks computed a gradient."""
+        for index in indices.tolist():
+            if self.handles[index] is None:
+                self.install(index)
+
+    def match_ledger(self) -> None:
+        """After the ledger was copied from another rank."""
+        absent = self.ledger.edits[STATUS] == ABSENT
+        gone = [index for index in np.flatnonzero(absent).tolist() if index not in self.pending]
+        for index in gone:
+            self._params[index].grad = None
+        self._forget(gone)
+        self.show(np.flatnonzero(~absent))
+
+    def pending_among(self, indices: Indices) -> list[Tensor]:
+        if not self.pending:
+            return []
+        return [self.pending[index] for index in indices.tolist() if index in self.pending]
+
+    def clear(self) -> None:
+        for param, handle in zip(self._params, self.handles, strict=False):
+            if handle is not None and param.grad is handle:
+                param.grad = None
+        self._forget(list(range(len(self.handles))))

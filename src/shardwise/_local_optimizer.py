@@ -1,0 +1,200 @@
+"""The user's own optimizer class, stepping this rank's pieces.
+
+The outer groups and state are the truth. They are lent to the inner optimizer for each call.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shardwise import _torch_private
+from shardwise._buffers import Buffers, Slot
+from shardwise._messages import suggestion
+from shardwise._options import OPTION_NAMES
+
+Groups = list[dict[str, Any]]
+State = dict[Any, Any]
+
+_FUSED_ON = {
+    optim.Adam: ("cpu", "cuda"),
+    optim.AdamW: ("cpu", "cuda"),
+    optim.SGD: ("cpu", "cuda"),
+    optim.Adagrad: ("cpu",),
+}
+_PER_PARAMETER = ("params", "param_names")
+
+
+def build_plain(optimizer_class: type[Optimizer], params: Any, kwargs: dict[str, Any]) -> Optimizer:
+    accepted = inspect.signature(optimizer_class.__init__).parameters
+    if not any(argument.kind is argument.VAR_KEYWORD for argument in accepted.values()):
+        for name in kwargs.keys() - accepted.keys():
+            raise TypeError(
+                f"{name!r} is an option of neither ShardedOptimizer nor {optimizer_class.__name__}."
+                + suggestion(name, [*OPTION_NAMES, *list(accepted)[2:]])
+            )
+    return optimizer_class(params, **kwargs)
+
+
+class LocalOptimizer:
+    def __init__(self, built: Optimizer, buffers: Buffers) -> None:
+        self.optimizer = _torch_private.bare_copy(built)
+        self.optimizer.param_groups, self.optimizer.state = [], defaultdict(dict)
+        self._buffers = buffers
+        self._membership: list[list[int]] = []
+        self._generation = -1
+        # For each group: this rank's slots, and the tensors that stand for them.
+        self.slots: list[list[Slot]] = []
+        self._weights: list[list[Tensor]] = []
+        self._may_fuse: list[bool] = []
+        self._places: list[list[int]] = []
+
+    def pieces(self) -> list[tuple[Slot, Tensor]]:
+        return [
+            pair
+            for slots, weights in zip(self.slots, self._weights, strict=True)
+            for pair in zip(slots, weights, strict=True)
+        ]
+
+    def arrange(self, membership: list[list[int]], state: State) -> None:
+        """Follow the groups' members, given by index, and the buckets' memory."""
+        if membership == self._membership and self._generation == self._buffers.generation:
+            return
+        before = {slot.index: weight for slot, weight in self.pieces()}
+        self._membership, self._generation = membership, self._buffers.generation
+        weight_of = {
+            slot.index: weight
+            for bucket in self._buffers.buckets
+            for slot, weight in zip(bucket.owned, bucket.weights, strict=True)
+        }
+        self._places = [
+            [place for place, index in enumerate(members) if index in weight_of]
+            for members in membership
+        ]
+        owned = [[index for index in members if index in weight_of] for members in membership]
+        self.slots = [[self._buffers.slots[index] for index in members] for members in owned]
+        self._weights = [[weight_of[index] for index in members] for members in owned]
+        devices = _FUSED_ON.get(type(self.optimizer), ())
+        self._may_fuse = [
+            all(
+                weight.dtype in (torch.float32, torch.float64) and weight.device.type in devices
+                for weight in weights
+            )
+            and bool(weights)
+            for weights in self._weights
+        ]
+        for slot, weight in self.pieces():
+            if slot.whole:
+                # Some optimizers skip frozen tensors, or read marks that the user put on them.
+                vars(weight).update(vars(slot.param))
+            weight.requires_grad_()
+            old = before.get(slot.index, weight)
+            if (old.dtype, old.device) != (weight.dtype, weight.device):
+                _convert(state.get(slot.param, {}), old, weight)
+
+    def lend(self, groups: Groups, state: State) -> None:
+        inner = self.optimizer
+        del inner.param_groups[len(groups) :]
+        inner.param_groups.extend({} for _ in groups[len(inner.param_groups) :])
+        for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
+            own.clear()
+            own.update(outer, params=self._weights[number])
+            if len(outer.get("param_names", ())) == len(outer["params"]) > 0:
+                own["param_names"] = [outer["param_names"][at] for at in self._places[number]]
+            if self._may_fuse[number] and _leaves_kernel_open(outer):
+                own["fused"] = True
+        inner.state.clear()
+        inner.state.update(shared_entries(state))
+        for slot, weight in self.pieces():
+            if entry := state.get(slot.param):
+                inner.state[weight] = entry
+
+    def take_back(self, groups: Groups, state: State) -> None:
+        inner = self.optimizer
+        for outer, own in zip(groups, inner.param_groups, strict=True):
+            outer.update(item for item in own.items() if item[0] not in (*_PER_PARAMETER, "fused"))
+        state.update(shared_entries(inner.state))
+        for slot, weight in self.pieces():
+            if entry := inner.state.get(weight):
+                state[slot.param] = entry
+
+    def step(self, groups: Groups, state: State, kwargs: Mapping[str, Any]) -> None:
+        """The pieces' `.grad` must be set."""
+        self.lend(groups, state)
+        inner = self.optimizer
+        for outer, own in zip(groups, inner.param_groups, strict=True):
+            if type(inner) is optim.Adagrad:
+                self._start_adagrad(own)
+            # The fused kernel starts all of a group's momentum buffers at once, or none.
+            elif type(inner) is optim.SGD and own["momentum"] and not self._has_momentum(own):
+                own["fused"] = outer.get("fused")
+        inner.step(**kwargs)
+        self.take_back(groups, state)
+
+    def _has_momentum(self, group: Mapping[str, Any]) -> bool:
+        state = self.optimizer.state
+        return all(
+            weight.grad is None or state.get(weight, {}).get("momentum_buffer") is not None
+            for weight in group["params"]
+        )
+
+    def _start_adagrad(self, group: Mapping[str, Any]) -> None:
+        """It makes its state in its constructor, not in its first step."""
+        inner = self.optimizer
+        if new := [weight for weight in group["params"] if not inner.state.get(weight)]:
+            start = inner.defaults["initial_accumulator_value"]
+            fresh = optim.Adagrad(new, initial_accumulator_value=start, fused=group.get("fused"))
+            inner.state.update(fresh.state)
+
+    def load(
+        self,
+        groups: Groups,
+        entries: Mapping[int, dict[str, Any]],
+        shared: Mapping[Any, Any],
+        extra: Mapping[str, Any],
+    ) -> State:
+        """The state that the class's own loader, which casts and migrates, makes of `entries`."""
+        self.lend(groups, {})
+        inner = self.optimizer
+        numbered = [
+            {**own, "params": [slot.index for slot in slots]}
+            for own, slots in zip(inner.param_groups, self.slots, strict=True)
+        ]
+        own = {
+            slot.index: entries[slot.index] for slot, _ in self.pieces() if slot.index in entries
+        }
+        inner.load_state_dict({**extra, "state": own, "param_groups": numbered})
+        state = dict(shared)
+        self.take_back(groups, state)
+        return state
+
+    def extra_state(self) -> dict[str, Any]:
+        """What a class with a `state_dict` of its own adds to torch's format."""
+        if type(self.optimizer).state_dict is Optimizer.state_dict:
+            return {}
+        saved = self.optimizer.state_dict()
+        return {key: saved[key] for key in saved.keys() - {"state", "param_groups"}}
+
+    def is_stateless(self, groups: Sequence[Mapping[str, Any]]) -> bool:
+        return type(self.optimizer) is optim.SGD and not any(group["momentum"] for group in groups)
+
+
+def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """State that belongs to no parameter."""
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+
+
+def _leaves_kernel_open(group: Mapping[str, Any]) -> bool:
+    has_tensor_betas = any(isinstance(beta, Tensor) for beta in group.get("betas", ()))
+    return group.get("fused") is None and group.get("foreach") is None and not has_tensor_betas
+
+
+def _convert(entry: dict[str, Any], old: Tensor, new: Tensor) -> None:
+    for key, value in entry.items():
+        if isinstance(value, Tensor):
+            follows = key != "step" and value.dtype == old.dtype
+            entry[key] = value.to(new.device, new.dtype if follows else value.dtype)
