@@ -50,9 +50,10 @@ def _model(entries: Mapping[str, Any]) -> str:
     return f"{summary} ({dtypes})" if dtypes else summary
 
 
-def _optimizers(optimizers: Mapping[str, Any]) -> Iterator[Row]:
+def _optimizers(optimizers: Mapping[str, Any] | None) -> Iterator[Row]:
     if not optimizers:
-        yield "Optimizer", "none"
+        yield "Optimizer", "unreadable" if optimizers is None else "none"
+        return
     for name, described in optimizers.items():
         held = [*described["state"], *["master weights"] * described["master_weights"]]
         summary = f"state: {', '.join(held) or 'none'}"

@@ -2,6 +2,9 @@
 
 import contextlib
 import math
+import warnings
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,8 @@ from shardwise._checkpoint.reader import Checkpoint, is_checkpoint
 
 from ..deepspeed._saved import DeepSpeedCheckpoint, is_deepspeed_folder, tag_folder
 from ._output import as_json, progress
+
+_BLOCK_BYTES = 1 << 20
 
 
 class ShardwiseSource:
@@ -100,15 +105,26 @@ class DeepSpeedSource:
         self.path = folder
         self._checkpoint = DeepSpeedCheckpoint(folder)
         self.modules: list[str] = []
-        self.optimizer_names = ["0"] if self._checkpoint.groups else []
+        self.optimizer_names = ["0"] if self._checkpoint.has_optimizer else []
 
     def problems(self) -> list[str]:
-        return []
+        files = self._checkpoint.files
+        with progress("Checking", sum(file.stat().st_size for file in files), "B") as advance:
+            found = [problem for file in files if (problem := _archive_problem(file, advance))]
+        try:
+            self._describe_optimizers()
+        except CheckpointError as error:
+            found = found or [str(error).rstrip(".")]
+        return found
 
     def notes(self) -> list[str]:
+        if self._checkpoint.stage and not self._checkpoint.has_optimizer:
+            return [
+                "There are no optimizer files, so no fp32 masters: the weights are the model's."
+            ]
         return []
 
-    def describe(self) -> dict[str, Any]:
+    def _describe_optimizers(self) -> dict[str, Any]:
         saved = self._checkpoint
         keys = {key for group in saved.groups for name in group for key in saved.state_keys(name)}
         optimizer = {
@@ -117,6 +133,14 @@ class DeepSpeedSource:
             "state": sorted(keys),
             "master_weights": saved.stage > 0,
         }
+        return dict.fromkeys(self.optimizer_names, optimizer)
+
+    def describe(self) -> dict[str, Any]:
+        """Whatever lies in a damaged file is given as None."""
+        saved = self._checkpoint
+        optimizers = None
+        with contextlib.suppress(CheckpointError):
+            optimizers = self._describe_optimizers()
         scheduler = {} if saved.scheduler is None else {"lr_scheduler": saved.scheduler}
         return {
             "format": "deepspeed",
@@ -128,18 +152,39 @@ class DeepSpeedSource:
                 name: {"shape": list(shape), "dtype": None, "tied_to": saved.aliases.get(name)}
                 for name, shape in saved.shapes.items()
             },
-            "optimizers": dict.fromkeys(self.optimizer_names, optimizer),
+            "optimizers": optimizers,
             "extra": as_json({**saved.counters, **scheduler, **saved.client_state}),
         }
 
     def weights(self) -> dict[str, Any]:
-        return self._checkpoint.weights()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* has no optimizer files")  # `notes` says so
+            return self._checkpoint.weights()
 
     def optimizer_state(self, name: str) -> dict[str, Any]:
-        return self._checkpoint.optimizer_state()
+        state = self._checkpoint.optimizer_state()
+        assert state is not None
+        return state
 
 
 Source = ShardwiseSource | DeepSpeedSource
+
+
+def _archive_problem(file: Path, advance: Callable[[int], object]) -> str | None:
+    """torch.save writes a zip archive, whose checksums torch.load does not look at."""
+    with file.open("rb") as stream:
+        if stream.read(2) != b"PK":  # torch's older format, which has none
+            return None
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # torch can be told to leave the checksums at zero.
+            for member in (member for member in archive.infolist() if member.CRC):
+                with archive.open(member) as data:
+                    while block := data.read(_BLOCK_BYTES):
+                        advance(len(block))
+    except (zipfile.BadZipFile, EOFError) as error:
+        return f"{file} is truncated or was altered ({error})"
+    return None
 
 
 def _groups(members: list[list[str]], options: list[Any]) -> list[dict[str, Any]]:

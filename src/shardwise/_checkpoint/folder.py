@@ -103,6 +103,11 @@ class Draft:
         """On rank 0: make room, and clear away what killed saves left."""
         if path.exists() and not path.is_dir():
             raise CheckpointError(f"Cannot save to {path}: it is a file; a checkpoint is a folder.")
+        if any(path.glob("*.distcp")):
+            raise CheckpointError(
+                f"Cannot save to {path}: it holds another program's checkpoint, whose "
+                f"{metadata.FILE_NAME} would be lost. Choose another folder."
+            )
         sibling = path.with_name(f".{path.name}.partial")
         shutil.rmtree(sibling, ignore_errors=True)
         if path.exists():

@@ -116,6 +116,8 @@ def decode(data: bytes, where: str) -> Any:
     try:
         return _from_plain(_load(data))
     except pickle.UnpicklingError as error:
-        raise CheckpointError(
-            f"Refusing to load {where}: it holds more than plain data and tensors."
-        ) from error
+        raise refusal(where) from error
+
+
+def refusal(where: str) -> CheckpointError:
+    return CheckpointError(f"Refusing to load {where}: it holds more than plain data and tensors.")

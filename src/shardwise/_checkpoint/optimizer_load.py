@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._state import MASTER_KEY, Region, ShardedState
+
 from . import matching
-from .boxes import boxes_of_whole
+from .boxes import Box, boxes_of_range, boxes_of_whole
 from .items import KeyPath
 from .models import ModelState
 from .optimizers import parameters_of, sharded_state
@@ -26,6 +28,12 @@ def _hyperparameters(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[
         elif isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
             group[key] = group[key].to(value.device)
     return group
+
+
+def _boxes(piece: Tensor, region: Region) -> list[Box]:
+    if region.whole:
+        return boxes_of_whole(piece)
+    return boxes_of_range(piece, region.shape, region.order, region.start)
 
 
 class OptimizerLoad:
@@ -59,6 +67,44 @@ class OptimizerLoad:
         sharded = sharded_state(self._optimizer)
         if sharded is None:
             self._run_plain()
+        else:
+            self._run_sharded(sharded, with_model)
+
+    def _master_source(self, param: Tensor, with_model: Collection[str]) -> KeyPath | None:
+        """The saved master, or else a loaded weight that was saved more precisely than `param`."""
+        name = self._names[param]
+        if master := self._checkpoint.master_path(self._name, name):
+            return master
+        if name not in with_model or not (param.requires_grad or name in self._keys):
+            return None
+        path = self._checkpoint.finest_copy(name)
+        stored = self._checkpoint.template(path)
+        return path if stored is not None and stored.dtype != param.dtype else None
+
+    def _run_sharded(self, sharded: ShardedState, with_model: Collection[str]) -> None:
+        sources = {param: self._master_source(param, with_model) for param in self._names}
+        held = [param for param in sources if sources[param] or self._paths(param)]
+        # The old state is dropped before its successor is read, so that it is never held twice.
+        sharded.install({}, self._groups, self._shared, self._other)
+        state = {
+            param: {
+                key: self._read(path, param, region) for key, path in self._paths(param).items()
+            }
+            for param, region in sharded.regions(held).items()
+        }
+        sharded.install(state, self._groups, self._shared, self._other)
+        # The masters exist already, and are read into their own memory.
+        for param, (region, entry) in sharded.local().items():
+            if MASTER_KEY in entry and (source := sources[param]):
+                self._checkpoint.read_into(source, _boxes(entry[MASTER_KEY], region))
+
+    def _read(self, path: KeyPath, param: Tensor, region: Region) -> Any:
+        stored = self._checkpoint.template(path)
+        if region.whole or stored is None or stored.shape != param.shape:
+            return self._read_whole(path, param)
+        piece = torch.empty(region.stop - region.start, dtype=stored.dtype, device=param.device)
+        self._checkpoint.read_into(path, _boxes(piece, region))
+        return piece
 
     def _read_whole(self, path: KeyPath, param: Tensor) -> Any:
         stored = self._checkpoint.template(path)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from shardwise._state import Region
+from shardwise._state import Region, ShardedState
 
 from . import items
 from .api import Optimizers
@@ -30,7 +30,7 @@ def _unwrapped(optimizer: Optimizer) -> Any:
     return optimizer
 
 
-def sharded_state(optimizer: Optimizer) -> Any:
+def sharded_state(optimizer: Optimizer) -> ShardedState | None:
     """The object that keeps a sharded optimizer's pieces, or None for a plain optimizer."""
     inner = _unwrapped(optimizer)
     return inner._engine.state if hasattr(inner, "local_optimizer") else None
@@ -58,8 +58,8 @@ def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
             raise TypeError(f"The names of optimizers must be strings, not {name!r}.")
         if not isinstance(each, Optimizer):
             raise TypeError(
-                f"optimizer must be a torch optimizer, or a list or dict of them, not {type(each)}. "
-                "Pass schedulers and other objects in extra."
+                "optimizer must be a torch optimizer, or a list or dict of them, not "
+                f"{type(each)}. Pass schedulers and other objects in extra."
             )
         if sharded_state(each) is None and hasattr(each, "consolidate_state_dict"):
             raise TypeError(
@@ -104,6 +104,7 @@ class OptimizerState:
         if sharded is not None:
             self._pieces, self._shared = sharded.local(), sharded.shared()
             self._groups = optimizer.param_groups
+            self._other = sharded._parameters.local.extra_state()
             return
         self._other = dict(optimizer.state_dict())
         if not {"state", "param_groups"} <= self._other.keys():
@@ -133,7 +134,7 @@ class OptimizerState:
     def _path(self, param: Tensor, key: Any) -> KeyPath:
         if not isinstance(key, str):
             raise CheckpointError(
-                f"The state of {self.names[param]!r} has the key {key!r}; only strings can be saved."
+                f"The state of {self.names[param]!r} has the key {key!r}, which is not a string."
             )
         return "state", self.names[param], key
 

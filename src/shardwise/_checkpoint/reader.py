@@ -1,6 +1,7 @@
 """Reading a checkpoint in one process. Nothing here is collective."""
 
 import os
+import pickle
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -163,7 +164,10 @@ class Checkpoint:
         ]
         entry = cast(TensorStorageMetadata, self._index.state_dict_metadata[key])
         plan = LoadPlan(create_read_items_for_chunk_list(key, entry, wanted))
-        self._storage.read_data(plan, cast(LoadPlanner, _BoxPlanner(boxes))).wait()
+        try:
+            self._storage.read_data(plan, cast(LoadPlanner, _BoxPlanner(boxes))).wait()
+        except pickle.UnpicklingError as error:
+            raise objects.refusal(f"{key!r} from {self.path}") from error
 
     def read(self, path: KeyPath, dtype: torch.dtype | None = None) -> Any:
         """A whole value, on the CPU."""
@@ -207,7 +211,7 @@ class Checkpoint:
         return path if self.manifest["optimizers"][optimizer]["sharded"] and path in self else None
 
     def optimizer_objects(self, optimizer: str) -> list[Any]:
-        """The groups without parameters, state that is no parameter's, and the dict's other keys."""
+        """The groups without parameters, state that is no parameter's, and any other keys."""
         prefix = self.manifest["optimizers"][optimizer]["path"]
         return [self.read((*prefix, part)) for part in ("param_groups", "shared", "other")]
 
