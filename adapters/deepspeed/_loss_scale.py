@@ -46,6 +46,10 @@ class LossScaler:
     def loss_scale(self) -> float:
         return self.cur_scale
 
+    @property
+    def is_needed(self) -> bool:
+        return self.dynamic or self.cur_scale != 1
+
     def update_scale(self, overflow: bool) -> None:
         if not self.dynamic:
             return

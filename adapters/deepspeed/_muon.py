@@ -96,4 +96,6 @@ def _orthogonalize(update: Tensor, group: Group) -> Tensor:
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = a * x + (b * gram + c * gram @ gram) @ x
-    return x.mT.to(update.dtype) * math.sqrt(rows / columns) if rows > columns else x.to(update.dtype)
+    return (
+        x.mT.to(update.dtype) * math.sqrt(rows / columns) if rows > columns else x.to(update.dtype)
+    )

@@ -1,11 +1,14 @@
 """DeepSpeed's config: reading it, and the verdict on each of its keys."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .components import Component
-from .review import Review, Verdict
+from .review import Review, Verdict, model_dtype
 from .source import ConfigSource, DeepSpeedConfigError, read_config
 
 __all__ = ["ConfigSource", "DeepSpeedConfigError", "Settings", "Verdict", "check_config", "settle"]
@@ -36,6 +39,23 @@ class Settings:
 
     def __getitem__(self, path: str) -> Any:
         return self.values[path]
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What the parameters are cast to; None leaves them as they are."""
+        return model_dtype(self.values)
+
+    @property
+    def accumulates_locally(self) -> bool:
+        """Below stage 2, each rank keeps whole gradients, so as to reduce them once an update."""
+        is_wider = self["data_types.grad_accum_dtype"] not in (None, self.dtype or torch.float32)
+        return self["zero_optimization.stage"] < 2 and not is_wider
+
+    def facts(self) -> list[str]:
+        """What ranks must agree on, a line a key. Hints, such as a log's path, may differ."""
+        honoured = sorted(each.path for each in self.verdicts if each.kind == "honoured")
+        texts = [f"{path} = {self.values[path]}" for path in honoured if path in self.values]
+        return [re.sub(r" at 0x\w+", "", text) for text in texts]  # a function's address differs
 
 
 def settle(

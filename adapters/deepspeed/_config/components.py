@@ -20,7 +20,7 @@ from .keys import Key, feature, hint, honoured
 
 REQUIRED = inspect.Parameter.empty
 
-_OWN_OPTIMIZERS: dict[str, type[Optimizer]] = {
+OWN_OPTIMIZERS: dict[str, type[Optimizer]] = {
     "Adam": FusedAdam,
     "AdamW": FusedAdam,
     "Adagrad": torch.optim.Adagrad,
@@ -65,7 +65,7 @@ def optimizer_named(name: Any, params: Mapping[str, Any]) -> tuple[Component, di
     """The optimizer, still without params, and the params it takes. A ValueError refuses it."""
     if str(name).lower() in _REFUSED_OPTIMIZERS:
         raise ValueError(_REFUSED_OPTIMIZERS[str(name).lower()])
-    name, kind = _look_up(name, {**_subclasses(torch.optim, Optimizer), **_OWN_OPTIMIZERS})
+    name, kind = _look_up(name, {**_subclasses(torch.optim, Optimizer), **OWN_OPTIMIZERS})
     factory: Callable[..., Optimizer] = kind
     keys = _arguments(kind)
     if kind is FusedAdam:

@@ -37,7 +37,9 @@ def feature(what: str, way_out: str, is_on: Callable[[Any], Any] = values.flag) 
     """Something that is not built here: refused when on, and harmless when off."""
     refusal = f"{what} is not supported. {way_out}"
     return Key(
-        "hint", reason="It is switched off.", refusal=lambda value: refusal if is_on(value) else None
+        "hint",
+        reason="It is switched off.",
+        refusal=lambda value: refusal if is_on(value) else None,
     )
 
 

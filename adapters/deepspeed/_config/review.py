@@ -172,7 +172,9 @@ class Review:
             total = micro * steps * ranks
         product = micro * steps * ranks
         if not (total == product if world_size else product and total % product == 0):
-            factors = " x ".join(f"{path} ({self.values[path] or 'any'})" for path in (MICRO, STEPS))
+            factors = " x ".join(
+                f"{path} ({self.values[path] or 'any'})" for path in (MICRO, STEPS)
+            )
             self._refuse(
                 TOTAL,
                 f"It must equal {factors} x ranks ({world_size or 'any'}). "
@@ -220,7 +222,7 @@ def _flatten(block: Block, prefix: str = "") -> Iterator[tuple[str, Key]]:
 
 
 def _unknown(name: str, prefix: str, keys: Block) -> str:
-    """Point to the key in another block if it is only misplaced, or else to its nearest spelling."""
+    """Point to the key in another block if it is only misplaced, or to its nearest spelling."""
     elsewhere = [path for path, _ in _flatten(KEYS) if path.rpartition(".")[2] == name]
     if len(elsewhere) == 1 and "params" not in prefix:
         return f"Unknown key here. Did you mean {elsewhere[0]!r}?"
@@ -230,7 +232,9 @@ def _unknown(name: str, prefix: str, keys: Block) -> str:
 
 def _trial(name: str, component: Component) -> str | None:
     """Build it on a toy parameter, so that its constructor's own checks are part of the verdict."""
-    per_group = [v for k, v in component.params.items() if isinstance(v, list) and k != "milestones"]
+    per_group = [
+        v for k, v in component.params.items() if isinstance(v, list) and k != "milestones"
+    ]
     count = max([1, *map(len, per_group)])
     groups = [{"params": [torch.zeros(1, 1, device="cpu")]} for _ in range(count)]
     try:

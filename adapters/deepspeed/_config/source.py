@@ -59,7 +59,9 @@ def _parse(text: str, name: str) -> Any:
     except json.JSONDecodeError:
         pass
     hjson = require(
-        "hjson", purpose="A DeepSpeed config that is not strict JSON", install="'shardwise[deepspeed]'"
+        "hjson",
+        purpose="A DeepSpeed config that is not strict JSON",
+        install="'shardwise[deepspeed]'",
     )
     try:
         return hjson.loads(text, object_pairs_hook=_without_duplicates)

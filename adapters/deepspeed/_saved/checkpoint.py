@@ -232,7 +232,7 @@ def read(value: Any) -> Any:
 
 
 def read_state(group: SavedGroup, parameter: SavedParameter) -> dict[str, Any]:
-    """As torch keeps it: DeepSpeed's own kernels count steps in an int, and once did so by group."""
+    """As torch keeps it: DeepSpeed's kernels count steps in an int, and once did so by group."""
     state = {key: _widened(read(value)) for key, value in parameter.state.items()}
     step = state.get("step", group.options.get("step"))
     if step is not None:

@@ -64,7 +64,9 @@ def _is_per_element(value: Any) -> TypeGuard[Tensor]:
 
 def _groups_of(state_dict: File) -> Iterator[tuple[SavedGroup, list[int]]]:
     for options in state_dict["param_groups"]:
-        kept = {key: value for key, value in options.items() if key not in ("params", "param_names")}
+        kept = {
+            key: value for key, value in options.items() if key not in ("params", "param_names")
+        }
         yield SavedGroup(kept), options["params"]
 
 

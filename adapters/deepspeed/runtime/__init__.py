@@ -1,5 +1,5 @@
 """Stands in for `deepspeed.runtime`."""
 
-from . import lr_schedules
+from . import dataloader, lr_schedules
 
-__all__ = ["lr_schedules"]
+__all__ = ["dataloader", "lr_schedules"]

@@ -1,0 +1,364 @@
+"""The engine: DeepSpeed's order of calls, over a sharded optimizer."""
+
+import inspect
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from shardwise import MemoryReport, sync_buffers
+from shardwise._transport.group import Group
+from shardwise._zero_grad import resolve_set_to_none
+
+from . import _checkpoints, _precision, comm
+from ._backward import BackwardScaling
+from ._config import Settings
+from ._config.review import MICRO, STEPS, TOTAL
+from ._getters import ConfigGetters
+from ._loss_scale import LossScaler
+from ._optimizer import EngineOptimizer, parameters_of
+from .runtime.dataloader import DeepSpeedDataLoader
+
+_log = logging.getLogger("shardwise")
+
+
+class DeepSpeedEngine(ConfigGetters, nn.Module):
+    """Built by `initialize`. Call it, `backward` and `step` on every micro-batch.
+
+    An attribute that the engine lacks is looked up on `module`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: EngineOptimizer | None,
+        lr_scheduler: Any,
+        settings: Settings,
+        group: Group,
+        device: torch.device,
+        collate_fn: Callable[..., Any] | None,
+    ) -> None:
+        super().__init__()
+        self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
+        self.basic_optimizer = optimizer.optimizer if optimizer else None
+        self.training = module.training
+        self.config = settings.written
+        self.device, self.collate_fn = device, collate_fn
+        self.training_dataloader: DeepSpeedDataLoader | None = None
+        self.local_rank, self.global_rank = comm.get_local_rank(), dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.data_parallel_group = group.process_group
+        self.dp_world_size, self.mp_world_size = group.size, 1
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+
+        self._settings, self._group = settings, group
+        self._autocast_dtype = _precision.autocast_dtype(settings, device)
+        self._forced_boundary: bool | None = None
+        self._step_applied = self._inside_no_sync = False
+        self._backward_calls = 0
+        self._scaling = BackwardScaling(
+            optimizer.loss_scaler if optimizer else LossScaler(),
+            group.size if settings["gradient_allreduce_op"] == "sum" else 1,
+            settings[STEPS],
+        )
+        hooks = self._scaling.watch(
+            [*module.parameters(), *parameters_of(optimizer)] if optimizer else []
+        )
+        self._remove_hooks = weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = vars(self).get("_modules", {}).get("module")
+            if module is not None and hasattr(module, name):
+                return getattr(module, name)
+            raise
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
+            inputs = _precision.to_half(inputs)
+        with _precision.autocast(self._autocast_dtype, self.device):
+            return self.module(*inputs, **kwargs)
+
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
+        """Returns the loss divided by the number of accumulation steps."""
+        optimizer = self._trained("backward")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TypeError(f"backward needs a loss with one element, but got {found}.")
+        if scale_wrt_gas:
+            loss = loss / self.gradient_accumulation_steps()
+        gain = self._scaling.gain
+        is_boundary = self.is_gradient_accumulation_boundary()
+        is_held = self._settings.accumulates_locally and not is_boundary
+        with self._scaling.running(), optimizer.no_sync() if is_held else nullcontext():
+            (loss if gain == 1 else loss.float() * gain).backward(retain_graph=retain_graph)
+        is_synced = is_boundary and self.dp_world_size > 1 and not self._inside_no_sync
+        if is_synced and optimizer.has_plain_gradients:
+            optimizer.show_averaged_gradients()
+        self._backward_calls += 1
+        return loss
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the loss scale, for a script that calls `.backward()` itself."""
+        scale = self._trained("scale").loss_scale
+        self._scaling.loss_was_scaled = True
+        return loss if scale == 1 else loss.float() * scale
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside accumulate on this rank alone."""
+        was_inside, self._inside_no_sync = self._inside_no_sync, True
+        try:
+            with self._trained("no_sync").no_sync():
+                yield
+        finally:
+            self._inside_no_sync = was_inside
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """At an accumulation boundary: clip, update, clear the gradients, step the scheduler."""
+        optimizer = self._trained("step")
+        if self._inside_no_sync:
+            raise RuntimeError(
+                "engine.step() cannot run inside no_sync(). Call it after the block."
+            )
+        self._step_applied = False
+        if self.is_gradient_accumulation_boundary() or not self.managed_gradient_accumulation():
+            self._update(optimizer, self._scheduler_arguments(lr_kwargs))
+        self._scaling.loss_was_scaled = False
+        self.micro_steps += 1
+
+    def _update(self, optimizer: EngineOptimizer, lr_kwargs: Mapping[str, Any]) -> None:
+        scale = optimizer.loss_scale
+        optimizer.step()
+        self.zero_grad()
+        self._sync_statistics()
+        self._step_applied = not optimizer.overflow
+        if self._step_applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+        self.skipped_steps += optimizer.overflow
+        self.global_steps += 1
+        total, _, steps = self.get_batch_info()
+        is_managed = self.managed_gradient_accumulation()
+        self.global_samples += total if is_managed else total // steps * self._backward_calls
+        self._backward_calls = 0
+        if self._group.rank == 0:
+            self._report(optimizer, scale)
+
+    def _scheduler_arguments(self, lr_kwargs: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        if lr_kwargs or self.lr_scheduler is None:
+            return lr_kwargs or {}
+        first = next(iter(inspect.signature(self.lr_scheduler.step).parameters.values()), None)
+        is_named = first and first.kind in (first.POSITIONAL_OR_KEYWORD, first.KEYWORD_ONLY)
+        if first is None or not is_named or first.default is not first.empty:
+            return {}
+        if first.name == "metrics":
+            raise TypeError(
+                f"{type(self.lr_scheduler).__name__} needs a metric. Call "
+                "engine.step(lr_kwargs={'metrics': value}), or keep it out of initialize() and "
+                "step it yourself."
+            )
+        return {first.name: self.train_batch_size()}  # Megatron's schedulers count samples
+
+    def _sync_statistics(self) -> None:
+        """Here and not in forward, so that one rank can still evaluate alone."""
+        layers = [m for m in self.module.modules() if getattr(m, "track_running_stats", False)]
+        if layers:
+            sync_buffers(nn.ModuleList(layers), self.data_parallel_group)
+
+    def _report(self, optimizer: EngineOptimizer, scale: float) -> None:
+        if optimizer.overflow:
+            scales = f" The loss scale was {scale:g}, and is now {optimizer.loss_scale:g}."
+            _log.warning(
+                "Step %d was skipped, as its gradients are not finite (%d skipped so far).%s",
+                self.global_steps,
+                self.skipped_steps,
+                scales if optimizer.loss_scaler.is_needed else "",
+            )
+        if (interval := self.steps_per_print()) and self.global_steps % interval == 0:
+            facts = (self.global_steps, self.skipped_steps, self.get_lr(), self.get_mom())
+            _log.info("step=%d, skipped=%d, lr=%s, mom=%s", *facts)
+
+    def _trained(self, method: str) -> EngineOptimizer:
+        if self.optimizer is None:
+            raise RuntimeError(
+                f'engine.{method}() needs an optimizer. Add an "optimizer" block to the config, '
+                "or pass optimizer= to initialize()."
+            )
+        return self.optimizer
+
+    def zero_grad(
+        self, set_to_none: bool | None = None, *, set_grads_to_None: bool | None = None
+    ) -> None:
+        self.module.zero_grad(resolve_set_to_none(set_to_none, set_grads_to_None))
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will update the weights."""
+        if self._forced_boundary is not None:
+            return self._forced_boundary
+        is_last = (self.micro_steps + 1) % self.gradient_accumulation_steps() == 0
+        return is_last and self.managed_gradient_accumulation()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Overrides the count until it is called again; None goes back to counting."""
+        if not self.managed_gradient_accumulation():
+            raise RuntimeError('With "managed_gradient_accumulation" off, every step() updates.')
+        self._forced_boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the number of accumulation steps to fit."""
+        at_once = self.train_micro_batch_size_per_gpu() * self.dp_world_size
+        if train_batch_size <= 0 or train_batch_size % at_once:
+            raise ValueError(
+                f"train_batch_size must be a positive multiple of {at_once} (the micro-batch size "
+                f"times the ranks), but is {train_batch_size}."
+            )
+        self._scaling.accumulation_steps = train_batch_size // at_once
+        self._settings.values.update({TOTAL: train_batch_size, STEPS: train_batch_size // at_once})
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        total = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
+        self._settings.values.update({TOTAL: total, MICRO: micro_batch_size})
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def get_global_grad_norm(self) -> Tensor | None:
+        """The last update's norm, unscaled and before clipping; infinite if it was skipped."""
+        return self.optimizer.global_grad_norm if self.optimizer else None
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self._filled_groups()]
+
+    def get_mom(self) -> list[Any]:
+        return [group.get("betas", group.get("momentum", 0.0)) for group in self._filled_groups()]
+
+    def _filled_groups(self) -> list[dict[str, Any]]:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group for group in groups if group["params"]]
+
+    def get_data_parallel_rank(self) -> int:
+        return self._group.rank
+
+    def memory_report(self) -> MemoryReport:
+        return self._trained("memory_report").memory_report()
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DeepSpeedDataLoader:
+        """A loader of this rank's share, shuffled unless `route` is "eval" or "predict"."""
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+            raise TypeError(
+                f"A {type(dataset).__name__} cannot be split between ranks by index. Pass a "
+                "map-style dataset, or build the DataLoader yourself."
+            )
+        if data_sampler is None:
+            shuffle = route not in ("eval", "predict")
+            data_sampler = DistributedSampler(dataset, self._group.size, self._group.rank, shuffle)
+        return DeepSpeedDataLoader(
+            dataset,
+            batch_size or self.train_micro_batch_size_per_gpu(),
+            sampler=data_sampler,
+            num_workers=2 if num_local_io_workers is None else num_local_io_workers,
+            collate_fn=collate_fn or self.collate_fn,
+            pin_memory=pin_memory and self.device.type == "cuda",
+            drop_last=self.dataloader_drop_last(),
+        )
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Save to `save_dir/tag`, by default `global_step{N}`. Every rank must call this."""
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        _checkpoints.save(self, save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Load what this class or DeepSpeed saved, on any number of ranks. All must call this.
+
+        Returns the tag's folder and the saved `client_state`, or `(None, None)` if there is
+        neither a tag nor a `latest` file.
+        """
+        wanted = _checkpoints.Wanted(
+            strict=load_module_strict,
+            optimizer=load_optimizer_states and not load_module_only,
+            scheduler=load_lr_scheduler_states and not load_module_only,
+            counters=not load_module_only,
+            custom_load_fn=custom_load_fn,
+        )
+        return _checkpoints.load(self, load_dir, tag, wanted)
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        state: dict[str, Any] = self.module.state_dict(
+            destination=destination, prefix=prefix, keep_vars=keep_vars
+        )
+        for name, param in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not param.requires_grad:
+                state.pop(prefix + name, None)
+        return state
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Rank 0 writes the model's state dict, in the types that it has. No rank waits for it."""
+        if self._group.rank == 0:
+            state = self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
+            _checkpoints.write_weights(state, os.path.join(save_dir, save_filename))
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        """Compile the module in place with `torch.compile`."""
+        self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
+
+    def empty_partition_cache(self) -> None:
+        """Does nothing, as in DeepSpeed below stage 3."""
+
+    def destroy(self) -> None:
+        """Take the hooks off the model, which can then be trained in any other way."""
+        self._remove_hooks()
+        if self.optimizer is not None:
+            self.optimizer.close()

@@ -1,0 +1,109 @@
+"""The optimizer that `initialize` returns."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise import ShardedOptimizer
+from shardwise._torch_private import foreach_mul_
+
+from ._loss_scale import LossScaler
+
+_newest_first: list["weakref.ref[EngineOptimizer]"] = []
+
+
+class EngineOptimizer(ShardedOptimizer):
+    """As DeepSpeed's, its `step` unscales, clips, skips an overflow and clears the gradients."""
+
+    # The plain optimizer that this was built from. The two share `param_groups`.
+    optimizer: Optimizer
+    loss_scaler: LossScaler
+    clip_grad: float
+    check_grad_overflow: bool
+    has_plain_gradients: bool
+    overflow = False
+    global_grad_norm: Tensor | None = None
+
+    @classmethod
+    def around(
+        cls,
+        built: Optimizer,
+        loss_scaler: LossScaler,
+        clip_grad: float,
+        check_grad_overflow: bool,
+        **options: Any,
+    ) -> "EngineOptimizer":
+        self = cls.from_optimizer(built, stage=2, **options)
+        self.optimizer, self.loss_scaler = built, loss_scaler
+        self.clip_grad, self.check_grad_overflow = clip_grad, check_grad_overflow
+        self.has_plain_gradients = options.get("reduce_in_step", False)
+        _newest_first[:] = [weakref.ref(self), *(ref for ref in _newest_first if ref())]
+        return self
+
+    @property
+    def loss_scale(self) -> float:
+        return self.loss_scaler.cur_scale
+
+    cur_scale = loss_scale
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self.loss_scaler.dynamic
+
+    @torch.no_grad()
+    def show_averaged_gradients(self) -> None:
+        """Collective. Turn this rank's plain gradients into the average over the ranks."""
+        self._reduce_gradients()
+        averaged = {}
+        for param in parameters_of(self):
+            if (full := self.full_grad(param)) is not None:
+                own = torch.empty_like(param) if param.grad is None else param.grad
+                averaged[param] = own.copy_(full)
+        self.zero_grad()  # so that `step` reads the gradients anew, with the script's edits
+        for param, grad in averaged.items():
+            param.grad = grad
+
+    def _update_parameters(self, **kwargs: Any) -> None:
+        scale = self.loss_scale
+        norm = self.clip_grad_norm(None) / scale
+        length = float(norm)
+        self.overflow = self.check_grad_overflow and not math.isfinite(length)
+        self.global_grad_norm = torch.full_like(norm, math.inf) if self.overflow else norm
+        self.loss_scaler.update_scale(self.overflow)
+        if not self.overflow:
+            clipped = min(self.clip_grad / (length + 1e-6), 1.0) if self.clip_grad else 1.0
+            self._update_with(clipped / scale, kwargs)
+        self.zero_grad()
+
+    def _update_with(self, factor: float, kwargs: dict[str, Any]) -> None:
+        """The factor goes on the masters' gradients: an unscaled one would underflow in fp16."""
+
+        def multiply(local: Optimizer, *_: Any) -> None:
+            grads = [piece.grad for piece in parameters_of(local) if piece.grad is not None]
+            if grads and factor != 1:
+                with torch.no_grad():
+                    foreach_mul_(grads, factor)
+
+        with self.local_optimizer.register_step_pre_hook(multiply):
+            super()._update_parameters(**kwargs)
+
+    def close(self) -> None:
+        _newest_first[:] = [ref for ref in _newest_first if ref() is not self]
+        super().close()
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def owner_of(param: Tensor) -> EngineOptimizer | None:
+    """The newest live engine's optimizer that holds `param`."""
+    for ref in _newest_first:
+        optimizer = ref()
+        if optimizer is not None and any(param is held for held in parameters_of(optimizer)):
+            return optimizer
+    return None

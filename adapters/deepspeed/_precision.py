@@ -1,0 +1,71 @@
+"""Casting the model and its inputs, as the config asks."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch_private import map_tensors
+
+from ._config import Settings
+
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def cast_model(model: nn.Module, settings: Settings) -> None:
+    """As in DeepSpeed, buffers keep their type unless "data_types" says otherwise."""
+    if settings.dtype is None:
+        return
+    for param in model.parameters():
+        if param.dtype in _CASTABLE:
+            param.data = param.data.to(settings.dtype)
+            param.grad = None
+    patterns = [pattern.replace("*", ".*") for pattern in _kept_in_fp32(model, settings)]
+    for name, buffer in model.named_buffers():
+        is_kept = any(re.search(pattern, name) for pattern in patterns)
+        dtype = torch.float32 if is_kept else settings["data_types.buffer_dtype"]
+        if dtype is not None and buffer.dtype in _CASTABLE:
+            buffer.data = buffer.data.to(dtype)
+
+
+def _kept_in_fp32(model: nn.Module, settings: Settings) -> Iterator[str]:
+    """The config's names, or else those that a Hugging Face model lists."""
+    if settings["data_types.keep_in_fp32_modules"] is not None:
+        yield from settings["data_types.keep_in_fp32_modules"]
+        return
+    for prefix, module in model.named_modules():
+        names = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+        if settings.dtype == torch.float16:
+            names += getattr(module, "_keep_in_fp32_modules", None) or ()
+        yield from (rf"^{re.escape(prefix)}\.*{name}" if prefix else name for name in names)
+
+
+def autocast_dtype(settings: Settings, device: torch.device) -> torch.dtype | None:
+    if not settings["torch_autocast.enabled"]:
+        return None
+    dtype: torch.dtype = settings["torch_autocast.dtype"] or torch.get_autocast_dtype(device.type)
+    return dtype
+
+
+def autocast(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager[Any]:
+    if dtype is not None:
+        return torch.autocast(device.type, dtype)
+    if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
+        warnings.warn(
+            "As in DeepSpeed, the script's own torch.autocast is off inside the engine. To use "
+            'it, set "torch_autocast": {"enabled": true} in the config.',
+            stacklevel=2,
+        )
+        return torch.autocast("cuda", enabled=False)
+    return nullcontext()
+
+
+def to_half(inputs: Any) -> Any:
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.half() if tensor.is_floating_point() else tensor
+
+    return map_tensors(cast, inputs)

@@ -1,0 +1,164 @@
+"""Going on from a checkpoint that real DeepSpeed wrote."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardwise import CheckpointError
+from shardwise._checkpoint.team import Team
+from shardwise._state import MASTER_KEY, Region
+
+from ._saved import DeepSpeedCheckpoint
+from ._saved.checkpoint import read, read_state
+from ._saved.groups import SavedGroup, SavedParameter
+from ._saved.unpickle import placeholders_in
+
+if TYPE_CHECKING:
+    from ._checkpoints import Wanted
+    from ._engine import DeepSpeedEngine
+
+# These describe the run that saved, or are DeepSpeed's own bookkeeping.
+_NOT_RESTORED = ("fused", "foreach", "capturable", "step", "name")
+# The files do not name the optimizer's class, but these options tell the families apart.
+_TELLING_OPTIONS = {"betas", "momentum", "eps", "alpha", "rho", "lr_decay"}
+
+
+class Resumption:
+    """Construction checks that the checkpoint fits; only `run` changes the engine."""
+
+    def __init__(self, engine: "DeepSpeedEngine", folder: Path, wanted: "Wanted") -> None:
+        self._engine, self._wanted = engine, wanted
+        self._saved = DeepSpeedCheckpoint(folder)
+        self._optimizer = engine.optimizer if wanted.optimizer else None
+        self._groups: list[dict[str, Any]] = []
+        self._sources: dict[Tensor, tuple[SavedGroup, SavedParameter]] = {}
+        self.extra = self._saved.extra()
+        if wanted.custom_load_fn is None:
+            self._check_model()
+        if self._optimizer is not None:
+            self._match_groups(self._optimizer.param_groups)
+        if self._saved.has_optimizer and wanted.counters:
+            self.extra["loss_scaler"] = self._saved.loss_scaler()
+        if wanted.scheduler and (lost := placeholders_in(self._saved.scheduler)):
+            raise CheckpointError(
+                f"The scheduler's state in {folder} holds a {lost[0]}, and loading that would run "
+                "code from the file. Pass load_lr_scheduler_states=False."
+            )
+        if lost := placeholders_in(self._saved.client_state):
+            warnings.warn(
+                f"client_state in {folder} holds a {lost[0]}, which is left as a placeholder, "
+                "since loading it would run code from the file.",
+                stacklevel=4,
+            )
+
+    def _misfit(self, what: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"The checkpoint at {self._saved.path} does not fit {what}: {cause}")
+
+    def _check_model(self) -> None:
+        live, saved = self._engine.module.state_dict(keep_vars=True), self._saved
+        for name, shape in saved.shapes.items():
+            if isinstance(live.get(name), Tensor) and live[name].shape != shape:
+                shapes = f"{list(shape)} there and {list(live[name].shape)} here"
+                raise self._misfit("the model", f"{name!r} has shape {shapes}.")
+        faults = [f"it has no {name!r}" for name in live if name not in saved.module]
+        faults += [f"the model has no {name!r}" for name in saved.module if name not in live]
+        if not live.keys() & saved.module.keys():
+            raise self._misfit("the model", f"no name matches; {faults[0]}.")
+        if faults and self._wanted.strict:
+            way_out = "To load the rest, pass load_module_strict=False."
+            raise self._misfit("the model", f"{faults[0]}. {way_out}")
+
+    def _match_groups(self, live_groups: list[dict[str, Any]]) -> None:
+        way_out = "To start the optimizer anew, pass load_optimizer_states=False."
+        if not self._saved.has_optimizer:
+            raise self._misfit("the optimizer", f"it has no optimizer state. {way_out}")
+        names = {param: name for name, param in self._engine.module.named_parameters()}
+        self._groups = [{k: v for k, v in each.items() if k != "params"} for each in live_groups]
+        # DeepSpeed drops empty groups.
+        filled = {
+            index: {names.get(p, f"#{index}.{i}"): p for i, p in enumerate(group["params"])}
+            for index, group in enumerate(live_groups)
+            if group["params"]
+        }
+        saved_groups = self._saved.saved_groups(list(filled.values()))
+        if len(saved_groups) != len(filled):
+            counts = f"{len(saved_groups)} parameter groups, not {len(filled)}"
+            raise self._misfit("the optimizer", f"it has {counts}. {way_out}")
+        for (index, params), saved in zip(filled.items(), saved_groups, strict=True):
+            if fault := _group_fault(saved, self._groups[index], params):
+                raise self._misfit("the optimizer", f"in group {index}, {fault}. {way_out}")
+            self._sources.update((params[str(p.name)], (saved, p)) for p in saved.parameters)
+            self._groups[index].update(
+                (key, read(value))
+                for key, value in saved.options.items()
+                if key not in _NOT_RESTORED
+            )
+
+    @torch.no_grad()
+    def run(self, team: Team) -> None:
+        with team.together():
+            entries = self._saved.module.items()
+            # Plain tensors stay mapped from the file, since the model copies them.
+            state = {name: v if isinstance(v, Tensor) else read(v) for name, v in entries}
+            if self._wanted.custom_load_fn is not None:
+                self._wanted.custom_load_fn(src=state, dst=self._engine.module)
+            else:
+                self._engine.module.load_state_dict(state, strict=self._wanted.strict)
+            del state
+            self._refine_weights()
+            if self._optimizer is not None:
+                sharded = self._optimizer._engine.state
+                regions = sharded.regions(list(self._sources))
+                pieces = {param: self._piece(param, region) for param, region in regions.items()}
+                sharded.install(
+                    {p: piece for p, piece in pieces.items() if piece}, self._groups, {}
+                )
+
+    def _refine_weights(self) -> None:
+        """A model in fp32 takes the masters of a run in 16 bits, not their rounded copies."""
+        for param, (_, saved) in self._sources.items():
+            stored = self._saved.module.get(str(saved.name))
+            is_rounded = isinstance(stored, Tensor) and stored.itemsize < param.itemsize
+            if is_rounded and saved.master and self._wanted.custom_load_fn is None:
+                param.copy_(saved.master.read())
+
+    def _piece(self, param: Tensor, region: Region) -> dict[str, Any]:
+        """One parameter's state is whole at a time, and only on the CPU."""
+        group, saved = self._sources[param]
+        state = read_state(group, saved)
+        if saved.master is not None:
+            state[MASTER_KEY] = saved.master.read()
+        for key, value in state.items():
+            if key != "step" and isinstance(value, Tensor):
+                if value.numel() == param.numel() and (value.dim() or not param.dim()):
+                    value = _cut(value.view(param.shape), region)
+                state[key] = value.to(param.device, copy=True)
+        return state
+
+
+def _cut(tensor: Tensor, region: Region) -> Tensor:
+    if region.whole:
+        return tensor
+    return tensor.permute(region.order).reshape(-1)[region.start : region.stop]
+
+
+def _group_fault(
+    saved: SavedGroup, options: dict[str, Any], params: dict[str, Tensor]
+) -> str | None:
+    if "lr" in saved.options and (
+        odd := (saved.options.keys() ^ options.keys()) & _TELLING_OPTIONS
+    ):
+        return f"only one of the two has {min(odd)!r}, so they are different optimizers"
+    for each in saved.parameters:
+        if each.name not in params:
+            return f"the optimizer has no {each.name!r}"
+        if each.master is not None and each.master.shape != params[each.name].shape:
+            return f"{each.name!r} has another shape"
+    listed = {each.name for each in saved.parameters}
+    for name, param in params.items():
+        if param.requires_grad and param.numel() and name not in listed:
+            return f"it has no {name!r}"
+    return None

@@ -1,0 +1,33 @@
+"""Stands in for `deepspeed.runtime.dataloader`."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+__all__ = ["DeepSpeedDataLoader", "RepeatingLoader"]
+
+
+class DeepSpeedDataLoader(DataLoader[Any]):
+    """As in DeepSpeed, every epoch has one order unless you call `data_sampler.set_epoch`."""
+
+    @property
+    def data_sampler(self) -> Any:
+        return self.sampler
+
+
+class RepeatingLoader:
+    """Starts `loader` again whenever it ends."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+        self._batches = iter(loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        for batch in self._batches:
+            return batch
+        self._batches = iter(self.loader)
+        return next(self._batches)
