@@ -8,11 +8,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 import shardwise
+from shardwise._buffer_sync import keep_buffers_equal
 from shardwise._messages import require
 from shardwise._options import OPTION_NAMES
 from shardwise._sync import sync_module
 
-from ._groups import Groups, layers_of
+from ._groups import Groups, is_under_ddp
 from ._schema import as_dtype
 
 
@@ -34,21 +35,11 @@ def ours(
         # A factory function, or a class with an option named like one of ours, such as LAMB's
         # max_grad_norm.
         optimizer = shardwise.shard_optimizer(constructor(groups, **arguments), **options)
-    if not any(isinstance(m, nn.parallel.DistributedDataParallel) for m in layers_of(model)):
-        _stand_in_for_ddp(model, optimizer)
+    if not is_under_ddp(model):
+        # DDP also keeps equal what the optimizer does not hold: buffers and other parameters.
+        sync_module(model, optimizer.process_group)
+        keep_buffers_equal(model, optimizer)
     return optimizer
-
-
-def _stand_in_for_ddp(model: nn.Module, optimizer: Any) -> None:
-    """DDP also keeps equal what the optimizer does not hold: buffers and other parameters."""
-    sync_module(model, optimizer.process_group)
-
-    def sync_buffers(stepped: Any, *_: Any) -> None:
-        if stepped.stage == 2:
-            shardwise.sync_buffers(model, stepped.process_group)
-
-    if next(model.buffers(), None) is not None:
-        optimizer.register_step_post_hook(sync_buffers)
 
 
 def theirs(backend: str, options: dict[str, Any]) -> Callable[..., Optimizer]:

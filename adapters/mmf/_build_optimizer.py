@@ -9,7 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 import shardwise
-from shardwise._transport.group import Group
+from shardwise._sync import describe, require_same
+from shardwise._transport.group import Group, named
 
 from . import _backends, _schema
 from ._arguments import arguments_for
@@ -33,24 +34,24 @@ def build_optimizer(model: nn.Module, config: Config) -> Any:
         ValueError: The config is wrong, or the groups leave out a trainable parameter.
     """
     section = _schema.optimizer_section(config)
-    if not section.get("type"):
-        raise ValueError("The config has no optimizer.type. Set it to a name such as AdamW.")
-    import_user_dir(config)
-    constructor = find_optimizer(section["type"])
-    if "params" not in section:
-        warnings.warn(
-            f"The config has no optimizer.params, so {section['type']} uses its defaults.",
-            stacklevel=2,
-        )
-    arguments = arguments_for(constructor, section.get("params", {}), "optimizer.params")
     options = dict(section.get("sharding", {}))
     backend = options.pop("backend", "shardwise")
-    groups = parameter_groups(model, config, section)
-
     if not section[_schema.FLAG]:
+        constructor, arguments, groups = _ingredients(model, config, section)
         _warn_of_lost_masters(groups, options)
         return _finish(constructor(groups, **arguments), options)
-    ranks = Group.resolve(options.get("process_group"))
+
+    device = next((param.device for param in model.parameters()), None)
+    ranks = Group.resolve(options.get("process_group"), device)
+    # A fault on one rank must raise on all, and before any takes rank 0's weights.
+    with named("build_optimizer"):
+        try:
+            constructor, arguments, groups = _ingredients(model, config, section)
+        except Exception as problem:
+            require_same(ranks, [], "models", problem)
+            raise
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        require_same(ranks, [_fact(*pair) for pair in tensors], "models")
     if backend == "shardwise":
         optimizer = _backends.ours(model, groups, constructor, arguments, options)
     else:
@@ -68,6 +69,28 @@ def build_optimizer(model: nn.Module, config: Config) -> Any:
             stacklevel=2,
         )
     return optimizer
+
+
+def _ingredients(
+    model: nn.Module, config: Config, section: dict[str, Any]
+) -> tuple[Any, dict[str, Any], Groups]:
+    """The optimizer's class, its keywords and its groups."""
+    if not section.get("type"):
+        raise ValueError("The config has no optimizer.type. Set it to a name such as AdamW.")
+    import_user_dir(config)
+    constructor = find_optimizer(section["type"])
+    if "params" not in section:
+        warnings.warn(
+            f"The config has no optimizer.params, so {section['type']} uses its defaults.",
+            stacklevel=3,
+        )
+    arguments = arguments_for(constructor, section.get("params", {}), "optimizer.params")
+    return constructor, arguments, parameter_groups(model, config, section)
+
+
+def _fact(name: str, tensor: torch.Tensor) -> str:
+    # A lazy tensor has no shape yet; the core says what to do about it.
+    return name if nn.parameter.is_lazy(tensor) else f"{name}: {describe(tensor)}"
 
 
 def _finish(optimizer: Optimizer, options: dict[str, Any]) -> Optimizer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -34,17 +34,31 @@ def clip_gradients(
     limit = _limit(config)
     if not limit:
         return None
-    held = _held(optimizer)
     norm: torch.Tensor
-    # The optimizer's method covers its own parameters. Where those are not the model's, it
-    # would give another norm than the unsharded run does.
-    if hasattr(optimizer, "clip_grad_norm") and _trainable(held) == _trainable(model.parameters()):
-        norm = optimizer.clip_grad_norm(limit * scale)
+    if _clips_by_itself(model, optimizer, config):
+        norm = cast(Any, optimizer).clip_grad_norm(limit * scale)
     else:
         norm = nn.utils.clip_grad_norm_(model.parameters(), limit * scale)
     if writer is not None:
         writer.add_scalars({"grad_norm": norm}, i_iter)
     return norm
+
+
+def _clips_by_itself(model: nn.Module, optimizer: Optimizer, config: Config) -> bool:
+    # Whole gradients go to torch's function, which rounds 16 bits as the unsharded run does.
+    if not hasattr(optimizer, "clip_grad_norm") or getattr(optimizer, "stage", 2) != 2:
+        return False
+    # The optimizer's method covers its own parameters. Where those are not the model's, it
+    # would give another norm than the unsharded run does.
+    if _trainable(_held(optimizer)) == _trainable(model.parameters()):
+        return True
+    key = "optimizer.sharding.reduce_in_step"
+    if as_bool(lookup(config, key, False), key):
+        raise ValueError(
+            f"With {key}, the gradients of parameters that the optimizer does not hold are never "
+            "averaged, so they cannot be clipped. Freeze them, or remove that option."
+        )
+    return False
 
 
 def clip_in_step(optimizer: Optimizer, limit: float) -> None:
@@ -58,7 +72,9 @@ def _before_step(
     def clip() -> None:
         # GradScaler leaves it to a fused optimizer to unscale the gradients.
         scale = getattr(optimizer, "grad_scale", None)
-        nn.utils.clip_grad_norm_(_held(optimizer), limit * (1 if scale is None else float(scale)))
+        # fairscale's own method scales only the gradients that this rank owns. The two cannot mix.
+        stock = partial(nn.utils.clip_grad_norm_, _held(optimizer))
+        getattr(optimizer, "clip_grad_norm", stock)(limit * (1 if scale is None else float(scale)))
 
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if closure is None:

@@ -23,6 +23,10 @@ def layers_of(model: nn.Module) -> Iterator[nn.Module]:
         yield from layers_of(inner)
 
 
+def is_under_ddp(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.parallel.DistributedDataParallel) for layer in layers_of(model))
+
+
 def parameter_groups(model: nn.Module, config: Config, section: dict[str, Any]) -> Groups:
     """New dicts that hold lists, since an optimizer writes its defaults into them."""
     given = _requested(model, config, section)
