@@ -155,6 +155,10 @@ class Buffers:
             raise ValueError("That tensor is not one of this optimizer's parameters.")
         return self.index_of[id(param)]
 
+    def update_dtype(self, index: int) -> torch.dtype:
+        number = self.bucket_of.get(index)
+        return self.params[index].dtype if number is None else self.buckets[number].update_dtype
+
     @torch.inference_mode(False)
     def place(self, indices: Iterable[int]) -> None:
         """Every rank must place the same parameters together."""

@@ -15,7 +15,7 @@ from shardwise._parameters import listed
 from shardwise._sync import describe, require_same
 from shardwise._transport.group import Group
 from shardwise._transport.network import is_gloo_on_cpu
-from shardwise._transport.scheme import Level, read_scheme
+from shardwise._transport.scheme import read_scheme
 from shardwise._validation import check_parameters, memory_order
 
 
@@ -90,25 +90,6 @@ def _check_transport(choice: str, group: Group, device: torch.device) -> None:
         )
     if choice in ("shared_memory", "point_to_point") and not is_gloo_on_cpu(group, device):
         raise ValueError(f"transport={choice!r} needs CPU tensors on gloo. Use transport='auto'.")
-
-
-def require_same_shards(levels: Sequence[Level], built_with: Sequence[Level], group: Group) -> None:
-    """A scheme given to `step` may change the scale, but the state already has its owners."""
-
-    def position(scheme: Sequence[Level]) -> int:
-        found = 0
-        for level in scheme:
-            found = found * len(level.members) + level.members.index(own_rank)
-        return found
-
-    if levels is not built_with:
-        own_rank = group.global_ranks[group.rank]
-        if position(levels) != position(built_with):
-            raise ValueError(
-                f"sharding_scheme does not fit the shards: it gives this rank shard "
-                f"{position(levels)}, but the rank holds shard {position(built_with)}. Give the "
-                "scheme to the constructor."
-            )
 
 
 def copy_from_first_rank(group: Group, params: Sequence[Tensor]) -> None:

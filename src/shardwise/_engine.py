@@ -27,7 +27,7 @@ from shardwise._state import ShardedState
 from shardwise._transport.group import Group, named
 from shardwise._transport.rendezvous import meet
 from shardwise._transport.route import Route
-from shardwise._transport.scheme import Scheme, read_scheme
+from shardwise._transport.scheme import Level, Scheme, own_position, read_scheme
 
 _live: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -37,6 +37,7 @@ class Engine:
         """Collective. The ranks have agreed that they build the same."""
         self.options, self.group = options, group
         self.levels = read_scheme(options.sharding_scheme, group)
+        self._fitting_schemes: set[tuple[Level, ...]] = set()
         self.grad_norm: Tensor | None = None
         self._closed_because: str | None = None
         self._is_reduced = False
@@ -102,11 +103,27 @@ class Engine:
     def scheme_factor(self, scheme: Scheme | None) -> float:
         """How a scheme given to `step` scales the gradients, beside the constructor's."""
         levels = self.levels if scheme is None else read_scheme(scheme, self.group)
-        _construction.require_same_shards(levels, self.levels, self.group)
+        if scheme is not None:
+            self._require_same_shards(levels)
         factor = math.prod(level.scale_factor for level in levels)
         if self.sharded is None or self.choice.stage == 1:
             return factor
         return factor / self.sharded.route.scale_factor
+
+    def _require_same_shards(self, levels: tuple[Level, ...]) -> None:
+        """Collective the first time. The state has its owners, whatever the scheme says now."""
+        if self.sharded is None or levels in self._fitting_schemes:
+            return
+        self.sharded.call(Operation.SCHEME)
+        differs = own_position(levels, self.group) != own_position(self.levels, self.group)
+        with self.sharded.coordinator.exchanging(Operation.SCHEME):
+            differs = self.group.all_reduce([differs], "max")[0] > 0
+        if differs:
+            raise ValueError(
+                "This sharding_scheme does not fit the shards: it would give ranks other shards "
+                "than they hold. Give the scheme to the constructor."
+            )
+        self._fitting_schemes.add(levels)
 
     def reduce(self, scheme: Scheme | None) -> None:
         sharded = self.stage_2()

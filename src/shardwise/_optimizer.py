@@ -233,10 +233,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         master = self.full_state(param).get(MASTER_KEY)
         if master is not None:
             return torch.as_tensor(master, device=param.device)
-        buffers = self._engine.buffers
-        number = buffers.bucket_of.get(buffers.index(param))
-        dtype = param.dtype if number is None else buffers.buckets[number].update_dtype
-        return param.detach().to(dtype, copy=True)
+        return param.detach().to(self._engine.state.update_dtype(param), copy=True)
 
     @torch.no_grad()
     def set_full_weight(self, param: Tensor, value: Tensor) -> None:

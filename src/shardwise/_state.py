@@ -72,6 +72,15 @@ class ShardedState:
     def _has_master(self, slot: Slot) -> bool:
         return self._buffers.buckets[self._buffers.bucket_of[slot.index]].master is not None
 
+    def update_dtype(self, param: Tensor) -> torch.dtype:
+        return self._buffers.update_dtype(self._buffers.index(param))
+
+    def master(self, param: Tensor) -> Tensor | None:
+        """This rank's piece of a placed parameter's master: the memory itself."""
+        slot = self._buffers.slots[self._buffers.index(param)]
+        master = self._buffers.buckets[self._buffers.bucket_of[slot.index]].master
+        return None if master is None or slot.piece is None else slot.within(master)
+
     def _stateless_with_masters(self) -> bool:
         return self._exists and type(self._parameters.local.optimizer) is optim.SGD
 

@@ -19,6 +19,12 @@ from tests.support.reference import (
 SMALL_BUCKETS = 2e-4
 
 
+def clip_by_value(model, limit):
+    # torch's function raises if there is no gradient at all.
+    if any(param.grad is not None for param in model.parameters()):
+        torch.nn.utils.clip_grad_value_(model.parameters(), limit)
+
+
 class Pair:
     def __init__(
         self,

@@ -25,7 +25,8 @@ STOCK = [
     (optim.ASGD, {}),
     (optim.NAdam, {}),
     (optim.RAdam, {}),
-    (optim.RMSprop, {"momentum": 0.5, "centered": True, "eps": 1e-3}),
+    # With a small eps its buffer would magnify the rounding of gradients near zero.
+    (optim.RMSprop, {"momentum": 0.5, "centered": True, "eps": 0.1}),
     (optim.Rprop, {}),
     (optim.Adafactor, {}),
 ]

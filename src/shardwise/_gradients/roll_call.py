@@ -25,6 +25,7 @@ class Operation(Enum):
     FULL_GRAD = "full_grad"
     SET_GRAD = "set_full_grad"
     EXPOSE = "_reduce_gradients"
+    SCHEME = "step with a new sharding_scheme"
     ADD_GROUP = "add_param_group"
     IDLE = "a forward pass in Join"
     END_JOIN = "the end of Join"

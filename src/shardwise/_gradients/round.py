@@ -173,7 +173,8 @@ class Round:
             expected = self._plan.expected(serial, len(used[serial]))
             buckets = enumerate(member.buffers.buckets)
             keys += [(serial, number) for number, each in buckets if expected[each.indices].any()]
-        self._plan.order = sorted(keys[::-1], key=lambda key: ready_at.get(key, math.inf))
+        keys.reverse()  # among equals, the last layers first
+        self._plan.order = sorted(keys, key=lambda key: ready_at.get(key, math.inf))
 
 
 class _Tally:

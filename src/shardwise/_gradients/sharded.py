@@ -170,10 +170,7 @@ class ShardedGradients:
         return int(self.local.ledger.versions[index])
 
     def norm_dtype(self, index: int) -> torch.dtype:
-        number = self.buffers.bucket_of.get(index)
-        if number is None:
-            return self.buffers.params[index].dtype
-        return self.buffers.buckets[number].update_dtype
+        return self.buffers.update_dtype(index)
 
     def accumulate(self, index: int, gradient: Tensor) -> None:
         with self.coordinator.lock:

@@ -117,6 +117,13 @@ def own_subgroup(partition: Partition) -> dist.ProcessGroup | None:
     return known[partition]
 
 
+def own_position(levels: Sequence[Level], group: Group) -> int:
+    own_rank, position = group.global_ranks[group.rank], 0
+    for level in levels:
+        position = position * len(level.members) + level.members.index(own_rank)
+    return position
+
+
 def shard_positions(levels: Sequence[Level], group: Group) -> list[int]:
     """Each rank's shard. Collective; refuses, on every rank, groups that do not form a grid."""
     if len(levels) == 1 and levels[0].members == tuple(group.global_ranks):
