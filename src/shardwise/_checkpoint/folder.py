@@ -69,7 +69,11 @@ def write_atomically(file: Path) -> Iterator[Path]:
     """Gives a path to write, which then replaces `file` in one step, or not at all."""
     partial = file.with_name(f".{file.name}.{os.urandom(4).hex()}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        if partial.stat().st_mode != mode:  # safetensors makes its file private
+            partial.chmod(mode)
         with partial.open("rb+") as stream:
             os.fsync(stream.fileno())
         os.replace(partial, file)

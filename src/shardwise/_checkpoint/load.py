@@ -37,6 +37,7 @@ def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]
     models.install(handed)
 
 
+@torch.inference_mode(False)  # or the loaded state could never be updated
 def load(
     path: str | os.PathLike[str],
     model: Models,

@@ -53,9 +53,9 @@ def _to_plain(value: Any) -> Any:
         }
         if type(value) not in (Counter, OrderedDict):
             return items
-        plain = type(value)(items)
+        plain = Counter(items) if isinstance(value, Counter) else OrderedDict(items)
         if hasattr(value, "_metadata"):  # the versions in a module's state dict
-            plain._metadata = _to_plain(value._metadata)  # type: ignore[attr-defined]
+            plain._metadata = _to_plain(value._metadata)  # type: ignore[union-attr]
         return plain
     if type(value) in (list, tuple):
         return type(value)(map(_to_plain, value))

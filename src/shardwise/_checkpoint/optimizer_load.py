@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._state import MASTER_KEY, Region, ShardedState
+from shardwise._state import Region, ShardedState
 
 from . import matching
 from .boxes import Box, boxes_of_range, boxes_of_whole
@@ -30,8 +30,18 @@ def _hyperparameters(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[
     return group
 
 
-def _boxes(piece: Tensor, region: Region) -> list[Box]:
-    if region.whole:
+def _room_for(stored: Tensor | None, param: Tensor, region: Region | None) -> Tensor | None:
+    """Memory for this rank's part of a state that is shaped like its parameter; else None."""
+    if stored is None or stored.shape != param.shape or not param.dim():
+        return None
+    if region is None or region.whole:
+        # Fused kernels need the state to have the parameter's strides.
+        return torch.empty_like(param, dtype=stored.dtype)
+    return torch.empty(region.stop - region.start, dtype=stored.dtype, device=param.device)
+
+
+def _boxes(piece: Tensor, region: Region | None) -> list[Box]:
+    if region is None or region.whole:
         return boxes_of_whole(piece)
     return boxes_of_range(piece, region.shape, region.order, region.start)
 
@@ -86,45 +96,39 @@ class OptimizerLoad:
         held = [param for param in sources if sources[param] or self._paths(param)]
         # The old state is dropped before its successor is read, so that it is never held twice.
         sharded.install({}, self._groups, self._shared, self._other)
-        state = {
-            param: {
-                key: self._read(path, param, region) for key, path in self._paths(param).items()
-            }
-            for param, region in sharded.regions(held).items()
-        }
-        sharded.install(state, self._groups, self._shared, self._other)
+        regions = sharded.regions(held)
+        sharded.install(self._read_state(regions), self._groups, self._shared, self._other)
         # The masters exist already, and are read into their own memory.
-        for param, (region, entry) in sharded.local().items():
-            if MASTER_KEY in entry and (source := sources[param]):
-                self._checkpoint.read_into(source, _boxes(entry[MASTER_KEY], region))
-
-    def _read(self, path: KeyPath, param: Tensor, region: Region) -> Any:
-        stored = self._checkpoint.template(path)
-        if region.whole or stored is None or stored.shape != param.shape:
-            return self._read_whole(path, param)
-        piece = torch.empty(region.stop - region.start, dtype=stored.dtype, device=param.device)
-        self._checkpoint.read_into(path, _boxes(piece, region))
-        return piece
-
-    def _read_whole(self, path: KeyPath, param: Tensor) -> Any:
-        stored = self._checkpoint.template(path)
-        if stored is None or stored.shape != param.shape or not param.dim():
-            return self._checkpoint.read(path)
-        # Fused kernels need the state to have the parameter's strides.
-        tensor = torch.empty_like(param, dtype=stored.dtype)
-        self._checkpoint.read_into(path, boxes_of_whole(tensor))
-        return tensor
+        for param, region in regions.items():
+            if (source := sources[param]) and (master := sharded.master(param)) is not None:
+                self._checkpoint.read_into(source, _boxes(master, region))
 
     def _run_plain(self) -> None:
-        state, start = dict(self._shared), 0
-        for index, param in enumerate(parameters_of(self._optimizer)):
-            # Dropped before its successor is read, so that the state is never held twice.
+        params = parameters_of(self._optimizer)
+        for param in params:
             self._optimizer.state.pop(param, None)
-            if paths := self._paths(param):
-                state[index] = {key: self._read_whole(path, param) for key, path in paths.items()}
+        read = self._read_state(dict.fromkeys(params))
+        state = {index: read[param] for index, param in enumerate(params) if read[param]}
+        indices = iter(range(len(params)))
         for group, live in zip(self._groups, self._optimizer.param_groups, strict=True):
-            group["params"] = list(range(start, start + len(live["params"])))
-            start += len(live["params"])
+            group["params"] = [next(indices) for _ in live["params"]]
         self._optimizer.load_state_dict(
-            {"state": state, "param_groups": self._groups, **self._other}
+            {"state": {**state, **self._shared}, "param_groups": self._groups, **self._other}
         )
+
+    def _read_state(self, regions: Mapping[Tensor, Region | None]) -> dict[Tensor, dict[str, Any]]:
+        """Room is made for all before any is read, or reading's buffers would fragment the heap."""
+        state: dict[Tensor, dict[str, Any]] = {
+            param: {
+                key: _room_for(self._checkpoint.template(path), param, region)
+                for key, path in self._paths(param).items()
+            }
+            for param, region in regions.items()
+        }
+        for param, entry in state.items():
+            for key, path in self._paths(param).items():
+                if entry[key] is None:
+                    entry[key] = self._checkpoint.read(path)
+                else:
+                    self._checkpoint.read_into(path, _boxes(entry[key], regions[param]))
+        return state

@@ -52,7 +52,7 @@ def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
     else:
         listed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         given = ((str(index), each) for index, each in enumerate(listed))
-    named = {name: each for name, each in given if each is not None}
+    named: dict[str, Any] = {name: each for name, each in given if each is not None}
     for name, each in named.items():
         if not (isinstance(name, str) and name):
             raise TypeError(f"The names of optimizers must be strings, not {name!r}.")
@@ -104,7 +104,7 @@ class OptimizerState:
         if sharded is not None:
             self._pieces, self._shared = sharded.local(), sharded.shared()
             self._groups = optimizer.param_groups
-            self._other = sharded._parameters.local.extra_state()
+            self._other = _unwrapped(optimizer)._engine.parameters.local.extra_state()
             return
         self._other = dict(optimizer.state_dict())
         if not {"state", "param_groups"} <= self._other.keys():
