@@ -1,0 +1,121 @@
+"""Fabric's strategy, for either distribution's `DDPStrategy`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from . import _folder
+from ._optimizers import require_disjoint
+from ._replica import Replica, require_replicated
+from ._strategy import Sharding
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import DDPStrategy as Base
+else:
+    Base = object
+
+Filters = dict[str, Callable[[str, Any], bool]]
+
+
+class _SyncControl:
+    def no_backward_sync(self, module: Replica, enabled: bool) -> AbstractContextManager[None]:
+        return module.no_sync() if enabled else nullcontext()
+
+
+class FabricSharding(Sharding, Base):
+    _backward_sync_control: Any
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if self.stage == 2:
+            self._backward_sync_control = _SyncControl()
+
+    def setup_module_and_optimizers(
+        self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
+    ) -> tuple[nn.Module, list[Optimizer], Any]:
+        require_disjoint(optimizers)
+        require_replicated(module, optimizers)
+        return super().setup_module_and_optimizers(module, optimizers, scheduler)
+
+    def setup_module(self, module: nn.Module) -> Any:
+        return self._replicate(module) if self.stage == 2 else super().setup_module(module)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """A scheduler on `optimizer` goes on steering, since the two share their groups."""
+        return self._sharded.shard(optimizer)
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return super().get_module_state_dict(_unwrapped(module))
+
+    def load_module_state_dict(
+        self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True
+    ) -> None:
+        super().load_module_state_dict(_unwrapped(module), state_dict, strict)
+
+    def save_checkpoint(
+        self,
+        path: Any,
+        state: dict[str, Any],
+        storage_options: Any = None,
+        filter: Filters | None = None,
+    ) -> None:
+        if not self.sharded_checkpoint:
+            super().save_checkpoint(path, state, storage_options, filter)
+            return
+        self._check_folder_can_be_saved(self.checkpoint_io, storage_options)
+        optimizers = {key: value for key, value in state.items() if isinstance(value, Optimizer)}
+        for key in optimizers.keys() & (filter or {}).keys():
+            raise ValueError(
+                f"With sharded_checkpoint=True the optimizer {key!r} is never whole, so it cannot "
+                "be filtered. Remove that filter, or leave the optimizer out."
+            )
+        others = {key: value for key, value in state.items() if key not in optimizers}
+        rest = self._convert_stateful_objects_in_state(others, filter or {})
+        weights = {
+            key: _folder.Weights(_unwrapped(value), rest.pop(key))
+            for key, value in others.items()
+            if isinstance(value, nn.Module) and key in rest
+        }
+        _folder.save(path, weights, optimizers, rest, self._process_group)
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if not _folder.is_folder(path):
+            return super().load_checkpoint(path, state, strict, weights_only)
+        if not (state is None or isinstance(state, Mapping)):
+            raise ValueError(
+                f"load_raw reads a file with one state dict, but {path} is a folder. Use "
+                "fabric.load(path, {key: ...}), with the key that it was saved under."
+            )
+        saved, optimizers = _folder.load(path, weights_only, self._process_group)
+        saved.update(optimizers)
+        for key in state or ():
+            if strict and key not in saved:
+                raise KeyError(
+                    f"{path} has no {key!r}; it has {list(saved)}. Pass strict=False to load the "
+                    "rest."
+                )
+        # Optimizers last, so that their master weights meet the loaded weights.
+        for key in sorted(saved.keys() & set(state or ()), key=lambda k: (k in optimizers, str(k))):
+            self._restore(state, key, saved.pop(key), strict)
+        return saved
+
+    def _restore(self, state: dict[str, Any], key: str, saved: Any, strict: bool) -> None:
+        live = state[key]
+        if isinstance(live, nn.Module):
+            self.load_module_state_dict(live, saved, strict)
+        elif isinstance(live, Optimizer):
+            _folder.load_optimizer(live, saved, self._process_group)
+        elif hasattr(live, "state_dict") and hasattr(live, "load_state_dict"):
+            live.load_state_dict(saved)
+        else:
+            state[key] = saved
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, Replica | DistributedDataParallel) else module

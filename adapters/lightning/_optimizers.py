@@ -1,0 +1,93 @@
+"""Putting sharded optimizers in the place of the user's."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import ConstantLR
+
+from shardwise import ShardedOptimizer, _torch_private
+
+
+class Optimizers:
+    """One strategy's sharded optimizers. They are held weakly, and left out of copies."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._live: weakref.WeakSet[ShardedOptimizer] = weakref.WeakSet()
+        # Counts the optimizers ever added, which all ranks do alike.
+        self.generation = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Optimizers, (self._options,)
+
+    def live(self) -> list[ShardedOptimizer]:
+        return list(self._live)
+
+    def shard(self, optimizer: Optimizer) -> ShardedOptimizer:
+        """Collective. One that the user has sharded keeps its own options."""
+        if not isinstance(optimizer, ShardedOptimizer):
+            named_alike = _class_named(type(optimizer).__name__)
+            optimizer = named_alike.from_optimizer(optimizer, **self._options)
+        taken = parameter_ids(optimizer)
+        # The core closes an optimizer whose parameters a newer one takes.
+        self._live -= {older for older in self._live if taken & parameter_ids(older)}
+        self._live.add(optimizer)
+        self.generation += 1
+        return optimizer
+
+    def shard_again(self, earlier: ShardedOptimizer) -> ShardedOptimizer:
+        """Collective. A new optimizer that goes on where a closed one stopped."""
+        earlier.consolidate_state_dict(to=-1)
+        state = earlier.state_dict()
+        plain = _torch_private.bare_copy(earlier.local_optimizer)
+        plain.param_groups, plain.state = earlier.param_groups, defaultdict(dict)
+        _torch_private.move_optimizer_hooks(earlier, plain)
+        sharded = self.shard(plain)
+        sharded.load_state_dict(state)
+        return sharded
+
+    def averager(self, params: Sequence[Tensor]) -> ShardedOptimizer:
+        """Collective. An optimizer that is never stepped: it only averages these gradients."""
+        return ShardedOptimizer(params, SGD, **{**self._options, "master_weights": False})
+
+
+@cache
+def _class_named(name: str) -> type[ShardedOptimizer]:
+    """`LearningRateMonitor` makes its keys, such as "lr-AdamW", from the optimizer's class name."""
+    return type(name, (ShardedOptimizer,), {"__module__": __package__})
+
+
+def parameter_ids(optimizer: Optimizer) -> set[int]:
+    return {id(param) for group in optimizer.param_groups for param in group["params"]}
+
+
+def require_disjoint(optimizers: Sequence[Optimizer]) -> None:
+    owners: dict[int, int] = {}
+    for number, optimizer in enumerate(optimizers):
+        for identity in parameter_ids(optimizer):
+            if owners.setdefault(identity, number) != number:
+                raise ValueError(
+                    f"Optimizers {owners[identity]} and {number} share a parameter, but a sharded "
+                    "parameter has one optimizer. Give the shared parameters an optimizer of "
+                    "their own, or use strategy='ddp'."
+                )
+
+
+def repoint(scheduler: Any, old: Optimizer, new: Optimizer) -> None:
+    """Move a scheduler, and those that it chains, from one optimizer to another."""
+    if getattr(scheduler, "optimizer", None) is old:
+        scheduler.optimizer = new
+    for inner in getattr(scheduler, "_schedulers", ()):
+        repoint(inner, old, new)
+
+
+def let_schedulers_watch(optimizer: Optimizer) -> None:
+    """Schedulers warn unless one of them has wrapped `step`. With no groups it changes no rate."""
+    groups, optimizer.param_groups = optimizer.param_groups, []
+    ConstantLR(optimizer)
+    optimizer.param_groups = groups

@@ -1,0 +1,100 @@
+"""What the Trainer's strategy and Fabric's have in common.
+
+These are mixins, and import no Lightning: each distribution has its own `DDPStrategy`.
+"""
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise._messages import suggestion
+from shardwise._options import OPTION_NAMES, Options
+
+from ._optimizers import Optimizers
+from ._replica import Replica
+
+_BUFFER_SWITCHES = ("forward_sync_buffers", "broadcast_buffers")
+# At stage 2 unused parameters cost no search, so either value is honoured.
+_DDP_OPTIONS_AT_STAGE_2 = (*_BUFFER_SWITCHES, "find_unused_parameters")
+
+
+class Sharding:
+    if TYPE_CHECKING:
+        _ddp_kwargs: dict[str, Any]
+
+    def __init__(
+        self,
+        *,
+        stage: int = 2,
+        sharded_checkpoint: bool = False,
+        master_weights: bool = False,
+        max_grad_norm: float | None = None,
+        bucket_cap_mb: float | None = None,
+        transport: str = "auto",
+        reduce_dtype: torch.dtype | None = None,
+        gather_dtype: torch.dtype | None = None,
+        reduce_in_step: bool = False,
+        sharding_scheme: list[dict[str, Any]] | None = None,
+        process_group: ProcessGroup | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Takes `ShardedOptimizer`'s options and `DDPStrategy`'s arguments.
+
+        Args:
+            stage: 1 shards the optimizer state, under DDP. 2 also shards the gradients.
+            sharded_checkpoint: Save folders through `shardwise.save_checkpoint`, gathering nothing.
+            master_weights: Update 16-bit parameters through float32 copies. DDP has none.
+        """
+        given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
+        if given["stage"] == "auto":
+            given["stage"] = 2
+        options = Options(**given)
+        if not isinstance(sharded_checkpoint, bool):
+            raise TypeError(
+                f"sharded_checkpoint must be True or False, not {sharded_checkpoint!r}."
+            )
+        super().__init__(**kwargs)
+        self.stage, self.sharded_checkpoint = options.stage, sharded_checkpoint
+        self._process_group = process_group
+        self._sharded = Optimizers(given)
+        self._check_ddp_options()
+        if self.stage == 1:
+            shared = {"bucket_cap_mb": bucket_cap_mb, "process_group": process_group}
+            self._ddp_kwargs.update(item for item in shared.items() if item[1] is not None)
+
+    def _check_ddp_options(self) -> None:
+        of_ddp = {*inspect.signature(DistributedDataParallel).parameters} - {"module", "device_ids"}
+        for name in self._ddp_kwargs:
+            if name not in of_ddp:
+                known = [*of_ddp, *OPTION_NAMES, "sharded_checkpoint", "start_method", "timeout"]
+                raise TypeError(
+                    f"{type(self).__name__} has no option {name!r}.{suggestion(name, known)}"
+                )
+            if self.stage == 2 and name not in _DDP_OPTIONS_AT_STAGE_2:
+                raise ValueError(
+                    f"{name} is an option of DistributedDataParallel, which stage 2 does not use. "
+                    "Remove it, or pass stage=1."
+                )
+
+    def _replicate(self, module: nn.Module) -> Replica:
+        switches = (self._ddp_kwargs.get(name) for name in _BUFFER_SWITCHES)
+        return Replica(
+            module,
+            self._sharded,
+            self._process_group,
+            syncs_buffers=next((switch for switch in switches if switch is not None), True),
+        )
+
+    def _check_folder_can_be_saved(self, checkpoint_io: object, storage_options: Any) -> None:
+        if type(checkpoint_io).__name__ != "TorchCheckpointIO" or storage_options is not None:
+            culprit = (
+                "storage_options" if storage_options is not None else type(checkpoint_io).__name__
+            )
+            raise ValueError(
+                f"sharded_checkpoint=True writes its own files, and cannot use {culprit}. Remove "
+                "one of the two."
+            )

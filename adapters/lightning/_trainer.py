@@ -1,0 +1,172 @@
+"""The Trainer's strategy, for either distribution's `DDPStrategy`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from shardwise import ShardedOptimizer
+from shardwise._transport.rendezvous import meet
+
+from . import _folder
+from ._optimizers import let_schedulers_watch, repoint, require_disjoint
+from ._replica import Replica, require_replicated
+from ._strategy import Sharding
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DDPStrategy as Base
+else:
+    Base = object
+
+# How long a rank that has raised waits for the others to save a checkpoint with it.
+SECONDS_AFTER_EXCEPTION = 30.0
+# Kept on the user's optimizer, which `configure_optimizers` may return again to another Trainer.
+_SUCCESSOR = "_sharded_by_trainer"
+
+
+class TrainerSharding(Sharding, Base):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        is_local_sgd = isinstance(self._ddp_comm_state, PostLocalSGDState)
+        if is_local_sgd or self._model_averaging_period is not None:
+            raise ValueError(
+                "Post-local SGD lets the ranks' weights differ, so its optimizers cannot be "
+                "sharded. Use DDPStrategy."
+            )
+        hooks = (self._ddp_comm_hook, self._ddp_comm_wrapper, self._ddp_comm_state)
+        if self.stage == 2 and any(hook is not None for hook in hooks):
+            raise ValueError(
+                "ddp_comm_hook needs DistributedDataParallel, which stage 2 does not use. Pass "
+                "stage=1, or reduce_dtype=torch.bfloat16 to send gradients in 16 bits."
+            )
+        if self.stage == 1 and not self._ddp_kwargs.get("static_graph"):
+            self._ddp_kwargs.setdefault("find_unused_parameters", True)
+        self._replaced: list[tuple[Optimizer, ShardedOptimizer]] = []
+        self._under_ddp: set[Tensor] = set()
+
+    def configure_ddp(self) -> None:
+        assert self.model is not None
+        if self.stage == 2:
+            self.model = self._replicate(self.model)
+        else:
+            self._under_ddp = _trainable(self.model)
+            super().configure_ddp()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """DDP averages only what was trainable when it was built, so unfreezing rebuilds it."""
+        super().on_train_batch_start(batch, batch_idx)
+        if not isinstance(self.model, DistributedDataParallel):
+            return
+        trainable = _trainable(self.model)
+        if trainable <= self._under_ddp:
+            return
+        # Those frozen since stay in, or freezing by turns would rebuild it for every batch.
+        frozen = self._under_ddp - trainable
+        for param in frozen:
+            param.requires_grad_(True)
+        self.model = self.lightning_module
+        self.configure_ddp()
+        for param in frozen:
+            param.requires_grad_(False)
+
+    def setup_optimizers(self, trainer: "Trainer") -> None:
+        self._release_optimizers()
+        super().setup_optimizers(trainer)
+        assert self.lightning_module is not None
+        require_disjoint(self.optimizers)
+        require_replicated(self.lightning_module, self.optimizers)
+        self.optimizers = [self._replace(optimizer) for optimizer in self.optimizers]
+
+    def _replace(self, optimizer: Optimizer) -> Optimizer:
+        if type(optimizer).__name__ == "_MockOptimizer":  # configure_optimizers returned None
+            return optimizer
+        earlier = vars(optimizer).get(_SUCCESSOR)
+        sharded = self._sharded.shard_again(earlier) if earlier else self._sharded.shard(optimizer)
+        if sharded is not optimizer:
+            vars(optimizer)[_SUCCESSOR] = sharded
+            self._replaced.append((optimizer, sharded))
+            let_schedulers_watch(sharded)
+            for config in self.lr_scheduler_configs:
+                repoint(config.scheduler, optimizer, sharded)
+        return sharded
+
+    def _release_optimizers(self) -> None:
+        """A closed optimizer leaves backward passes alone, and can still be saved."""
+        while self._replaced:
+            plain, sharded = self._replaced.pop()
+            sharded.close()
+            for config in self.lr_scheduler_configs:
+                repoint(config.scheduler, sharded, plain)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().training_step(*args, **kwargs)
+        assert self.lightning_module is not None
+        if isinstance(self.model, Replica) and not self.lightning_module.automatic_optimization:
+            self.model.buffers_are_due = False  # as Lightning leaves DDP after a manual step
+        return output
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if self._ddp_kwargs.get("find_unused_parameters") and "ready only once" in str(exception):
+            exception.args = (
+                f"{exception}\nAt stage 1 DDP looks for unused parameters, which rules out "
+                "reentrant activation checkpointing. Use strategy='shardwise', or "
+                "ShardedStrategy(stage=1, find_unused_parameters=False).",
+            )
+
+    def teardown(self) -> None:
+        self._release_optimizers()
+        self._under_ddp = set()
+        if isinstance(self.model, Replica):
+            self.model.close()
+            self.model = self.lightning_module
+        super().teardown()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """The first thing that a save asks for. After an exception this rank may be alone."""
+        assert self.lightning_module is not None
+        if self.lightning_module.trainer.interrupted:
+            operation = "Saving a checkpoint after an exception"
+            meet(self._process_group, operation, SECONDS_AFTER_EXCEPTION)
+        return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return {} if self.sharded_checkpoint else super().optimizer_state(optimizer)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if not self.sharded_checkpoint:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        assert self.lightning_module is not None
+        self._check_folder_can_be_saved(self.checkpoint_io, storage_options)
+        rest, weights = dict(checkpoint), {}
+        if "state_dict" in rest:
+            weights["state_dict"] = _folder.Weights(self.lightning_module, rest.pop("state_dict"))
+        saved = self.optimizers[: len(rest.get("optimizer_states", ()))]
+        optimizers = {str(number): optimizer for number, optimizer in enumerate(saved)}
+        _folder.save(filepath, weights, optimizers, rest, self._process_group)
+
+    def load_checkpoint(
+        self, checkpoint_path: Any, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if not _folder.is_folder(checkpoint_path):
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        self.barrier()  # the `setup` hooks may take much longer on one rank
+        checkpoint, optimizers = _folder.load(checkpoint_path, weights_only, self._process_group)
+        if optimizers:
+            checkpoint["optimizer_states"] = list(optimizers.values())
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            _folder.load_optimizer(optimizer, state, self._process_group)
+
+
+def _trainable(module: nn.Module) -> set[Tensor]:
+    return {param for param in module.parameters() if param.requires_grad}
