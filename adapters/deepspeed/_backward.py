@@ -7,13 +7,12 @@ be met at the parameters.
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
-
-from shardwise._torch_private import is_accumulating_gradient
 
 from ._loss_scale import LossScaler
 
@@ -31,6 +30,7 @@ class BackwardScaling:
     summed_ranks: int
     accumulation_steps: int
     loss_was_scaled: bool = False
+    _handles: list[RemovableHandle] = field(default_factory=list)
 
     @property
     def gain(self) -> float:
@@ -45,30 +45,22 @@ class BackwardScaling:
         finally:
             _running.pop()
 
-    def watch(self, params: Iterable[Tensor]) -> list[RemovableHandle]:
-        ours = weakref.ref(self)
-
-        @unserializable_hook  # type: ignore[untyped-decorator]
-        def rescale(grad: Tensor | None) -> Tensor | None:
-            scaling = ours()
-            # torch.autograd.grad runs this hook too, and must get the true gradient.
-            if scaling is None or grad is None or not is_accumulating_gradient():
-                return None
-            factor = scaling._missing_factor()
-            return None if factor == 1 else grad * factor
-
-        handles = []
+    def watch(self, params: Iterable[Tensor]) -> None:
         for param in params:
             if param in _hooks:
                 _hooks.pop(param).remove()
             if param.is_floating_point() or param.is_complex():
                 was_trainable = param.requires_grad  # a frozen one may be unfrozen later
-                handles.append(param.requires_grad_().register_hook(rescale))
+                hook = unserializable_hook(_Rescaler(weakref.ref(self), weakref.ref(param)))
+                _hooks[param] = param.requires_grad_().register_hook(hook)
                 param.requires_grad_(was_trainable)
-                _hooks[param] = handles[-1]
-        return handles
+                self._handles.append(_hooks[param])
 
-    def _missing_factor(self) -> float:
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def missing_factor(self) -> float:
         if _running:
             return self.gain / _running[-1].gain
         if self.scaler.is_needed and not self.loss_was_scaled:
@@ -77,3 +69,34 @@ class BackwardScaling:
                 "engine.scale(loss).backward(), not loss.backward()."
             )
         return self.summed_ranks / self.accumulation_steps
+
+
+@dataclass
+class _Rescaler:
+    """A tensor hook. `torch.autograd.grad` runs those too, and must get the true gradient; so this
+    only arms a hook on the node that writes `p.grad`, which runs next or not at all.
+    """
+
+    scaling: "weakref.ref[BackwardScaling]"
+    param: "weakref.ref[Tensor]"
+    armed: RemovableHandle | None = None
+
+    def __call__(self, _: Tensor) -> None:
+        self._disarm()
+        scaling, param = self.scaling(), self.param()
+        if scaling is None or param is None or (_running and _running[-1] is scaling):
+            return
+        with torch.enable_grad():
+            node = torch.autograd.graph.get_gradient_edge(param).node
+        self.armed = node.register_prehook(self._rescale)
+
+    def _rescale(self, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        self._disarm()
+        scaling, [grad] = self.scaling(), grads
+        factor = 1 if scaling is None else scaling.missing_factor()
+        return None if grad is None or factor == 1 else (grad * factor,)
+
+    def _disarm(self) -> None:
+        if self.armed is not None:
+            self.armed.remove()
+            self.armed = None

@@ -98,6 +98,7 @@ def load(
                 "Nothing was loaded: %s has no %r file, and no tag was given.", load_dir, LATEST
             )
         return None, None
+    lacks_rates = False
     if is_checkpoint(folder):
         extra = _load_own(engine, team, folder, wanted)
     else:
@@ -106,7 +107,10 @@ def load(
             extra = resumption.extra
             _check_scheduler(engine, folder, extra, wanted)
         resumption.run(team)
+        lacks_rates = resumption.lacks_rates
     _restore_progress(engine, extra, wanted)
+    if lacks_rates and wanted.scheduler and hasattr(engine.lr_scheduler, "last_batch_iteration"):
+        engine.lr_scheduler.step(engine.lr_scheduler.last_batch_iteration)
     return str(folder), extra.get("client_state", {})
 
 

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import os
-import weakref
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -18,12 +18,10 @@ from shardwise._transport.group import Group
 from shardwise._zero_grad import resolve_set_to_none
 
 from . import _checkpoints, _precision, comm
-from ._backward import BackwardScaling
 from ._config import Settings
 from ._config.review import MICRO, STEPS, TOTAL
 from ._getters import ConfigGetters
-from ._loss_scale import LossScaler
-from ._optimizer import EngineOptimizer, parameters_of
+from ._optimizer import EngineOptimizer, owner_of
 from .runtime.dataloader import DeepSpeedDataLoader
 
 _log = logging.getLogger("shardwise")
@@ -63,15 +61,6 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
         self._forced_boundary: bool | None = None
         self._step_applied = self._inside_no_sync = False
         self._backward_calls = 0
-        self._scaling = BackwardScaling(
-            optimizer.loss_scaler if optimizer else LossScaler(),
-            group.size if settings["gradient_allreduce_op"] == "sum" else 1,
-            settings[STEPS],
-        )
-        hooks = self._scaling.watch(
-            [*module.parameters(), *parameters_of(optimizer)] if optimizer else []
-        )
-        self._remove_hooks = weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -98,11 +87,10 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
             raise TypeError(f"backward needs a loss with one element, but got {found}.")
         if scale_wrt_gas:
             loss = loss / self.gradient_accumulation_steps()
-        gain = self._scaling.gain
         is_boundary = self.is_gradient_accumulation_boundary()
         is_held = self._settings.accumulates_locally and not is_boundary
-        with self._scaling.running(), optimizer.no_sync() if is_held else nullcontext():
-            (loss if gain == 1 else loss.float() * gain).backward(retain_graph=retain_graph)
+        with optimizer.scaling.running(), optimizer.no_sync() if is_held else nullcontext():
+            _times(loss, optimizer.scaling.gain).backward(retain_graph=retain_graph)
         is_synced = is_boundary and self.dp_world_size > 1 and not self._inside_no_sync
         if is_synced and optimizer.has_plain_gradients:
             optimizer.show_averaged_gradients()
@@ -111,9 +99,9 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the loss scale, for a script that calls `.backward()` itself."""
-        scale = self._trained("scale").loss_scale
-        self._scaling.loss_was_scaled = True
-        return loss if scale == 1 else loss.float() * scale
+        optimizer = self._trained("scale")
+        optimizer.scaling.loss_was_scaled = True
+        return _times(loss, optimizer.loss_scale)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -135,13 +123,14 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
         self._step_applied = False
         if self.is_gradient_accumulation_boundary() or not self.managed_gradient_accumulation():
             self._update(optimizer, self._scheduler_arguments(lr_kwargs))
-        self._scaling.loss_was_scaled = False
+        optimizer.scaling.loss_was_scaled = False
         self.micro_steps += 1
 
     def _update(self, optimizer: EngineOptimizer, lr_kwargs: Mapping[str, Any]) -> None:
         scale = optimizer.loss_scale
         optimizer.step()
-        self.zero_grad()
+        if not self.zero_optimization():
+            self._clear_stray_gradients()
         self._sync_statistics()
         self._step_applied = not optimizer.overflow
         if self._step_applied and self.lr_scheduler is not None:
@@ -169,6 +158,17 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
                 "step it yourself."
             )
         return {first.name: self.train_batch_size()}  # Megatron's schedulers count samples
+
+    def _clear_stray_gradients(self) -> None:
+        for name, param in self.module.named_parameters():
+            if param.grad is not None and owner_of(param) is None:
+                param.grad = None
+                warnings.warn(
+                    f"{name} is trainable, but in no engine's optimizer. Unlike at DeepSpeed's "
+                    "stage 0, its gradient is neither averaged nor counted in the norm. Freeze "
+                    "it, or give it to the optimizer.",
+                    stacklevel=4,
+                )
 
     def _sync_statistics(self) -> None:
         """Here and not in forward, so that one rank can still evaluate alone."""
@@ -223,7 +223,8 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
                 f"train_batch_size must be a positive multiple of {at_once} (the micro-batch size "
                 f"times the ranks), but is {train_batch_size}."
             )
-        self._scaling.accumulation_steps = train_batch_size // at_once
+        if self.optimizer is not None:
+            self.optimizer.scaling.accumulation_steps = train_batch_size // at_once
         self._settings.values.update({TOTAL: train_batch_size, STEPS: train_batch_size // at_once})
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
@@ -359,6 +360,10 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
 
     def destroy(self) -> None:
         """Take the hooks off the model, which can then be trained in any other way."""
-        self._remove_hooks()
         if self.optimizer is not None:
             self.optimizer.close()
+
+
+def _times(loss: Tensor, factor: float) -> Tensor:
+    """In at least fp32, since a scaled loss soon outgrows fp16."""
+    return loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor

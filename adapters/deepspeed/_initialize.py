@@ -17,6 +17,7 @@ from shardwise._sync import require_same, sync_module
 from shardwise._transport.group import Group, named
 
 from . import _precision, comm
+from ._backward import BackwardScaling
 from ._config import ConfigSource, DeepSpeedConfigError, Settings, settle
 from ._engine import DeepSpeedEngine
 from ._loss_scale import LossScaler
@@ -237,9 +238,14 @@ def _shard(
     configured["reduce_in_step"] = is_stage_0 and settings.accumulates_locally
     configured["process_group"] = group.process_group
     options = {name: value for name, value in configured.items() if value is not None} | given
+    scaling = BackwardScaling(
+        LossScaler.configured(settings, _precision.autocast_dtype(settings, device)),
+        group.size if settings["gradient_allreduce_op"] == "sum" else 1,
+        settings["gradient_accumulation_steps"],
+    )
     return EngineOptimizer.around(
         built,
-        LossScaler.configured(settings, _precision.autocast_dtype(settings, device)),
+        scaling,
         settings["gradient_clipping"],
         settings["bf16.check_grad_overflow"] or not settings["bf16.enabled"],
         **options,

@@ -96,6 +96,5 @@ def _orthogonalize(update: Tensor, group: Group) -> Tensor:
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = a * x + (b * gram + c * gram @ gram) @ x
-    return (
-        x.mT.to(update.dtype) * math.sqrt(rows / columns) if rows > columns else x.to(update.dtype)
-    )
+    result: Tensor = x.mT * math.sqrt(rows / columns) if rows > columns else x
+    return result.to(update.dtype)

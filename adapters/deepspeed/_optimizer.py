@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from shardwise import ShardedOptimizer
 from shardwise._torch_private import foreach_mul_
 
+from ._backward import BackwardScaling
 from ._loss_scale import LossScaler
 
 _newest_first: list["weakref.ref[EngineOptimizer]"] = []
@@ -21,7 +22,7 @@ class EngineOptimizer(ShardedOptimizer):
 
     # The plain optimizer that this was built from. The two share `param_groups`.
     optimizer: Optimizer
-    loss_scaler: LossScaler
+    scaling: BackwardScaling
     clip_grad: float
     check_grad_overflow: bool
     has_plain_gradients: bool
@@ -32,17 +33,28 @@ class EngineOptimizer(ShardedOptimizer):
     def around(
         cls,
         built: Optimizer,
-        loss_scaler: LossScaler,
+        scaling: BackwardScaling,
         clip_grad: float,
         check_grad_overflow: bool,
         **options: Any,
     ) -> "EngineOptimizer":
         self = cls.from_optimizer(built, stage=2, **options)
-        self.optimizer, self.loss_scaler = built, loss_scaler
+        self.optimizer, self.scaling = built, scaling
         self.clip_grad, self.check_grad_overflow = clip_grad, check_grad_overflow
         self.has_plain_gradients = options.get("reduce_in_step", False)
         _newest_first[:] = [weakref.ref(self), *(ref for ref in _newest_first if ref())]
+        scaling.watch(parameters_of(self))
+        weakref.finalize(self, scaling.close)
         return self
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if hasattr(self, "scaling"):  # Optimizer.__init__ calls this too
+            self.scaling.watch(self.param_groups[-1]["params"])
+
+    @property
+    def loss_scaler(self) -> LossScaler:
+        return self.scaling.scaler
 
     @property
     def loss_scale(self) -> float:
@@ -54,18 +66,9 @@ class EngineOptimizer(ShardedOptimizer):
     def dynamic_loss_scale(self) -> bool:
         return self.loss_scaler.dynamic
 
-    @torch.no_grad()
     def show_averaged_gradients(self) -> None:
         """Collective. Turn this rank's plain gradients into the average over the ranks."""
-        self._reduce_gradients()
-        averaged = {}
-        for param in parameters_of(self):
-            if (full := self.full_grad(param)) is not None:
-                own = torch.empty_like(param) if param.grad is None else param.grad
-                averaged[param] = own.copy_(full)
-        self.zero_grad()  # so that `step` reads the gradients anew, with the script's edits
-        for param, grad in averaged.items():
-            param.grad = grad
+        self._engine.average_in_place()
 
     def _update_parameters(self, **kwargs: Any) -> None:
         scale = self.loss_scale
@@ -93,6 +96,7 @@ class EngineOptimizer(ShardedOptimizer):
 
     def close(self) -> None:
         _newest_first[:] = [ref for ref in _newest_first if ref() is not self]
+        self.scaling.close()
         super().close()
 
 

@@ -54,6 +54,11 @@ class Resumption:
                 stacklevel=4,
             )
 
+    @property
+    def lacks_rates(self) -> bool:
+        """With "elastic_checkpoint", DeepSpeed saves no hyperparameters."""
+        return any("lr" not in group.options for group, _ in self._sources.values())
+
     def _misfit(self, what: str, cause: str) -> CheckpointError:
         return CheckpointError(f"The checkpoint at {self._saved.path} does not fit {what}: {cause}")
 

@@ -111,7 +111,7 @@ def init_distributed(
         rank = int(os.environ.get("RANK", 0))
     store = None
     if init_method is None and world_size == 1:
-        store = dist.HashStore()
+        store = dist.HashStore()  # type: ignore[attr-defined]
         for name, value in zip(_TORCH_NAMES, "010", strict=True):
             os.environ.setdefault(name, value)
     elif init_method is None:

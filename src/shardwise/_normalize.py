@@ -102,4 +102,5 @@ class _GetState(_Method):
     def __call__(self) -> dict[str, Any]:
         optimizer = self.optimizer
         ours = {name: vars(optimizer)[name] for name in ("zero_grad", "__getstate__")}
-        return {**type(optimizer).__getstate__(optimizer), **ours}
+        kind: Any = type(optimizer)
+        return {**kind.__getstate__(optimizer), **ours}

@@ -36,7 +36,7 @@ def no_checkpoint(folder: Path) -> FileNotFoundError:
 
 def files_by_rank(folder: Path, pattern: str) -> dict[int, Path]:
     """Raises on the files of any kind of parallelism other than ZeRO."""
-    found = {}
+    found: dict[int, Path] = {}
     for file in folder.glob(pattern):
         match = re.fullmatch(r"(?:bf16_)?(?:zero_pp_rank_(\d+)_?)?mp_rank_00_\w+\.pt", file.name)
         if match is None:

@@ -1,0 +1,197 @@
+"""Reading a config, and the verdict on each key."""
+
+import base64
+import json
+import re
+
+import pytest
+import torch
+
+from shardwise.adapters.deepspeed._config import DeepSpeedConfigError, check_config, settle
+from shardwise.adapters.deepspeed._config.keys import KEYS, Key
+from tests.support.launch import ROOT
+
+TOTAL, MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
+STEPS = "gradient_accumulation_steps"
+TEXT = '{\n"train_batch_size": 2e2,\n"zero_optimization": {"stage": 2}\n}\n'
+
+
+def with_key(path, value):
+    for name in reversed(path.split(".")):
+        value = {name: value}
+    return {MICRO: 4, **value}
+
+
+def verdict_on(path, value, **options):
+    return next(v for v in check_config(with_key(path, value), **options) if v.path == path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        b'# a comment\ntrain_batch_size: 200\nzero_optimization: {\n/* why */ stage: "2",\n}',
+    ],
+    ids=["plain", "bom-crlf", "utf-16", "hjson"],
+)
+def test_a_file_in_any_dress(tmp_path, content):
+    (tmp_path / "ds.json").write_bytes(content)
+    settings = settle(tmp_path / "ds.json", 2, on_gpu=True)
+    assert (settings[MICRO], settings["zero_optimization.stage"]) == (100, 2)
+    assert type(settings[TOTAL]) is int
+
+
+def test_base64():
+    assert settle(base64.urlsafe_b64encode(TEXT.encode()).decode(), 1, True)[TOTAL] == 200
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"fp16": {}, "fp16": {}}', "'fp16' twice"),
+        ('{"fp16": {', "Cannot parse"),
+        ('{"fp16": {} /* open', "Cannot parse"),
+        ("[1]", "must hold keys"),
+        ("", "must hold keys"),
+        (None, "No such file"),
+    ],
+)
+def test_a_file_that_cannot_be_read(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "ds.json").write_text(text)
+    with pytest.raises(DeepSpeedConfigError, match=message):
+        check_config(tmp_path / "ds.json")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ((24, 4, 3), (24, 4, 3)),
+        ((24, 4, None), (24, 4, 3)),
+        ((24, None, 3), (24, 4, 3)),
+        (("auto", 4, 3), (24, 4, 3)),
+        ((24, "auto", "auto"), (24, 12, 1)),
+        ((None, 4, None), (8, 4, 1)),
+    ],
+)
+def test_batch_sizes_follow_from_one_another(given, expected):
+    settings = settle(dict(zip((TOTAL, MICRO, STEPS), given, strict=True)), 2, True)
+    assert (settings[TOTAL], settings[MICRO], settings[STEPS]) == expected
+
+
+@pytest.mark.parametrize(
+    "given",
+    [(24, 4, 2), (7, None, None), (4, 4, None), (1, None, None), (None, None, 3), ("auto",) * 3],
+)
+def test_batch_sizes_that_do_not_fit(given):
+    with pytest.raises(DeepSpeedConfigError, match=TOTAL):
+        settle(dict(zip((TOTAL, MICRO, STEPS), given, strict=True)), 2, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "reason"),
+    [
+        ("zero_optimization.stage", 3, "FSDP"),
+        ("zero_optimization.offload_optimizer.device", "cpu", "Offload from a GPU"),
+        ("zero_optimization.offload_param.device", "nvme", "NVMe"),
+        ("zero_optimization.cpu_offload", True, "Offload from a GPU"),
+        ("pipeline", {"seed_layers": True}, "Pipeline"),
+        ("compression_training", {"weight_quantization": {"shared": {"enabled": True}}}, "Compr"),
+        ("optimizer.type", "OneBitAdam", "1-bit"),
+        ("optimizer.type", "AdmaW", "Did you mean 'AdamW'"),
+        ("scheduler.type", "Warmup", "Did you mean 'WarmupLR'"),
+        ("gradient_cliping", 1, "Did you mean 'gradient_clipping'"),
+        ("stage", 2, "Did you mean 'zero_optimization.stage'"),
+        ("fp16.enable", True, "Did you mean 'enabled'"),
+        ("fp16.enabled", "yes please", "true or false"),
+        ("fp16", True, "must be a block"),
+        ("gradient_clipping", -1, "negative"),
+        (STEPS, 1.5, "whole number"),
+    ],
+)
+def test_refusals(path, value, reason):
+    verdict = verdict_on(path, value)
+    assert verdict.kind == "refused"
+    assert reason in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("block", "kind", "params", "refused"),
+    [
+        ("optimizer", "Adam", {"max_grad_norm": 1}, "optimizer.params.max_grad_norm"),
+        ("optimizer", "Adam", {"learning_rate": 1}, "optimizer.params.learning_rate"),
+        ("optimizer", "Adam", {"betas": [0.9]}, "optimizer.params.betas"),
+        ("optimizer", "Adam", {"lr": -1}, "optimizer.params"),
+        ("scheduler", "WarmupDecayLR", {}, "scheduler.params.total_num_steps"),
+        (
+            "scheduler",
+            "WarmupDecayLR",
+            {"total_num_steps": "auto"},
+            "scheduler.params.total_num_steps",
+        ),
+    ],
+)
+def test_refused_params(block, kind, params, refused):
+    verdicts = check_config(with_key(block, {"type": kind, "params": params}))
+    assert [verdict.path for verdict in verdicts if verdict.kind == "refused"] == [refused]
+
+
+def test_what_changes_nothing_is_a_hint():
+    assert verdict_on("zero_optimization.allgather_bucket_size", 5e8).kind == "hint"
+    assert verdict_on("zero_optimization.cpu_offload", True, on_gpu=False).kind == "hint"
+    assert verdict_on("progressive_layer_drop", {"enabled": False, "theta": 0.5}).kind == "hint"
+
+
+def test_one_error_lists_every_refusal():
+    with pytest.raises(DeepSpeedConfigError, match=r"(?s)stage = 3.*typo.*fp16\.enabled"):
+        both = {"fp16": {"enabled": True}, "bf16": {"enabled": True}}
+        settle({MICRO: 1, "zero_optimization": {"stage": 3}, "typo": 1, **both}, 1, True)
+
+
+def every_path(block=KEYS, prefix=""):
+    for name, key in block.items():
+        yield prefix + name
+        if not isinstance(key, Key):
+            yield from every_path(key, f"{prefix}{name}.")
+
+
+def test_auto_is_the_default_and_never_true():
+    defaults = settle({MICRO: 4}, 1, True).values
+    for path in set(every_path()) - {MICRO}:
+        assert settle(with_key(path, "auto"), 1, True).values == defaults, path
+    adam = {"type": "Adam", "params": {"lr": "auto", "betas": "auto", "torch_adam": "auto"}}
+    built = settle(with_key("optimizer", adam), 1, True).optimizer.build([torch.zeros(1)])
+    assert (type(built), built.defaults["lr"], built.defaults["weight_decay"]) == (
+        torch.optim.AdamW,
+        1e-3,
+        0,
+    )
+
+
+@pytest.mark.parametrize("value", [None, True, -1, 0.5, 1e400, "", "word", [], [{}], {}, {"a": []}])
+def test_no_value_crashes_the_review(value):
+    for path in [*every_path(), "optimizer", "optimizer.type", "scheduler", "scheduler.params"]:
+        assert all(str(verdict) for verdict in check_config(with_key(path, value), 2))
+    for block, kind, name in [
+        ("optimizer", "Adam", "betas"),
+        ("optimizer", "Muon", "lr"),
+        ("optimizer", "SGD", "momentum"),
+        ("scheduler", "WarmupLR", "warmup_max_lr"),
+        ("scheduler", "MultiStepLR", "milestones"),
+        ("scheduler", "SequentialLR", "schedulers"),
+    ]:
+        assert check_config(with_key(block, {"type": kind, "params": {name: value}}))
+
+
+def test_the_shipped_config_has_no_refusal_and_no_hint():
+    path = ROOT / "configs/ds_config.json"
+    assert json.loads(path.read_text())
+    assert {verdict.kind for verdict in check_config(path)} == {"honoured"}
+
+
+def test_the_manual_names_every_top_level_and_every_honoured_key():
+    words = set(re.findall(r"\w+", (ROOT / "docs/deepspeed.md").read_text()))
+    honoured = [path for path in every_path() if verdict_on(path, "auto").kind == "honoured"]
+    assert {*KEYS, *(path.rpartition(".")[2] for path in honoured)} <= words
