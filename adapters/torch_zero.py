@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -18,7 +19,7 @@ from ._drop_in import WithRanks, build, split_keywords
 
 __all__ = ["ZeroRedundancyOptimizer", "hook_with_zero_step", "hook_with_zero_step_interleaved"]
 
-_CommunicationHook = Callable[[Any, dist.GradBucket], torch.futures.Future[Tensor]]
+_CommunicationHook = Callable[[Any, GradBucket], torch.futures.Future[Tensor]]
 
 
 @dataclass
@@ -133,7 +134,7 @@ def hook_with_zero_step(
         )
 
     # DDP checks this name and these annotations.
-    def average_then_step(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def average_then_step(state: Any, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         zero._step_after_backward()
         return hook(state, bucket)
 
