@@ -11,6 +11,9 @@ from shardwise._options import SIXTEEN_BIT, Options
 from shardwise._sync import fingerprint
 from shardwise._validation import memory_order
 
+# Elements compared at a time, which bounds the temporaries.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 23
+
 
 class Slot:
     """A parameter's place in its bucket. Its elements lie there in its own memory order."""
@@ -120,10 +123,19 @@ class Bucket:
 
     def absorb_outside_writes(self) -> None:
         """A weight that its master does not round to was written by the user, and wins."""
-        if self.master is not None:
-            live = self.flat[self.own]
-            untouched = self.master.to(self.gather_dtype) == live
-            torch.where(untouched, self.master, live.to(self.master.dtype), out=self.master)
+        if self.master is None:
+            return
+        chunk = _CPU_CHUNK if self.master.is_cpu else _ACCELERATOR_CHUNK
+        lives = self.flat[self.own].split(chunk)
+        for master, live in zip(self.master.split(chunk), lives, strict=True):
+            rounded = master.to(self.gather_dtype)
+            # On a GPU the test would cost more than it saves: it waits for the device.
+            if not (master.is_cpu and rounded.dtype == live.dtype and _same_bits(rounded, live)):
+                torch.where(rounded == live, master, live.to(master.dtype), out=master)
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return bool(np.array_equal(first.view(torch.int16).numpy(), second.view(torch.int16).numpy()))
 
 
 class Buffers:
@@ -155,6 +167,9 @@ class Buffers:
             raise ValueError("That tensor is not one of this optimizer's parameters.")
         return self.index_of[id(param)]
 
+    def cap_bytes(self, device: torch.device) -> float:
+        return self._options.bucket_bytes(device)
+
     def update_dtype(self, index: int) -> torch.dtype:
         number = self.bucket_of.get(index)
         return self.params[index].dtype if number is None else self.buckets[number].update_dtype
@@ -172,7 +187,7 @@ class Buffers:
             for index, param in ((index, self.params[index]) for index in new)
         ]
         # One rank sends nothing, so each tensor stays where it is.
-        cap = self._options.bucket_bytes(self.params[new[0]].device) if self._ranks > 1 else -1
+        cap = self.cap_bytes(self.params[new[0]].device) if self._ranks > 1 else -1
         if self._sliced:
             layouts = flat_layout(entries, self._ranks, cap)
         else:

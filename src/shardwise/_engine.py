@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -99,6 +100,17 @@ class Engine:
         self.sharded.unwatch()
         self.parameters.refresh()
         return None
+
+    def take_over_averaging(self, reduce_dtype: torch.dtype | None) -> None:
+        """Move to stage 2, for a model wrapper that is built after the optimizer."""
+        self.require_open()
+        reduce_dtype = reduce_dtype or self.options.reduce_dtype
+        self.options = replace(self.options, stage=2, reduce_dtype=reduce_dtype)
+        self.choice.stage, self.choice.is_checked = 2, False
+        if self.sharded is not None:
+            self.sharded.options = self.options
+            self.sharded.unwatch()
+            self.sharded.watch()
 
     def scheme_factor(self, scheme: Scheme | None) -> float:
         """How a scheme given to `step` scales the gradients, beside the constructor's."""
@@ -203,7 +215,7 @@ class Engine:
 
     def _present(self, sharded: ShardedGradients) -> Indices:
         indices = self._indices()
-        return indices[sharded.local.ledger.edits[STATUS, indices] != ABSENT]
+        return indices.compress(sharded.local.ledger.edits[STATUS, indices] != ABSENT)
 
     def update(self, kwargs: Mapping[str, Any]) -> None:
         sharded = self.stage_2()
@@ -241,6 +253,20 @@ class Engine:
             _update.step_and_gather(self.parameters, present, route, kwargs)
         if sharded is not None and self.options.reduce_in_step:
             self._forget_reduction(sharded)
+
+    @torch.no_grad()
+    def gather_weights(self) -> None:
+        """Collective. Pass on what was written into the inner optimizer's pieces."""
+        self.require_open()
+        self.parameters.refresh(rebind=True)
+        self.state.forget_consolidation()
+        if self.sharded is None:
+            _update.gather(self.buffers.buckets, None)
+        else:
+            self.sharded.call(Operation.GATHER)
+            with self.sharded.coordinator.exchanging(Operation.GATHER):
+                _update.gather(self.buffers.buckets, self.sharded.route)
+        torch.autograd.graph.increment_version([slot.param for slot in self.buffers.slots.values()])
 
     def _copy_hyperparameters(self, source: int) -> None:
         own = self.parameters.hyperparameters()
@@ -287,6 +313,13 @@ class Engine:
             sharded.call(Operation.FULL_GRAD, index)
             with sharded.coordinator.exchanging(Operation.FULL_GRAD):
                 return _update.gather_gradient(sharded, index)
+
+    @torch.no_grad()
+    def average_in_place(self) -> None:
+        """Collective, with `reduce_in_step`. Make each `p.grad` the average, as DDP would."""
+        if (sharded := self.stage_2()) is not None:
+            with self._averaged(sharded), sharded.coordinator.exchanging(Operation.FULL_GRAD):
+                _update.gather_all_gradients(sharded)
 
     def set_full_grad(self, param: Tensor, value: Tensor) -> None:
         sharded = self.stage_2()

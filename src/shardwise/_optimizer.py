@@ -194,7 +194,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         if sharded is None:
             yield
         else:
-            with sharded.syncing(False):
+            with sharded.no_sync():
                 yield
 
     @_torch_private.never_compiled

@@ -54,6 +54,12 @@ class ShardedState:
         self._exists |= has_masters or not parameters.local.is_stateless(parameters.groups)
         self._consolidated = None
 
+    def forget_consolidation(self) -> None:
+        self._consolidated = None
+
+    def extra(self) -> dict[str, Any]:
+        return self._parameters.local.extra_state()
+
     def local(self) -> dict[Tensor, tuple[Region, dict[str, Any]]]:
         """This rank's pieces that have state, masters included."""
         self._parameters.refresh(rebind=True)
@@ -229,8 +235,9 @@ class ShardedState:
             [(index, region, _outline(entry)) for index, (region, entry) in own.items()]
         )
         pieces = [value for _, entry in own.values() for value in entry.values() if _is_bulk(value)]
+        staged = int(min(self._buffers.cap_bytes(self._group.control_device) / 2, 2**26))
         if recipient not in (None, self._group.rank):
-            self._group.copy_tensors(pieces, self._group.rank, recipient)
+            self._group.copy_tensors(pieces, self._group.rank, recipient, staged)
             return None
         full: Entries = {}
         for source, outline in enumerate(outlines):
@@ -243,7 +250,7 @@ class ShardedState:
                 for target, piece in zip(targets, pieces, strict=True):
                     target.copy_(piece)
             if source != self._group.rank or recipient is None:
-                self._group.copy_tensors(targets, source, recipient)
+                self._group.copy_tensors(targets, source, recipient, staged)
         return full
 
     def _make_room(

@@ -76,7 +76,7 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
 
 def never_compiled(function: _Function) -> _Function:
     """As `torch.compiler.disable`, without importing the compiler until the first call."""
-    return cast(_Function, torch._disable_dynamo(function))
+    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
 def foreach_norm(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
@@ -95,7 +95,7 @@ def is_fsdp_parameter(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
 
 
-def group_store(group: dist.ProcessGroup) -> dist.Store:
+def group_store(group: dist.ProcessGroup) -> Any:
     return dist.distributed_c10d._get_process_group_store(group)
 
 

@@ -45,7 +45,12 @@ def step_and_gather(
         for bucket in buffers.buckets:
             for weight in bucket.weights:
                 weight.grad = None
+    gather(buckets, route)
+    # As after the plain optimizer, autograd then refuses a graph that saved the old weights.
+    torch.autograd.graph.increment_version([buffers.params[index] for index in present])
 
+
+def gather(buckets: Sequence[Bucket], route: Route | None) -> None:
     exact = [bucket for bucket in buckets if bucket.gather_dtype == bucket.dtype]
     for bucket in exact:
         if bucket.master is not None:
@@ -55,8 +60,6 @@ def step_and_gather(
     for bucket in buckets:
         if bucket.gather_dtype != bucket.dtype:
             _gather_rounded(bucket, route)
-    # As after the plain optimizer, autograd then refuses a graph that saved the old weights.
-    torch.autograd.graph.increment_version([buffers.params[index] for index in present])
 
 
 def _gather_rounded(bucket: Bucket, route: Route | None) -> None:
@@ -83,3 +86,18 @@ def gather_gradient(sharded: ShardedGradients, index: int) -> Tensor | None:
     bounds = [min(max(bound - slot.offset, 0), slot.numel) for bound in bucket.layout.bounds]
     sharded.route.all_gather([(flat, bounds)])
     return slot.unflatten(flat)
+
+
+def gather_all_gradients(sharded: ShardedGradients) -> None:
+    """Collective. Write the averages into ordinary `p.grad` tensors, a bucket at a time."""
+    ledger = sharded.local.ledger
+    for number, bucket in enumerate(sharded.buffers.buckets):
+        if present := [slot for slot in bucket.slots if ledger.edits[STATUS, slot.index] != ABSENT]:
+            ledger.settle(number)
+            flat = torch.empty_like(bucket.flat)
+            flat[bucket.own] = ledger.shard(number).flat
+            sharded.route.all_gather([(flat, bucket.layout.bounds)])
+            for slot in present:
+                if slot.param.grad is None:
+                    slot.param.grad = torch.empty_like(slot.param)
+                slot.param.grad.copy_(slot.unflatten(flat[slot.offset : slot.offset + slot.numel]))

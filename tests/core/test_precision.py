@@ -28,7 +28,7 @@ def run_scaler(ddp, unscale, poison, device="cpu"):
 
     def loss(model, step, rank):
         value = square_loss(model, step, rank)
-        if step == 2 and rank == 1:
+        if step == 2 and rank == world_size() - 1:
             value = value + poison * next(model.parameters())[0, 0]
         return value
 

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 
@@ -11,7 +11,10 @@ from shardwise._layout import ALIGNMENT_BYTES, Entry, flat_layout, whole_layout
 from tests.core.pair import Pair, clip_by_value
 from tests.core.test_parameters import Branches, routed
 
-SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+# No shrinking: every failing attempt would restart the ranks.
+SEEDED = settings(
+    derandomize=True, database=None, deadline=None, max_examples=100, phases=[Phase.generate]
+)
 ENTRIES = st.lists(st.tuples(st.integers(0, 300), st.sampled_from([2, 4, 8])), max_size=20).map(
     lambda sizes: [Entry(index, numel, size, size) for index, (numel, size) in enumerate(sizes)]
 )

@@ -81,7 +81,7 @@ class Ledger:
 
     def _with_data(self, indices: Indices) -> Indices:
         self.versions[indices] += 1
-        return indices[self.edits[STATUS, indices] == DATA]
+        return indices.compress(self.edits[STATUS, indices] == DATA)
 
     def zero(self, indices: Indices) -> None:
         self.mark(self._with_data(indices), ZERO)

@@ -26,6 +26,8 @@ class LocalGradients:
         self.sparse: set[int] = set()
         self.tickets: list[int] = []
         self.handles: list[GradientHandle | None] = []
+        # After no_sync, other ranks may hold gradients that this one knows nothing of.
+        self.is_unsettled = False
         self._params, self._keeper = buffers.params, keeper
 
     def grow(self) -> None:
@@ -53,6 +55,7 @@ class LocalGradients:
         else:
             if self.handles[index] is not None:
                 self._forget([index])
+            self.tickets[index] += 1
             self.add(index, grad, copy)
         self.install(index)
 
@@ -85,6 +88,19 @@ class LocalGradients:
         for index in indices.tolist():
             if self.handles[index] is None:
                 self.install(index)
+
+    def unsettle(self) -> None:
+        """A stock clip lists the gradients before it reads any, so all that may exist must show."""
+        self.is_unsettled = True
+        self.show(np.flatnonzero([param.requires_grad for param in self._params]))
+
+    def settle(self) -> None:
+        """After a reduction. A handle that is withdrawn here still reads as zero."""
+        if self.is_unsettled:
+            self.is_unsettled = False
+            for index in np.flatnonzero(self.ledger.edits[STATUS] == ABSENT).tolist():
+                if self._params[index].grad is self.handles[index]:
+                    self._params[index].grad = self.handles[index] = None
 
     def match_ledger(self) -> None:
         """After the ledger was copied from another rank."""

@@ -26,6 +26,7 @@ class Operation(Enum):
     SET_GRAD = "set_full_grad"
     EXPOSE = "_reduce_gradients"
     SCHEME = "step with a new sharding_scheme"
+    GATHER = "gathering the weights"
     ADD_GROUP = "add_param_group"
     IDLE = "a forward pass in Join"
     END_JOIN = "the end of Join"
@@ -82,7 +83,7 @@ class Roll:
         self._lowest = dict(zip(_FIELDS, (-both[len(_FIELDS) :]).tolist(), strict=True))
 
     def has(self, field: str) -> bool:
-        return self._highest[field] >= self._lowest[field]
+        return bool(self._highest[field] >= self._lowest[field])
 
     def differs(self, *fields: str) -> bool:
         return any(self._highest[field] > self._lowest[field] for field in fields)

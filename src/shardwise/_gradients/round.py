@@ -131,7 +131,7 @@ class Round:
             for serial, summary in self._summaries().items():
                 member = self.members[serial]
                 used[serial] |= summary[_SENT] > 0
-                sparse += map(member.parameters.label, np.flatnonzero(summary[_SPARSE]))
+                sparse += map(member.parameters.label, np.flatnonzero(summary[_SPARSE]).tolist())
                 for number in range(len(member.buffers.buckets)):
                     ready_at.setdefault((serial, number), summary[_READY_AT, number])
                 self._record(member, summary)

@@ -46,8 +46,8 @@ class ShardedGradients:
             self.buffers, cast(Callable[[], "ShardedGradients"], weakref.ref(self))
         )
         self.tickets = self.local.tickets
-        self.plan = Plan()
-        self.is_syncing = True
+        self.plan: Plan = Plan()
+        self.is_syncing: bool = True
         self.closed_because: str | None = None
         # Serves the other ranks' step and the like, once this rank has run out of inputs.
         self.on_joined: Callable[[Roll, Call], None] = lambda roll, call: None
@@ -65,11 +65,14 @@ class ShardedGradients:
         known = len(self.tickets)
         if known < len(self.buffers.params):
             self.local.grow()
-            if self._choice.stage != 1 and not self.options.reduce_in_step:
-                for index in range(known, len(self.tickets)):
-                    self._watch(index)
+            self.watch(known)
         if self.has_handles:
             self.local.notice_changes()
+
+    def watch(self, first: int = 0) -> None:
+        if self._choice.stage != 1 and not self.options.reduce_in_step:
+            for index in range(first, len(self.tickets)):
+                self._watch(index)
 
     def _watch(self, index: int) -> None:
         param = self.buffers.params[index]
@@ -107,11 +110,19 @@ class ShardedGradients:
         finally:
             self.is_syncing = before
 
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with self.syncing(False):
+            yield
+        if self.has_handles and not self.closed_because:
+            self.refresh()
+            self.local.unsettle()
+
     def flush(self) -> None:
         """Reduce what this rank still holds. Ranks that hold nothing join in at their next call."""
         self.coordinator.require_idle("reading or clamping a gradient")
         self.refresh()
-        if self.local.pending or self.local.sparse:
+        if self.local.pending or self.local.sparse or self.local.is_unsettled:
             with self.syncing(True):
                 self.coordinator.reduce_now(self.serial)
 
@@ -136,6 +147,8 @@ class ShardedGradients:
             self.route.connect(self.buffers.buckets[0].device)
 
     def reduced(self, used: Indices, show: bool) -> None:
+        if self.is_syncing:
+            self.local.settle()
         if not len(used) or self.options.reduce_in_step:
             return
         if self.closed_because:
@@ -197,7 +210,7 @@ class ShardedGradients:
 
     def _flush_if_needed(self, indices: Indices) -> None:
         self.coordinator.require_idle("reading or clamping a gradient")
-        if self.local.pending_among(indices):
+        if self.local.is_unsettled or self.local.pending_among(indices):
             self.flush()
 
     def norms(self, indices: Indices, order: float) -> Numbers:

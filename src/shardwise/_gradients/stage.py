@@ -57,7 +57,7 @@ def find_wrappers(identities: Collection[int]) -> list[DistributedDataParallel]:
     return search()
 
 
-def _family(cls: type) -> Iterator[type]:
+def _family(cls: type[object]) -> Iterator[type]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _family(subclass)

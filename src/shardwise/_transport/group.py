@@ -75,7 +75,7 @@ class Group:
     ) -> "Group":
         """The given group, else the default one, else this process alone."""
         if dist.is_available() and dist.is_initialized():
-            if process_group is dist.GroupMember.NON_GROUP_MEMBER:
+            if process_group is not None and dist.get_rank(process_group) < 0:
                 raise ValueError("This rank is not a member of the given process_group.")
             return cls(dist.group.WORLD if process_group is None else process_group, device)
         ranks = os.environ.get("WORLD_SIZE", "")

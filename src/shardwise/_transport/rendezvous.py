@@ -8,6 +8,7 @@ keeps a count, so a failed meeting or a restarted job leaves nothing to fall out
 import secrets
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch.distributed as dist
 
@@ -51,7 +52,7 @@ def _polls(timeout: float) -> Iterator[None]:
         yield
 
 
-def _call(store: dist.Store, size: int, operation: str, timeout: float) -> bool:
+def _call(store: Any, size: int, operation: str, timeout: float) -> bool:
     key = f"{_CALL}/{secrets.token_hex(8)}/{operation}"
     store.set(_CALL, key)
     met = any(store.add(f"{key}/signed", 0) == size - 1 for _ in _polls(timeout))
@@ -59,13 +60,13 @@ def _call(store: dist.Store, size: int, operation: str, timeout: float) -> bool:
     return met
 
 
-def _answer(store: dist.Store, operation: str, timeout: float) -> bool:
+def _answer(store: Any, operation: str, timeout: float) -> bool:
     signed = None
     for _ in _polls(timeout):
         # Read before the verdict: rank 0 posts a new token only after its verdict on the last.
         key = store.get(_CALL).decode() if store.check([_CALL]) else ""
         if signed is not None and store.check([f"{signed}/verdict"]):
-            return store.get(f"{signed}/verdict") == b"met"
+            return bool(store.get(f"{signed}/verdict") == b"met")
         if key != signed and key.endswith(f"/{operation}") and not store.check([f"{key}/verdict"]):
             store.add(f"{key}/signed", 1)
             signed = key

@@ -39,7 +39,7 @@ class Route:
 
     def _spans(self, bounds: Sequence[int]) -> list[tuple[int, Sequence[int]]]:
         """For each level: where the part that it handles starts, and its cuts within that part."""
-        spans = []
+        spans: list[tuple[int, Sequence[int]]] = []
         for transport in self.transports:
             stride = (len(bounds) - 1) // transport.group.size
             cuts, start = bounds[::stride], bounds[0]
