@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict src adapters
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks --chart docs/performance.svg $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

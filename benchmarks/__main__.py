@@ -1,0 +1,110 @@
+"""Measure shardwise beside its peers, and print the tables of docs/performance.md."""
+
+import argparse
+import platform
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks import measure, report, scale, two_hosts
+from benchmarks.models import Workload, gpt2_shapes, llama_7b_shapes
+from benchmarks.systems import DDP, OURS, SYSTEMS
+
+
+def _shown(timing: measure.Timing) -> str:
+    low, high = timing.quartiles
+    return f"{timing.ratio:.2f} ({low:.2f} to {high:.2f}), {1000 * timing.seconds:.0f} ms"
+
+
+def peers(options: argparse.Namespace) -> None:
+    names = [name for name in SYSTEMS if name == DDP or options.only.lower() in name.lower()]
+    sync, train = (
+        measure.times(options.device, Workload(trains), names, options.rounds)
+        for trains in (False, True)
+    )
+    peak = {
+        name: measure.peak_bytes_a_parameter(options.device, Workload(True), name) for name in names
+    }
+    report.table(
+        "A GPT of 46.5M parameters on 2 ranks",
+        ["system", "sync time", "train time", "peak bytes a parameter"],
+        ([name, _shown(sync[name]), _shown(train[name]), f"{peak[name]:.1f}"] for name in names),
+    )
+    if options.chart:
+        panels = {
+            "Sync time (DDP = 1)": {name: sync[name].ratio for name in names},
+            "Train time (DDP = 1)": {name: train[name].ratio for name in names},
+            "Peak bytes a parameter": peak,
+        }
+        report.chart(panels, options.chart)
+
+
+def growth(options: argparse.Namespace) -> None:
+    rows = []
+    for count, size in ((500, 1_000), (5_000, 1_000), (50, 100_000), (50, 1_000_000)):
+        workload = Workload(tensors=(count, size))
+        timings = measure.times(options.device, workload, [DDP, OURS], options.rounds)
+        peak = measure.peak_bytes_a_parameter(options.device, workload, OURS) * count * size
+        rows.append([f"{count:,} of {size:,}", _shown(timings[OURS]), f"{peak / 2**20:.0f} MiB"])
+    report.table("Many tensors, and growth", ["tensors", "sync time", "peak memory"], rows)
+
+
+def layout(options: argparse.Namespace) -> None:
+    report.table(
+        "GPT-2's shapes on 8 ranks",
+        ["optimizer", "the largest rank's share"],
+        (
+            [kind.__name__, f"{scale.largest_share(gpt2_shapes(), 8, kind):.3%}"]
+            for kind in (torch.optim.AdamW, torch.optim.Adafactor)
+        ),
+    )
+    rows = []
+    for ranks in (8, 64, 1024):
+        seconds = scale.set_up_seconds(llama_7b_shapes(), ranks) if ranks > 8 else None
+        counts = scale.step_counts(gpt2_shapes(), ranks, bucket_cap_mb=25)
+        rows.append(
+            [ranks, f"{seconds:.1f} s" if seconds else "", counts.collectives, counts.host_reads]
+        )
+    header = ["ranks", "set-up, 7B shapes", "collectives a step, GPT-2", "host reads a step"]
+    report.table("Scale, on the fake process group", header, rows)
+
+
+def hosts(options: argparse.Namespace) -> None:
+    crossing = two_hosts.link_bytes_a_parameter()
+    report.table(
+        "Two hosts of two ranks",
+        ["system", "bytes over the link, a parameter and step"],
+        ([name, f"{count:.1f}"] for name, count in crossing.items()),
+    )
+
+
+SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
+    section.__name__: section for section in (peers, growth, layout, hosts)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=20, help="timed steps of each system")
+    parser.add_argument(
+        "--only", default="", help="beside DDP, only systems with this in their name"
+    )
+    parser.add_argument("--chart", type=Path, help="draw the comparison with peers into this file")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - SECTIONS.keys():
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and a build of torch for it")
+    hardware = torch.cuda.get_device_name() if options.device == "cuda" else platform.machine()
+    print(f"torch {torch.__version__}, Python {platform.python_version()}, {hardware}")
+    for name in options.sections or SECTIONS:
+        SECTIONS[name](options)
+
+
+if __name__ == "__main__":
+    main()

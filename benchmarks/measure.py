@@ -1,0 +1,97 @@
+"""Step times, interleaved in the same ranks, and peak memory, in fresh ones."""
+
+import importlib
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import ranks
+from benchmarks.models import Workload
+from benchmarks.systems import SYSTEMS
+
+_WARM_UP_ROUNDS, _MEMORY_STEPS = 3, 5
+_LOSS_TOLERANCE = 1e-3
+# Imported before the baseline is read, so that no system is charged for its code.
+_LAZY_IMPORTS = {
+    "DeepSpeed": "deepspeed",
+    "fairscale": "fairscale.nn.data_parallel",
+    "FSDP2": "torch.distributed.fsdp",
+    "torch": "torch.distributed.optim",
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    # To the first system: the median, and the quartiles, of the ratios within a round.
+    ratio: float
+    quartiles: tuple[float, float]
+
+
+def times(
+    device_type: str, workload: Workload, names: Sequence[str], rounds: int
+) -> dict[str, Timing]:
+    """A step takes as long as its slower rank. Raises if the systems' final losses differ."""
+    results = ranks.run(_time_steps, device_type, workload, names, rounds)
+    losses = results[0]["losses"]
+    if not all(
+        math.isclose(losses[name], losses[names[0]], rel_tol=_LOSS_TOLERANCE) for name in names
+    ):
+        raise RuntimeError(f"The final losses differ: {losses}")
+    seconds = {name: list(map(max, *(each["seconds"][name] for each in results))) for name in names}
+    timings = {}
+    for name in names:
+        ratios = [own / first for own, first in zip(seconds[name], seconds[names[0]], strict=True)]
+        low, middle, high = statistics.quantiles(ratios, n=4)
+        timings[name] = Timing(statistics.median(seconds[name]), middle, (low, high))
+    return timings
+
+
+def _time_steps(
+    device: torch.device, workload: Workload, names: Sequence[str], rounds: int
+) -> object:
+    steps = {name: SYSTEMS[name](workload.model(device)) for name in names}
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    losses = {}
+    for number in range(_WARM_UP_ROUNDS + rounds):
+        batch = workload.batch(number, dist.get_rank(), device)
+        first = number % len(names)
+        for name in (*names[first:], *names[:first]):
+            dist.barrier()
+            start = time.perf_counter()
+            losses[name] = float(steps[name](batch))
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            if number >= _WARM_UP_ROUNDS:
+                seconds[name].append(time.perf_counter() - start)
+    return {"seconds": seconds, "losses": losses}
+
+
+def peak_bytes_a_parameter(device_type: str, workload: Workload, name: str) -> float:
+    return float(max(ranks.run(_peak_growth, device_type, workload, name)))
+
+
+def _peak_growth(device: torch.device, workload: Workload, name: str) -> float:
+    importlib.import_module("torch._dynamo")  # which every torch optimizer imports
+    if module := _LAZY_IMPORTS.get(name.split()[0].rstrip(",")):
+        importlib.import_module(module)
+    before = _status("VmRSS")
+    model = workload.model(device)
+    count = sum(param.numel() for param in model.parameters())
+    step = SYSTEMS[name](model)
+    for number in range(_MEMORY_STEPS):
+        step(workload.batch(number, dist.get_rank(), device))
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() / count
+    return (_status("VmHWM") - before) / count
+
+
+def _status(field: str) -> int:
+    """Resident bytes, shared memory included."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024

@@ -1,0 +1,107 @@
+"""Large jobs, simulated in one process with torch's fake process group."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import shardwise
+
+Shapes = Sequence[tuple[int, ...]]
+_COLLECTIVES = (
+    *("all_reduce", "broadcast", "reduce", "isend", "irecv", "all_gather_object"),
+    *("all_gather_single", "reduce_scatter_single"),
+    *("all_gather_into_tensor", "reduce_scatter_tensor"),
+)
+# How the library reads a tensor's value on the host, which on a GPU waits for the device.
+_HOST_READS = ("cpu", "item", "tolist", "__float__", "__int__", "__bool__")
+
+
+@dataclass(frozen=True)
+class StepCounts:
+    collectives: int
+    host_reads: int
+
+
+@contextmanager
+def pretend(rank: int, ranks: int) -> Iterator[None]:
+    """Collectives return at once. The library takes the same path as on NCCL."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _untouched(shapes: Shapes, dtype: torch.dtype = torch.float32) -> list[nn.Parameter]:
+    """Memory that nothing writes to is never really allocated."""
+    return [nn.Parameter(torch.empty(shape, dtype=dtype)) for shape in shapes]
+
+
+def set_up_seconds(shapes: Shapes, ranks: int) -> float:
+    params = _untouched(shapes, torch.bfloat16)
+    with pretend(0, ranks):
+        start = time.perf_counter()
+        shardwise.ShardedOptimizer(params, torch.optim.AdamW).close()
+        return time.perf_counter() - start
+
+
+def largest_share(
+    shapes: Shapes, ranks: int, optimizer_class: type[torch.optim.Optimizer]
+) -> float:
+    """The largest part of all elements that any rank's inner optimizer holds."""
+    params, held = _untouched(shapes), []
+    for rank in range(ranks):
+        with pretend(rank, ranks):
+            optimizer = shardwise.ShardedOptimizer(params, optimizer_class)
+            pieces = optimizer.local_optimizer.param_groups[0]["params"]
+            held.append(sum(piece.numel() for piece in pieces))
+            optimizer.close()
+    return max(held) / sum(param.numel() for param in params)
+
+
+def step_counts(shapes: Shapes, ranks: int, **options: Any) -> StepCounts:
+    """Of backward, the stock clip, step and zero_grad, once the first steps are over."""
+    params = [nn.Parameter(torch.zeros(shape)) for shape in shapes]
+    with pretend(0, ranks):
+        optimizer = shardwise.ShardedOptimizer(params, torch.optim.AdamW, **options)
+
+        def step() -> None:
+            torch.stack([param.sum() for param in params]).sum().backward()
+            nn.utils.clip_grad_norm_(params, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        with _counting(dist, _COLLECTIVES) as collectives, _counting(Tensor, _HOST_READS) as reads:
+            step()
+        optimizer.close()
+    return StepCounts(len(collectives), len(reads))
+
+
+@contextmanager
+def _counting(owner: Any, names: Sequence[str]) -> Iterator[list[str]]:
+    calls: list[str] = []
+
+    def counted(name: str, original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            calls.append(name)
+            return original(*args, **kwargs)
+
+        return call
+
+    with ExitStack() as stack:
+        for name in names:
+            if hasattr(owner, name):
+                stack.enter_context(
+                    mock.patch.object(owner, name, counted(name, getattr(owner, name)))
+                )
+        yield calls

@@ -1,0 +1,117 @@
+"""Each system's best training step: AdamW with the fused kernel, and clipping at 1.0."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW
+
+import shardwise
+
+Step = Callable[[Tensor | None], Tensor]
+LR, CLIP = 1e-4, 1.0
+DDP, OURS = "DDP, unsharded", "shardwise"
+TORCH_ZERO, OURS_UNDER_DDP = "torch ZeroRedundancyOptimizer", "shardwise, stage 1 under DDP"
+OURS_WITHOUT_SHM = "shardwise, shared memory off"
+
+
+def _loop(model: nn.Module, optimizer: Any, clip: Callable[[], Any] | None = None) -> Step:
+    def step(batch: Tensor | None) -> Tensor:
+        loss: Tensor = model(batch)
+        loss.backward()
+        if clip is None:
+            nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        else:
+            clip()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _wrap(model: nn.Module) -> nn.Module:
+    return DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+
+def _ddp(model: nn.Module) -> Step:
+    return _loop(_wrap(model), AdamW(model.parameters(), LR, fused=True))
+
+
+def _torch_zero(model: nn.Module) -> Step:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
+    )
+    return _loop(_wrap(model), optimizer)
+
+
+def _fairscale(model: nn.Module) -> Step:
+    from fairscale.nn.data_parallel import ShardedDataParallel
+    from fairscale.optim import OSS
+
+    optimizer = OSS(list(model.parameters()), AdamW, lr=LR, fused=True)
+    # The stock clip would see only this rank's gradients.
+    return _loop(
+        ShardedDataParallel(model, optimizer), optimizer, lambda: optimizer.clip_grad_norm(CLIP)
+    )
+
+
+def _deepspeed(model: nn.Module) -> Step:
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": CLIP,
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 5_000_000},
+    }
+    optimizer = AdamW(model.parameters(), LR, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(batch: Tensor | None) -> Tensor:
+        loss: Tensor = engine(batch)
+        engine.backward(loss)
+        engine.step()
+        return loss.detach()
+
+    return step
+
+
+def _fsdp2(model: nn.Module) -> Step:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    for module in (*getattr(model, "blocks", ()), model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    return _loop(model, AdamW(model.parameters(), LR, fused=True))
+
+
+def _shardwise(model: nn.Module, under_ddp: bool = False, **options: Any) -> Step:
+    optimizer = shardwise.ShardedOptimizer(model.parameters(), AdamW, lr=LR, **options)
+    return _loop(_wrap(model) if under_ddp else model, optimizer)
+
+
+def _shardwise_without_shm(model: nn.Module) -> Step:
+    # A group of its own: the optimizers of one group share a backward pass's messages.
+    transport = "point_to_point" if next(model.parameters()).is_cpu else "native"
+    return _shardwise(model, transport=transport, process_group=dist.new_group())
+
+
+def _shardwise_under_ddp(model: nn.Module) -> Step:
+    return _shardwise(model, under_ddp=True, process_group=dist.new_group())
+
+
+SYSTEMS: dict[str, Callable[[nn.Module], Step]] = {
+    DDP: _ddp,
+    TORCH_ZERO: _torch_zero,
+    "fairscale OSS + ShardedDDP": _fairscale,
+    "DeepSpeed stage 2": _deepspeed,
+    "FSDP2, not resharding after forward": _fsdp2,
+    OURS_UNDER_DDP: _shardwise_under_ddp,
+    OURS_WITHOUT_SHM: _shardwise_without_shm,
+    OURS: _shardwise,
+}

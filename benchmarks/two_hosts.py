@@ -1,0 +1,128 @@
+"""A torchrun job on two hosts of two ranks, which are network namespaces joined by one link.
+
+It needs Linux with `unshare`, `nsenter` and `ip`, and no privileges.
+"""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+_MODULE, _RESULT = "benchmarks.two_hosts", "result: "
+_ADDRESSES, _LINK = ("10.0.0.1", "10.0.0.2"), "link0"
+_STEPS, _SECONDS = 3, 240
+# Within a host first, so that only half of each gradient crosses the link.
+_SCHEME = [
+    {"scale_factor": 1.0, "sharding_group": [[0, 1], [2, 3]], "group_size": 2},
+    {"scale_factor": 1.0, "sharding_group": [[0, 2], [1, 3]], "group_size": 2},
+]
+
+
+def link_bytes_a_parameter() -> dict[str, float]:
+    """For each system, in one step and both directions. Raises unless all match the reference."""
+    # With a PID namespace, every process of the job ends with the first.
+    isolate = [
+        "unshare",
+        "--user",
+        "--map-root-user",
+        "--net",
+        "--pid",
+        "--kill-child",
+        "--mount-proc",
+    ]
+    finished = subprocess.run(
+        [*isolate, sys.executable, "-m", _MODULE, "hosts"],
+        cwd=Path(__file__).resolve().parents[1],
+        capture_output=True,
+        text=True,
+        timeout=_SECONDS,
+    )
+    if finished.returncode:
+        raise RuntimeError(f"The two-host job failed:\n{finished.stdout}{finished.stderr}")
+    return dict(json.loads(finished.stdout.partition(_RESULT)[2].splitlines()[0]))
+
+
+def _run_hosts() -> int:
+    second = subprocess.Popen(["unshare", "--net", "sleep", str(_SECONDS)])
+    while os.readlink(f"/proc/{second.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
+        time.sleep(0.01)
+    link = f"ip link add {_LINK} type veth peer name {_LINK} netns {second.pid}"
+    subprocess.run(link.split(), check=True)
+    entries = [], ["nsenter", f"--target={second.pid}", "--net"]
+    for enter, address in zip(entries, _ADDRESSES, strict=True):
+        for command in (
+            f"addr add {address}/24 dev {_LINK}",
+            f"link set {_LINK} up",
+            "link set lo up",
+        ):
+            subprocess.run([*enter, "ip", *command.split()], check=True)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    torchrun += [f"--master-addr={_ADDRESSES[0]}", "--master-port=29500"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": _LINK, "OMP_NUM_THREADS": "1"}
+    hosts = [
+        subprocess.Popen(
+            [*enter, *torchrun, f"--node-rank={host}", "-m", _MODULE, "rank"], env=environment
+        )
+        for host, enter in enumerate(entries)
+    ]
+    return max(abs(host.wait()) for host in hosts)
+
+
+def _link_bytes() -> int:
+    counters = Path("/proc/net/dev").read_text().partition(f"{_LINK}:")[2].split()
+    return int(counters[0]) + int(counters[8])
+
+
+def _run_rank() -> None:
+    import torch
+    import torch.distributed as dist
+    from torch import nn
+
+    import shardwise
+
+    def train(model: nn.Module, optimizer: torch.optim.Optimizer, ranks: Any) -> None:
+        for step in range(_STEPS):
+            for rank in ranks:
+                inputs = torch.randn(
+                    4, 1001, generator=torch.Generator().manual_seed(4 * step + rank)
+                )
+                (model(inputs).square().mean() / len(ranks)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    start = nn.Sequential(nn.Linear(1001, 1003), nn.Tanh(), nn.Linear(1003, 999))
+    reference, settings = copy.deepcopy(start), {"lr": 0.1, "momentum": 0.9}
+    train(reference, torch.optim.SGD(reference.parameters(), **settings), range(4))
+    count, results = sum(param.numel() for param in start.parameters()), {}
+    for name in ("DDP, unsharded", "shardwise, one level", "shardwise, two levels"):
+        model: nn.Module = copy.deepcopy(start)
+        optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), **settings)
+        if name.startswith("DDP"):
+            model = nn.parallel.DistributedDataParallel(model)
+        else:
+            scheme = _SCHEME if "two" in name else None
+            optimizer = shardwise.shard_optimizer(optimizer, sharding_scheme=scheme)
+        dist.barrier()
+        before = _link_bytes()
+        dist.barrier()
+        train(model, optimizer, [dist.get_rank()])
+        dist.barrier()
+        results[name] = (_link_bytes() - before) / _STEPS / count
+        dist.barrier()
+        torch.testing.assert_close(
+            list(model.parameters()), list(reference.parameters()), rtol=1e-5, atol=1e-6
+        )
+    if dist.get_rank() == 0:
+        print(_RESULT + json.dumps(results), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    sys.exit(_run_hosts() if sys.argv[1] == "hosts" else _run_rank())

@@ -1,0 +1,30 @@
+"""Many ranks, simulated, and two hosts."""
+
+import pytest
+import torch
+
+from benchmarks import scale, two_hosts
+from benchmarks.models import gpt2_shapes
+
+
+def test_gpt2_is_balanced_on_eight_ranks():
+    assert scale.largest_share(gpt2_shapes(), 8, torch.optim.AdamW) < 1.02 / 8
+
+
+def test_collectives_do_not_grow_with_the_ranks():
+    few, many = (
+        scale.step_counts([(64, 64)] * 8, ranks, bucket_cap_mb=0.04) for ranks in (2, 1024)
+    )
+    # A reduce-scatter and an all-gather for each of four buckets, two roll calls and the summary.
+    assert few == many == scale.StepCounts(collectives=2 * 4 + 3, host_reads=5)
+
+
+def test_host_reads_do_not_grow_with_parameters_or_buckets():
+    assert scale.step_counts([(64, 64)] * 100, 4, bucket_cap_mb=1e-9).host_reads == 5
+
+
+def test_two_hosts_give_the_reference_and_spare_the_link():
+    crossing = two_hosts.link_bytes_a_parameter()
+    # Each float crosses once as a gradient and once as a weight.
+    assert crossing["shardwise, two levels"] == pytest.approx(8, rel=0.05)
+    assert crossing["shardwise, two levels"] < crossing["DDP, unsharded"]
