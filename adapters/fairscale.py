@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 import shardwise
-from shardwise._gradients.stage import find_wrappers
+from shardwise._gradients.choice import find_wrappers
 from shardwise._options import check_clip_limit
 from shardwise._sync import sync_module
 from shardwise._transport.group import Group, named
@@ -53,7 +53,7 @@ class OSS(WithRanks):
         ):
             if value is not None and options.setdefault(ours, value) is not value:
                 raise ValueError(f"{theirs} and {ours} set the same thing: pass only one.")
-        self.broadcast_fp16, self.force_broadcast_object = broadcast_fp16, force_broadcast_object
+        self.force_broadcast_object = force_broadcast_object
         self._wants_stage_1 = options.get("stage") == 1
         reduces = options.get("reduce_dtype") is not None or options.get("reduce_in_step")
         self._start(
@@ -64,6 +64,15 @@ class OSS(WithRanks):
     @property
     def group(self) -> dist.ProcessGroup | None:
         return self.process_group
+
+    @property
+    def broadcast_fp16(self) -> bool:
+        return self._engine.options.gather_dtype == torch.float16
+
+    @broadcast_fp16.setter
+    def broadcast_fp16(self, value: bool) -> None:
+        if bool(value) != self.broadcast_fp16:
+            raise ValueError(f"Pass broadcast_fp16={value} to OSS; it cannot be changed later.")
 
     @property
     def backend(self) -> str | None:
@@ -207,8 +216,7 @@ class ShardedDataParallel(nn.Module):
     def reduce(self) -> None:
         """Collective. Average what has accumulated inside `no_sync`."""
         for optimizer in self._optimizers:
-            if sharded := optimizer._engine.stage_2():
-                sharded.flush()
+            optimizer._engine.reduce(None)
 
     def sync_buffers(self, blocking: bool = False) -> None:
         """Collective. Take rank 0's buffers. They are ready on return, `blocking` or not."""

@@ -1,6 +1,6 @@
 """The memory behind a layout: parameters become views of flat buckets, so gathers run in place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -123,15 +123,28 @@ class Bucket:
 
     def absorb_outside_writes(self) -> None:
         """A weight that its master does not round to was written by the user, and wins."""
+        if self.master is not None:
+            self._absorb_into(self.master)
+
+    def current_master(self) -> Tensor | None:
+        """As the next step would find it. The master stays, since a write may yet be undone."""
         if self.master is None:
-            return
-        chunk = _CPU_CHUNK if self.master.is_cpu else _ACCELERATOR_CHUNK
-        lives = self.flat[self.own].split(chunk)
-        for master, live in zip(self.master.split(chunk), lives, strict=True):
-            rounded = master.to(self.gather_dtype)
+            return None
+        if all(rounded.eq(live).all() for _, rounded, live in self._chunks(self.master)):
+            return self.master
+        return self._absorb_into(self.master.clone())
+
+    def _chunks(self, master: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        size = _CPU_CHUNK if master.is_cpu else _ACCELERATOR_CHUNK
+        for exact, live in zip(master.split(size), self.flat[self.own].split(size), strict=True):
+            yield exact, exact.to(self.gather_dtype), live
+
+    def _absorb_into(self, master: Tensor) -> Tensor:
+        for exact, rounded, live in self._chunks(master):
             # On a GPU the test would cost more than it saves: it waits for the device.
-            if not (master.is_cpu and rounded.dtype == live.dtype and _same_bits(rounded, live)):
-                torch.where(rounded == live, master, live.to(master.dtype), out=master)
+            if not (exact.is_cpu and rounded.dtype == live.dtype and _same_bits(rounded, live)):
+                torch.where(rounded == live, exact, live.to(exact.dtype), out=exact)
+        return master
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

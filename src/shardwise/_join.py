@@ -7,8 +7,8 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise import _torch_private
 from shardwise._engine import Engine
+from shardwise._gradients.choice import find_wrappers
 from shardwise._gradients.roll_call import Call, Operation
-from shardwise._gradients.stage import find_wrappers
 
 
 class ShardJoinHook(JoinHook):
@@ -25,7 +25,7 @@ class ShardJoinHook(JoinHook):
         if engine.sharded is None:
             return
         coordinator = engine.sharded.coordinator
-        if engine.stage_2() is None:
+        if engine.choice.decide() == 1:
             # Weakly, since Join skips `post_hook` when it is disabled or left by an exception.
             method = weakref.WeakMethod(self._before_forward)
             for wrapper in find_wrappers(engine.buffers.index_of):

@@ -205,18 +205,25 @@ class ShardedOptimizer(Optimizer, Joinable):
         check_clip_limit(limit)
         return self._engine.clip(limit or math.inf, check_order(norm_type))
 
+    @torch.no_grad()
     def full_grad(self, param: Tensor) -> Tensor | None:
         """Collective. A copy of the averaged gradient as an ordinary tensor, if there is one."""
-        return self._engine.full_grad(param)
+        return self._engine.gradients().full_grad(self._engine.parameters.index(param))
 
     @torch.no_grad()
     def set_full_grad(self, param: Tensor, value: Tensor) -> None:
         """Collective. Replace the averaged gradient; every rank passes the same value."""
-        self._engine.set_full_grad(param, value)
+        index = self._engine.parameters.index(param)
+        if value.shape != param.shape:
+            raise ValueError(
+                f"The gradient has shape {tuple(value.shape)}, but its parameter has shape "
+                f"{tuple(param.shape)}."
+            )
+        self._engine.gradients().set_full_grad(index, value)
 
     def full_state(self, param: Tensor) -> dict[str, Any]:
         """Collective. A CPU copy of one parameter's whole state, on every rank."""
-        index = self._engine.buffers.index(param)
+        index = self._engine.parameters.index(param)
         with self._engine.rare_collective("full_state"):
             return (self._engine.state.gather(None, only=param) or {}).get(index, {})
 

@@ -53,6 +53,10 @@ class Parameters:
         self.buffers.place(indices)
         self.local.arrange(self.membership, self.state)
 
+    def index(self, param: Tensor) -> int:
+        self.refresh()
+        return self.buffers.index(param)
+
     def label(self, index: int) -> str:
         wanted = self.buffers.params[index]
         pairs = zip(*listed(self.groups), strict=True)

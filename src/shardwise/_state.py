@@ -63,14 +63,14 @@ class ShardedState:
     def local(self) -> dict[Tensor, tuple[Region, dict[str, Any]]]:
         """This rank's pieces that have state, masters included."""
         self._parameters.refresh(rebind=True)
-        for bucket in self._buffers.buckets:
-            bucket.absorb_outside_writes()
+        masters = [bucket.current_master() for bucket in self._buffers.buckets]
         found = {}
-        for slot, weight in self._parameters.local.pieces():
+        for slot, _ in self._parameters.local.pieces():
             entry = dict(self._parameters.state.get(slot.param, {}))
+            master = masters[self._buffers.bucket_of[slot.index]]
             # A master with no other state would make the plain optimizer skip its own set-up.
-            if self._has_master(slot) and (entry or self._stateless_with_masters()):
-                entry[MASTER_KEY] = weight.detach()
+            if master is not None and (entry or self._stateless_with_masters()):
+                entry[MASTER_KEY] = slot.within(master)
             if entry:
                 found[slot.param] = (_region(slot), entry)
         return found

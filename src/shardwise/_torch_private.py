@@ -14,6 +14,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# What a pickled torch.layout calls.
+LAYOUT_BY_NAME: Any = torch.serialization._get_layout
 # Each maps handle ids to hooks.
 _OPTIMIZER_HOOKS = (
     "_optimizer_step_pre_hooks",
@@ -160,3 +162,7 @@ def disable_step(optimizer: Optimizer, replacement: Callable[..., Any]) -> None:
 
 def foreach_zero_(tensors: list[Tensor]) -> None:
     torch._foreach_zero_(tensors)
+
+
+def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)

@@ -147,6 +147,21 @@ def test_small_updates_add_up_in_the_masters(pool2, stage):
     assert pool2.run(run_small_updates, stage, False) == [[1.0] * 11] * 2
 
 
+def run_swapped_while_saving():
+    weight = nn.Parameter(torch.ones(11, dtype=torch.bfloat16))
+    optimizer = shardwise.ShardedOptimizer([weight], optim.SGD, lr=1e-4)
+    weight.sum().backward()
+    optimizer.step()
+    weight.data.fill_(3)
+    assert_close(optimizer.full_weight(weight), torch.full((11,), 3.0))
+    weight.data.fill_(1)
+    assert_close(optimizer.full_weight(weight), torch.full((11,), 1 - 1e-4))
+
+
+def test_reading_the_state_while_weights_are_swapped_keeps_the_masters(pool2):
+    pool2.run(run_swapped_while_saving)
+
+
 def run_narrow_reduction():
     weight = nn.Parameter(torch.zeros(5))
     optimizer = shardwise.ShardedOptimizer([weight], optim.SGD, lr=1.0, reduce_dtype=torch.float16)

@@ -17,6 +17,7 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from .. import _torch_private
 from .errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -29,7 +30,7 @@ _DCP_VERSION = "1.0.0"
 
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("torch", "Size"): torch.Size,
-    ("torch.serialization", "_get_layout"): torch.serialization._get_layout,
+    ("torch.serialization", "_get_layout"): _torch_private.LAYOUT_BY_NAME,
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): _StorageInfo,
     **{
         ("torch.distributed.checkpoint.metadata", name): getattr(dcp, name)

@@ -54,4 +54,4 @@ def total_norm(norms: Numbers, order: float) -> float:
 
 def clip_factor(max_norm: float, norm: float) -> float:
     """As `torch.nn.utils.clip_grad_norm_`: a NaN norm spreads to every gradient."""
-    return float(np.minimum(max_norm / (norm + 1e-6), 1.0))
+    return 1.0 if max_norm == math.inf else float(np.minimum(max_norm / (norm + 1e-6), 1.0))

@@ -14,12 +14,12 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise import _torch_private
 from shardwise._gradients import norms
+from shardwise._gradients.choice import StageChoice
 from shardwise._gradients.coordinator import Coordinator
 from shardwise._gradients.ledger import ABSENT, DATA, SCALE, STATUS, Indices
 from shardwise._gradients.local import LocalGradients
 from shardwise._gradients.roll_call import Call, Operation, Roll
 from shardwise._gradients.round import Plan
-from shardwise._gradients.stage import StageChoice
 from shardwise._options import Options
 from shardwise._parameters import Parameters
 from shardwise._transport.group import Numbers
@@ -89,7 +89,7 @@ class ShardedGradients:
             self._hooks.pop().remove()
 
     def _hook(self, index: int, param: Tensor) -> None:
-        if not self._choice.is_checked and self._choice.decide() == 1:
+        if self._choice.decide() == 1:
             self.unwatch()
             return
         grad = param.grad

@@ -1,0 +1,1 @@
+"""What each stage does with gradients when the user clips, reads or steps."""
