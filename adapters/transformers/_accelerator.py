@@ -1,0 +1,156 @@
+"""An `Accelerator` whose `prepare` shards optimizers, and whose checkpoints stay ordinary."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise import ShardedOptimizer, shard_optimizer
+from shardwise._buffer_sync import keep_buffers_equal
+from shardwise._sync import sync_module
+
+from . import _checks
+from ._prepared import PreparedOptimizer
+
+
+class ShardedAccelerator(Accelerator):  # type: ignore[misc]
+    """Takes `Accelerator`'s arguments. Every rank must call `prepare` and `save_state`.
+
+    Args:
+        sharding: Options of `shardwise.ShardedOptimizer`. By default DDP stays and the state is
+            sharded; `{"stage": 2}` leaves DDP out and shards the gradients too.
+    """
+
+    def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any):
+        options = _checks.read_options(sharding)
+        super().__init__(*args, **kwargs)
+        self._start_sharding(options)
+
+    @classmethod
+    def _convert(cls, accelerator: Accelerator, options: dict[str, Any]) -> None:
+        """In place, for `Trainer`, which names the class that it builds."""
+        accelerator.__class__ = cls
+        accelerator._start_sharding(options)
+
+    def _start_sharding(self, options: dict[str, Any]) -> None:
+        _checks.check_is_data_parallel(self)
+        self._sharding = options
+        self._is_stage_2 = options.get("stage") == 2 or options.get("reduce_dtype") is not None
+        # Prepared without DDP, and not yet through a backward pass.
+        self._new_bare_models: list[nn.Module] = []
+        self._only_evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        self._is_stage_2 |= any(isinstance(a, ShardedOptimizer) and a.stage == 2 for a in args)
+        # Models first: an optimizer is sharded on the device where its parameters are.
+        order = sorted(range(len(args)), key=lambda place: not isinstance(args[place], nn.Module))
+        if device_placement is not None and len(device_placement) == len(args):
+            device_placement = [device_placement[place] for place in order]
+        results = super().prepare(*(args[at] for at in order), device_placement=device_placement)
+        if len(args) == 1:
+            return results
+        return tuple(results[order.index(place)] for place in range(len(args)))
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if evaluation_mode:
+            if not getattr(model, "_is_accelerate_prepared", False):
+                self._only_evaluated.add(model)
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        if model in self._only_evaluated:
+            # Accelerate would take it for prepared and leave DDP out, so the ranks would drift.
+            self._only_evaluated.remove(model)
+            vars(model).pop("_is_accelerate_prepared", None)
+            if "_original_forward" in vars(model):
+                model.forward = vars(model).pop("_original_forward")
+        replaces_ddp = self._is_stage_2 and self.num_processes > 1
+        if not replaces_ddp or not any(param.requires_grad for param in model.parameters()):
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        _checks.check_can_replace_ddp(self, self._sharding)
+        # That mode gives the device, autocast and compilation, and no DDP.
+        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
+        sync_module(model)
+        self._new_bare_models.append(model)
+        return prepared
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        if isinstance(optimizer, PreparedOptimizer):
+            prepared = optimizer
+        else:
+            given = optimizer
+            while isinstance(given, AcceleratedOptimizer):
+                given = given.optimizer
+            prepared = PreparedOptimizer(self._shard(given), given, self.scaler)
+        if prepared not in self._optimizers:
+            self._optimizers.append(prepared)
+        return prepared
+
+    def _shard(self, optimizer: Optimizer) -> ShardedOptimizer:
+        if not isinstance(optimizer, ShardedOptimizer):
+            _checks.check_optimizer(optimizer)
+            # The plain optimizer has no masters, and sharding must not change the numbers.
+            options = {"master_weights": False, **self._sharding}
+            return shard_optimizer(optimizer, **{**options, "stage": 2 if self._is_stage_2 else 1})
+        for name in self._sharding.keys() - {"stage"}:
+            raise ValueError(
+                f"The optimizer is sharded already, so sharding[{name!r}] would be ignored. Give "
+                "that option to ShardedOptimizer, or pass a plain optimizer."
+            )
+        options = vars(optimizer._engine.options)
+        _checks.read_options(options)
+        if self._is_stage_2:
+            _checks.check_can_replace_ddp(self, options)
+        return optimizer
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        # Accelerate looks for the scheduler's optimizer, to hold the schedule when it overflows.
+        for optimizer in self._optimizers:
+            if getattr(scheduler, "optimizer", None) is optimizer.given:
+                prepared.optimizers = [optimizer]
+        return prepared
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        # Only now is it certain that the models' optimizers have been prepared too.
+        for model in self._new_bare_models:
+            _checks.check_all_are_held(model, self._optimizers)
+        while self._new_bare_models:
+            model = self._new_bare_models.pop()
+            if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
+                for optimizer in self._optimizers_of(model):
+                    keep_buffers_equal(model, optimizer)
+        super().backward(loss, **kwargs)
+
+    @contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(super().no_sync(model))
+            for optimizer in self._optimizers_of(model) if self._is_stage_2 else ():
+                stack.enter_context(optimizer.no_sync())
+            yield
+
+    def _optimizers_of(self, model: nn.Module) -> list[ShardedOptimizer]:
+        own = set(map(id, model.parameters()))
+        return [each.optimizer for each in self._optimizers if own & _checks.identities(each)]
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        on_each_node = self.project_configuration.save_on_each_node
+        writes = self.is_local_main_process if on_each_node else self.is_main_process
+        with ExitStack() as stack:
+            for optimizer in self._optimizers:
+                stack.enter_context(optimizer.saving("save_state", writes))
+            return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate would put the whole state on each GPU.
+        return super().load_state(*args, **{"map_location": "cpu", **kwargs})
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._new_bare_models = []
+        return super().free_memory(*objects)

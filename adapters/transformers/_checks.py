@@ -1,0 +1,87 @@
+"""What cannot be sharded under Accelerate, refused before it can train the wrong thing."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from accelerate import Accelerator
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise._messages import suggestion
+from shardwise._options import OPTION_NAMES, Options
+
+_UPDATES_IN_BACKWARD = "updates the weights during backward"
+_QUANTIZED = "keeps quantized state, which cannot be gathered for a checkpoint"
+# By class name, or by the package that defines the class.
+_REFUSED = {
+    "LayerWiseDummyOptimizer": _UPDATES_IN_BACKWARD,
+    "lomo_optim": _UPDATES_IN_BACKWARD,
+    "bitsandbytes": _QUANTIZED,
+    "torchao": _QUANTIZED,
+}
+
+
+def read_options(sharding: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(sharding, Mapping | None):
+        raise TypeError(f"sharding must be a dict, such as {{'stage': 2}}, not {sharding!r}.")
+    options = dict(sharding or {})
+    for name in options.keys() - set(OPTION_NAMES):
+        raise TypeError(f"sharding has no option {name!r}.{suggestion(str(name), OPTION_NAMES)}")
+    if Options(**options).reduce_in_step:
+        raise ValueError(
+            "reduce_in_step cannot be used here: Accelerate clips and unscales the gradients "
+            "before step, when they would not be averaged yet. Use {'stage': 2}."
+        )
+    return options
+
+
+def check_is_data_parallel(accelerator: Accelerator) -> None:
+    kind = accelerator.distributed_type.value
+    layout = accelerator.parallelism_config
+    if layout is not None and layout.total_size > layout.dp_replicate_size:
+        kind = "a parallelism_config that splits the model"
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        raise ValueError(
+            f"shardwise shards the optimizer of a replicated model, and cannot run with {kind}. "
+            "Remove that setting from the arguments and from Accelerate's config, or use the "
+            "plain Trainer or Accelerator with it."
+        )
+
+
+def check_optimizer(optimizer: Optimizer) -> None:
+    for base in type(optimizer).__mro__:
+        if reason := _REFUSED.get(base.__name__) or _REFUSED.get(base.__module__.split(".")[0]):
+            raise ValueError(
+                f"{type(optimizer).__name__} cannot be sharded: it {reason}. Choose another "
+                "optimizer, such as optim='adamw_torch_fused', or do not shard."
+            )
+
+
+def check_can_replace_ddp(accelerator: Accelerator, options: Mapping[str, Any]) -> None:
+    group = options.get("process_group")
+    if group is not None and group.size() != accelerator.num_processes:
+        raise ValueError(
+            "At stage 2 only the ranks of process_group would average their gradients, and the "
+            "groups would drift apart. Use stage 1 with it."
+        )
+    handler = accelerator.ddp_handler
+    if handler is not None and handler.comm_hook.value != "no":
+        raise ValueError(
+            "Stage 2 runs without DistributedDataParallel, so it has no comm_hook. Use stage 1, "
+            "or the option reduce_dtype to send gradients in 16 bits."
+        )
+
+
+def check_all_are_held(model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    held = {identity for optimizer in optimizers for identity in identities(optimizer)}
+    for name, param in model.named_parameters():
+        if param.requires_grad and id(param) not in held:
+            raise ValueError(
+                f"{name} requires a gradient, but no prepared optimizer holds it, so at stage 2 "
+                "nothing would average that gradient. Freeze it, pass its optimizer to prepare, "
+                "or use stage 1."
+            )
+
+
+def identities(optimizer: Optimizer) -> set[int]:
+    return {id(param) for group in optimizer.param_groups for param in group["params"]}

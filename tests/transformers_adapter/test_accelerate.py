@@ -1,0 +1,188 @@
+"""A plain Accelerate loop, with `ShardedAccelerator` beside the real `Accelerator`."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import (
+    DDPCommunicationHookType,
+    DistributedDataParallelKwargs,
+    DistributedType,
+)
+from torch import nn
+
+import shardwise
+from shardwise._transport import rendezvous
+from shardwise.adapters.transformers import ShardedAccelerator
+from tests.support.reference import (
+    assert_close,
+    assert_matches,
+    assert_same_on_all_ranks,
+    batch,
+    make_model,
+)
+
+STAGES = pytest.mark.parametrize("stage", [1, 2])
+
+
+def start(stage, sharding=None, **arguments):
+    """With no stage, the real `Accelerator`."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    if stage:
+        return ShardedAccelerator(
+            cpu=True, sharding={"stage": stage, **(sharding or {})}, **arguments
+        )
+    return Accelerator(cpu=True, **arguments)
+
+
+class Loop:
+    def __init__(self, accelerator, model=None, shard=False, **options):
+        self.accelerator = accelerator
+        model = model or make_model()
+        self.given = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, **options)
+        optimizer = shardwise.shard_optimizer(self.given) if shard else self.given
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8)
+        self.optimizer, self.scheduler, self.model = accelerator.prepare(
+            optimizer, scheduler, model
+        )
+        self.norms = []
+
+    def run(self, steps, poisoned=None):
+        accelerator = self.accelerator
+        for step in steps:
+            with accelerator.accumulate(self.model), warnings.catch_warnings():
+                warnings.filterwarnings("error", module="torch.optim|accelerate")
+                loss = (self.model(batch(step, dist.get_rank())) - 1).square().mean()
+                accelerator.backward(
+                    loss * (torch.inf if (step, dist.get_rank()) == poisoned else 1)
+                )
+                if accelerator.sync_gradients and not poisoned:
+                    self.norms.append(accelerator.clip_grad_norm_(self.model.parameters(), 0.5))
+                self.optimizer.step()
+                self.scheduler.step()
+                self.optimizer.zero_grad()
+        return self
+
+
+def saves_and_resumes(folder, stage):
+    runs = {}
+    for name, each in [("ours", stage), ("theirs", None)]:
+        loop = runs[name] = Loop(start(each, gradient_accumulation_steps=2)).run(range(4))
+        loop.accelerator.save_state(folder / name)
+        loop.run(range(4, 8))
+    assert_matches(runs["ours"].model, runs["theirs"].model)
+    assert_close(runs["ours"].norms, runs["theirs"].norms)
+    assert runs["ours"].optimizer.optimizer.stage == stage
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        runs["ours"].optimizer.state_dict()
+    for name, each in [("ours", None), ("theirs", stage)]:
+        loop = Loop(start(each, gradient_accumulation_steps=2), make_model(seed=5))
+        loop.accelerator.load_state(folder / name)
+        assert_matches(loop.run(range(4, 8)).model, runs["theirs"].model)
+
+
+@STAGES
+def test_the_loop_gives_the_same_numbers_and_checkpoints(two, three, tmp_path, stage):
+    two.run(saves_and_resumes, tmp_path / "two", stage)
+    three.run(saves_and_resumes, tmp_path / "three", stage)
+
+
+def runs_under_the_real_accelerator(folder):
+    ours = Loop(start(None), shard=True).run(range(3))
+    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+        ours.accelerator.save_state(folder)
+    ours.optimizer.optimizer.consolidate_state_dict(to=-1)
+    ours.accelerator.save_state(folder)
+    ours.run(range(3, 5))
+    resumed = Loop(start(None), make_model(seed=5), shard=True)
+    resumed.accelerator.load_state(folder)
+    assert_matches(resumed.run(range(3, 5)).model, ours.model)
+    assert_matches(ours.model, Loop(start(None)).run(range(5)).model)
+
+
+def test_a_sharded_optimizer_works_under_the_real_accelerator(two, tmp_path):
+    two.run(runs_under_the_real_accelerator, tmp_path)
+
+
+def overflows(stage, fused):
+    loops = []
+    for each in (stage, None):
+        accelerator = start(each)
+        accelerator.scaler = torch.amp.GradScaler("cpu")  # Accelerate makes one only for a GPU
+        loops.append(Loop(accelerator, fused=fused).run(range(5), poisoned=(2, 1)))
+        assert accelerator.scaler.get_scale() == 2**15
+    assert_matches(loops[0].model, loops[1].model)
+    assert loops[0].scheduler.get_last_lr() == loops[1].scheduler.get_last_lr()
+
+
+@STAGES
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_overflow_on_one_rank_moves_the_schedule_as_it_does_unsharded(two, stage, fused):
+    two.run(overflows, stage, fused)
+
+
+def keeps_models_equal():
+    def normed():
+        torch.manual_seed(dist.get_rank())
+        return nn.Sequential(nn.Linear(7, 5).requires_grad_(False), nn.BatchNorm1d(5))
+
+    ours, theirs = (Loop(start(each), normed()).run(range(3)) for each in (2, None))
+    assert_same_on_all_ranks(ours.model.state_dict().values())
+    assert_close(ours.model.eval()(batch(0, 0)), theirs.model.eval()(batch(0, 0)))
+
+
+def test_without_ddp_buffers_and_frozen_layers_are_kept_equal(two):
+    two.run(keeps_models_equal)
+
+
+def saves_in_subgroups(folder):
+    group, _ = dist.new_subgroups(1)
+    ours = Loop(start(1, {"process_group": group})).run(range(2))
+    ours.accelerator.save_state(folder)
+    dist.barrier()
+    assert len(torch.load(folder / "optimizer.bin", weights_only=True)["state"]) == 6
+    with pytest.raises(ValueError, match="drift apart"):
+        Loop(start(2, {"process_group": group}))
+
+
+def test_a_smaller_process_group_needs_stage_1(two, tmp_path):
+    two.run(saves_in_subgroups, tmp_path)
+
+
+def saves_alone(folder):
+    loop = Loop(start(1)).run(range(2))
+    if dist.get_rank() == 0:
+        with (
+            mock.patch.object(rendezvous, "FIRST_RANK_SECONDS", 0.2),
+            pytest.raises(RuntimeError, match="save_state is collective"),
+        ):
+            loop.accelerator.save_state(folder)
+    assert_matches(loop.run(range(2, 4)).model, Loop(start(None)).run(range(4)).model)
+
+
+def test_saving_on_rank_0_alone_is_an_error_and_not_a_hang(two, tmp_path):
+    two.run(saves_alone, tmp_path)
+
+
+def refuses():
+    accelerator, model = start(2), make_model()
+    model, _ = accelerator.prepare(model, torch.optim.SGD(model[0].parameters()))
+    with pytest.raises(ValueError, match=r"2\.weight requires a gradient"):
+        accelerator.backward(model(batch(0, 0)).sum())
+    handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
+    with pytest.raises(ValueError, match="comm_hook"):
+        Loop(start(2, kwargs_handlers=[handler]))
+    with (
+        mock.patch.object(ShardedAccelerator, "distributed_type", DistributedType.MEGATRON_LM),
+        pytest.raises(ValueError, match="cannot run with MEGATRON_LM"),
+    ):
+        start(1)
+
+
+def test_what_cannot_be_honoured_is_refused(two):
+    two.run(refuses)
