@@ -45,7 +45,11 @@ def ours(
 def theirs(backend: str, options: dict[str, Any]) -> Callable[..., Optimizer]:
     """torch's or fairscale's class, which takes the groups, a class and its keywords."""
     group = options.get("process_group")
-    honoured = {"stage": ["auto", 1], "master_weights": [False], "transport": ["auto"]}
+    honoured: dict[str, list[Any]] = {
+        "stage": ["auto", 1],
+        "master_weights": [False],
+        "transport": ["auto"],
+    }
     if backend == "fairscale":
         honoured["gather_dtype"] = ["float16"]
     for key, value in options.items():

@@ -44,7 +44,7 @@ def load_config(
     config = _merge(layers)
     apply_overrides(config, overrides or ())
     _apply_learning_rate(config)
-    loaded = OmegaConf.create(escape(resolve(config)))
+    loaded: DictConfig = OmegaConf.create(escape(resolve(config)))
     _schema.warn_of_near_misses(loaded)
     for name, read in [
         ("optimizer", _schema.optimizer_section),

@@ -25,6 +25,9 @@ def read_config(arguments, ranks):
         raise ValueError(
             f"model_config.gpt needs exactly {', '.join(MODEL_KEYS)}, as in {DEFAULT_CONFIG}."
         )
+    for key in MODEL_KEYS:
+        if isinstance(gpt[key], str) and gpt[key].strip().isdecimal():
+            gpt[key] = int(gpt[key])
     counts = {f"model_config.gpt.{key}": gpt[key] for key in MODEL_KEYS}
     counts |= {f"training.{key}": training[key] for key in ("batch_size", "max_updates")}
     for name, count in counts.items():
