@@ -17,7 +17,6 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 import shardwise
-from shardwise._sync import require_same
 from shardwise._transport.group import Group
 from shardwise._transport.rendezvous import meet
 
@@ -75,12 +74,21 @@ def save(
             extra[_REST] = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
         except Exception as error:
             problem = error
-    require_same(group, [], "checkpoints", problem)
+    _raise_on_every_rank(group, problem)
     # A lone model is stored without a prefix, so that `shardwise export` gives its state dict.
     model = next(iter(weights.values())) if len(weights) == 1 else weights or None
     shardwise.save_checkpoint(
         path, model=model, optimizer=optimizers, extra=extra, process_group=process_group
     )
+
+
+def _raise_on_every_rank(group: Group, problem: Exception | None) -> None:
+    messages = group.gather_objects(None if problem is None else str(problem))
+    if problem is not None:
+        raise problem
+    for rank, message in enumerate(messages):
+        if message is not None:
+            raise shardwise.CheckpointError(f"On rank {rank}: {message}")
 
 
 def is_folder(path: Any) -> bool:
@@ -100,7 +108,7 @@ def load(
         checkpoint.verify(group.rank, group.size)
     except (OSError, shardwise.CheckpointError) as error:
         problem = error
-    require_same(group, [], "checkpoints", problem)
+    _raise_on_every_rank(group, problem)
     if ("extra", _REST) not in checkpoint:
         raise shardwise.CheckpointError(
             f"{path} was not saved through Lightning. Load it with shardwise.load_checkpoint."

@@ -18,8 +18,6 @@ from ._optimizers import Optimizers
 from ._replica import Replica
 
 _BUFFER_SWITCHES = ("forward_sync_buffers", "broadcast_buffers")
-# At stage 2 unused parameters cost no search, so either value is honoured.
-_DDP_OPTIONS_AT_STAGE_2 = (*_BUFFER_SWITCHES, "find_unused_parameters")
 
 
 class Sharding:
@@ -40,6 +38,7 @@ class Sharding:
         reduce_in_step: bool = False,
         sharding_scheme: list[dict[str, Any]] | None = None,
         process_group: ProcessGroup | None = None,
+        find_unused_parameters: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """Takes `ShardedOptimizer`'s options and `DDPStrategy`'s arguments.
@@ -48,6 +47,7 @@ class Sharding:
             stage: 1 shards the optimizer state, under DDP. 2 also shards the gradients.
             sharded_checkpoint: Save folders through `shardwise.save_checkpoint`, gathering nothing.
             master_weights: Update 16-bit parameters through float32 copies. DDP has none.
+            find_unused_parameters: For DDP, at stage 1. Stage 2 allows unused parameters anyway.
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         if given["stage"] == "auto":
@@ -63,18 +63,24 @@ class Sharding:
         self._sharded = Optimizers(given)
         self._check_ddp_options()
         if self.stage == 1:
-            shared = {"bucket_cap_mb": bucket_cap_mb, "process_group": process_group}
-            self._ddp_kwargs.update(item for item in shared.items() if item[1] is not None)
+            for_ddp = {
+                "bucket_cap_mb": bucket_cap_mb,
+                "process_group": process_group,
+                "find_unused_parameters": find_unused_parameters,
+            }
+            self._ddp_kwargs.update(item for item in for_ddp.items() if item[1] is not None)
 
     def _check_ddp_options(self) -> None:
-        of_ddp = {*inspect.signature(DistributedDataParallel).parameters} - {"module", "device_ids"}
-        for name in self._ddp_kwargs:
+        of_ddp = dict(inspect.signature(DistributedDataParallel).parameters)
+        del of_ddp["module"], of_ddp["device_ids"]
+        for name, value in self._ddp_kwargs.items():
             if name not in of_ddp:
                 known = [*of_ddp, *OPTION_NAMES, "sharded_checkpoint", "start_method", "timeout"]
                 raise TypeError(
                     f"{type(self).__name__} has no option {name!r}.{suggestion(name, known)}"
                 )
-            if self.stage == 2 and name not in _DDP_OPTIONS_AT_STAGE_2:
+            # LightningCLI passes every default.
+            if self.stage == 2 and name not in _BUFFER_SWITCHES and value != of_ddp[name].default:
                 raise ValueError(
                     f"{name} is an option of DistributedDataParallel, which stage 2 does not use. "
                     "Remove it, or pass stage=1."
