@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -83,15 +84,15 @@ class EngineOptimizer(ShardedOptimizer):
         self.zero_grad()
 
     def _update_with(self, factor: float, kwargs: dict[str, Any]) -> None:
-        """The factor goes on the masters' gradients: an unscaled one would underflow in fp16."""
-
-        def multiply(local: Optimizer, *_: Any) -> None:
-            grads = [piece.grad for piece in parameters_of(local) if piece.grad is not None]
-            if grads and factor != 1:
-                with torch.no_grad():
-                    foreach_mul_(grads, factor)
-
-        with self.local_optimizer.register_step_pre_hook(multiply):
+        """The factor must go on fp32 gradients: an unscaled one would underflow in fp16."""
+        has_handles = not self.has_plain_gradients and dist.get_world_size(self.process_group) > 1
+        if has_handles or factor == 1:  # a handle stands for the master's gradient
+            _multiply_gradients(self, factor)
+            super()._update_parameters(**kwargs)
+            return
+        with self.local_optimizer.register_step_pre_hook(
+            lambda local, *_: _multiply_gradients(local, factor)
+        ):
             super()._update_parameters(**kwargs)
 
     def close(self) -> None:
@@ -102,6 +103,13 @@ class EngineOptimizer(ShardedOptimizer):
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+@torch.no_grad()
+def _multiply_gradients(optimizer: Optimizer, factor: float) -> None:
+    grads = [param.grad for param in parameters_of(optimizer) if param.grad is not None]
+    if grads and factor != 1:
+        foreach_mul_(grads, factor)
 
 
 def owner_of(param: Tensor) -> EngineOptimizer | None:

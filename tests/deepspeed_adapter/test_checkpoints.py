@@ -115,6 +115,26 @@ def test_deepspeeds_other_layouts(saved_by, pool3, zero):
     assert_same(pool3.run(resume, six_rows(2), folder)[2], saved_by(REAL)[1])
 
 
+def count_steps_as_fused_adam(file):
+    saved = torch.load(file, weights_only=False)
+    for group in saved["optimizer"]["param_groups"]:
+        *others, last = (key for key in group["params"] if key in saved["optimizer"]["state"])
+        for key in others:
+            saved["optimizer"]["state"][key]["step"] = 0
+        saved["optimizer"]["state"][last]["step"] = 4
+    dist.barrier()
+    if dist.get_rank() == 0:
+        torch.save(saved, file)
+
+
+def test_fused_adam_counts_steps_on_one_parameter_a_group(real, saved_by, pool3, tmp_path):
+    """The real class takes a minute to compile, so its habit is written into the file."""
+    original, unbroken = saved_by(REAL, 0)
+    folder = shutil.copytree(original, tmp_path / "copy")
+    real.run(count_steps_as_fused_adam, folder / "global_step4/mp_rank_00_model_states.pt")
+    assert_same(pool3.run(resume, six_rows(0), folder)[0], unbroken)
+
+
 def test_muon_saved_by_deepspeed(saved_by, pool3):
     muon = {"optimizer": {"type": "Muon", "params": {"torch_adam": True}}, "gradient_clipping": 0}
     folder, unbroken = saved_by(REAL, **muon)

@@ -159,7 +159,7 @@ def of_stage_0(
         raise Mismatch(f"it has {len(described)} parameter groups, not {len(live)}")
     unclaimed = {name: value for name, value in module.items() if isinstance(value, Tensor)}
     for index, (group, keys) in enumerate(described):
-        states = [inner["state"].get(key, {}) for key in keys]
+        states = _with_steps([inner["state"].get(key, {}) for key in keys])
         shapes: Shapes | None = None
         if live is not None:
             shapes = {
@@ -185,6 +185,16 @@ def of_stage_0(
             }
             group.parameters.append(SavedParameter(name, master, state))
     return [group for group, _ in described]
+
+
+def _with_steps(states: list[File]) -> list[File]:
+    """FusedAdam counts a group's steps on its last parameter, and leaves the others at 0."""
+    steps = [state.get("step") for state in states]
+    latest = max((step for step in steps if isinstance(step, int)), default=0)
+    return [
+        {**state, "step": latest} if isinstance(step, int) and step == 0 else state
+        for state, step in zip(states, steps, strict=True)
+    ]
 
 
 def _whole(tensor: Tensor) -> Spread:
