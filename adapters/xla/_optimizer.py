@@ -20,7 +20,7 @@ from shardwise._zero_grad import resolve_set_to_none
 
 from .._drop_in import DropIn, build, combined_norm, split_keywords
 from . import _rank_state
-from ._main_grads import MainGrads, release_earlier
+from ._main_grads import MainGrads
 from ._pieces import ShownPieces
 
 RankLists = Sequence[Sequence[int]]
@@ -133,6 +133,7 @@ class ZeroRedundancyOptimizer(DropIn):
         finally:
             _torch_private.move_optimizer_hooks(hooks, self)
         self._pieces, self._consolidation = ShownPieces(self._engine), _Consolidation()
+        self._main_grads.close()
         self._watch(_rank_state.listed(self._engine))
 
     def _core_options(self) -> dict[str, Any]:
@@ -165,9 +166,8 @@ class ZeroRedundancyOptimizer(DropIn):
                 )
 
     def _watch(self, params: list[Tensor]) -> None:
-        release_earlier(params)
         if self.use_grad_acc_hook:
-            self._main_grads.watch(params, self.optimizer_dtype)
+            self._main_grads.watch(params, self.optimizer_dtype, self._engine)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective, after `init_zero`."""
@@ -265,6 +265,8 @@ class ZeroRedundancyOptimizer(DropIn):
 
     def _own_norm(self, norm_type: float) -> Tensor:
         self._pieces.keep_assignments()
+        if self._pieces.are_copies:
+            return self._pieces.norm(float(norm_type), self.device)
         with self._main_grads.as_grads():
             return super().clip_grad_norm(None, norm_type)
 
@@ -281,19 +283,25 @@ class ZeroRedundancyOptimizer(DropIn):
         limit, order = None if max_norm is None else float(max_norm), float(norm_type)
         check_clip_limit(limit)
         norm = self._calc_grad_norm(order)
-        with self._main_grads.as_grads():
-            if limit and (factor := clip_factor(limit, float(norm))) != 1:
-                # The limit at which the sharding group's own norm gives that factor.
-                self._engine.clip(factor * (float(self._own_norm(order)) + 1e-6), order)
-            if self._pieces.are_shown:
-                self._show_pieces()
+        self._multiply(clip_factor(limit, float(norm)) if limit else 1.0, order)
         self._grad_norm = norm
         return norm
 
-    def _update_parameters(self, **kwargs: Any) -> None:
-        self._pieces.keep_assignments()
-        self._pieces.hide()
+    def _multiply(self, factor: float, order: float) -> None:
+        if factor == 1:
+            return
+        if self._pieces.are_copies:
+            self._pieces.keep_assignments()
+            self._pieces.multiply(factor)
+            return
         with self._main_grads.as_grads():
+            # The limit at which the sharding group's own norm gives that factor.
+            self._engine.clip(factor * (float(self._own_norm(order)) + 1e-6), order)
+        if self._pieces.are_shown:
+            self._show_pieces()
+
+    def _update_parameters(self, **kwargs: Any) -> None:
+        with self._pieces.updating(), self._main_grads.as_grads():
             super()._update_parameters(**kwargs)
 
     def allgather_weights_and_update_full_parameter(
@@ -302,6 +310,7 @@ class ZeroRedundancyOptimizer(DropIn):
         """Collective. Put `base_optimizer`'s pieces, from all ranks, into the model."""
         self._engine.scheme_factor(sharding_scheme)
         self._engine.gather_weights()
+        self._consolidation.at_step = None
 
     def _get_sharding_scheme(self, kwargs: Mapping[str, Any]) -> Any:
         if kwargs.get("sharding_scheme") is not None:

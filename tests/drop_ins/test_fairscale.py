@@ -459,5 +459,7 @@ def test_options_that_cannot_hold_raise():
         ShardedDataParallel(model, OSS(model.parameters(), stage=1))
     with pytest.raises(ValueError, match="pass only one"):
         OSS(model.parameters(), broadcast_fp16=True, gather_dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="cannot be changed later"):
+        OSS(model.parameters()).broadcast_fp16 = True
     with pytest.raises(ValueError, match="Remove reduce_in_step"):
         OSS(model.parameters(), reduce_in_step=True).clip_grad_norm(1, filter_params_fn=matrices)

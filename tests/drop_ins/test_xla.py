@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+import shardwise
 from shardwise.adapters.xla import ZeroRedundancyOptimizer
 from tests.drop_ins.common import (
     ADAM,
@@ -121,8 +122,10 @@ def _local_gradients():
     model = DDP(make_model())
     with pytest.raises(RuntimeError, match="stage=1"):
         train(*build(model=model), range(1))
-    train(*build(model=model, stage=1), range(3))
-    assert_matches(model, reference_for().train(range(3), 1.0).model)
+    for cls in (ZeroRedundancyOptimizer, Logging, OwnClipping, OwnUpdate):
+        model = DDP(make_model())
+        train(*build(model=model, cls=cls, stage=1), range(3))
+        assert_matches(model, reference_for().train(range(3), 1.0).model)
 
 
 def test_gradients_stay_local_and_ddp_needs_stage_1(pool2):
@@ -159,7 +162,7 @@ def _main_grad():
     optimizer.zero_grad()
     assert not weight.main_grad.any()
 
-    newer = ZeroRedundancyOptimizer([weight], torch.optim.SGD, **options)
+    newer = shardwise.ShardedOptimizer([weight], torch.optim.SGD, lr=1.0)
     weight.sum().backward()
     newer.step()
     assert_close(newer.full_weight(weight), torch.full((5,), -2.0))
@@ -224,6 +227,24 @@ class OwnEverything(OwnReduction, OwnClipping, OwnUpdate):
     pass
 
 
+def _subclass_in_bfloat16(cls):
+    model, optimizer = build(cls=cls, model=make_model().bfloat16())
+    model.load_state_dict(make_model(seed=1).state_dict())  # wins over the masters
+    reference = reference_for(model=copy.deepcopy(model).float())
+    square_loss(model, 0, this_rank()).backward()
+    for ours, theirs in zip(model.parameters(), reference.model.parameters(), strict=True):
+        theirs.grad = all_reduce(ours.grad.float()) / world_size()
+    optimizer.step()
+    reference.step(1.0)
+    masters = [optimizer.full_weight(param) for param in model.parameters()]
+    assert_close(masters, list(reference.model.parameters()))
+
+
+@pytest.mark.parametrize("cls", [Logging, OwnClipping, OwnUpdate])
+def test_a_subclass_works_on_the_master_weights(ranks, cls):
+    run(ranks, _subclass_in_bfloat16, cls)
+
+
 def _subclass(cls):
     model, optimizer = build(cls=cls)
     steps = []
@@ -254,9 +275,10 @@ class Editing(ZeroRedundancyOptimizer):
         self.allgather_weights_and_update_full_parameter()
 
 
-def _editing():
-    model, optimizer = build(cls=Editing, max_norm=0.2)
+def _editing(stage):
+    model, optimizer = build(cls=Editing, max_norm=0.2, stage=stage)
     reference = Reference(torch.optim.SGD, {"lr": 0.1}, model=model)
+    model = DDP(model) if stage == 1 and world_size() > 1 else model
     train(model, optimizer, range(3))
     for step in range(3):
         reference.optimizer.zero_grad()
@@ -265,10 +287,14 @@ def _editing():
         reference.step(0.2)
     assert_matches(model, reference.model)
     assert_close(optimizer.grad_norm, reference.norms[-1])
+    optimizer.consolidate_state_dict(-1)
+    train(model, optimizer, [3])
+    assert "base_state" in optimizer.state_dict()
 
 
-def test_a_subclass_may_edit_the_pieces(ranks):
-    run(ranks, _editing)
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_subclass_may_edit_the_pieces(ranks, stage):
+    run(ranks, _editing, stage)
 
 
 def level(groups, factor=1.0):
@@ -362,6 +388,28 @@ def _lazy():
 
 def test_lazy_init(pool4):
     pool4.run(_lazy)
+
+
+def _uneven_experts():
+    def loss(model, step, rank):
+        if (step, rank) == (1, 0):
+            return torch.zeros(())
+        return square_loss(model[(step + rank) % 2], step, rank)
+
+    for options in ({}, {"use_grad_acc_hook": True}, {"cls": OwnClipping}, {"cls": OwnUpdate}):
+        experts = nn.ModuleList(map(make_model, range(3)))
+        reference = reference_for(torch.optim.AdamW, ADAM, experts)
+        _, optimizer = build(torch.optim.AdamW, ADAM, model=experts, **options)
+        for step in range(4):
+            optimizer.zero_grad(set_to_none=True)
+            if (value := loss(experts, step, this_rank())).requires_grad:
+                value.backward()
+            optimizer.step()
+        assert_matches(experts, reference.train(range(4), 1.0, loss=loss).model)
+
+
+def test_ranks_may_use_different_parameters_or_none(ranks):
+    run(ranks, _uneven_experts)
 
 
 def _added_group():
@@ -474,6 +522,34 @@ def _torch_xlas_format():
 
 def test_a_state_in_torch_xlas_own_format_loads(ranks):
     run(ranks, _torch_xlas_format)
+
+
+def _first_release():
+    start, stop = [(0, 5), (5, 6)][this_rank()]
+    region = {"shape": (2, 3), "order": (1, 0), "start": start, "stop": stop, "whole": False}
+    saved = {
+        "state": {},
+        "param_groups": [{**SGD, "params": [0]}],
+        "base_state": {0: {"momentum_buffer": torch.arange(6.0)[start:stop]}},
+        "shape_info": {0: torch.Size([2, 3])},
+        "shard_info": {
+            "rank": this_rank(),
+            "ranks": 2,
+            "layout": 0,
+            "regions": {0: region},
+            "extra": {},
+        },
+    }
+    weight = nn.Parameter(torch.zeros(2, 3))
+    optimizer = ZeroRedundancyOptimizer([weight], torch.optim.SGD)
+    optimizer.load_state_dict(saved)
+    assert_close(optimizer.full_state(weight)["momentum_buffer"], torch.arange(6.0).view(3, 2).T)
+    optimizer.step()
+    assert optimizer.state_dict()["shard_info"].keys() >= saved["shard_info"].keys()
+
+
+def test_a_state_in_the_first_releases_format_loads(pool2):
+    pool2.run(_first_release)
 
 
 def _other_states():
