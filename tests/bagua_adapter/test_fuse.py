@@ -45,6 +45,15 @@ OPTIMIZERS = [
 ]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """Threads only wait for one another on tensors this small, and long on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def assorted():
     torch.manual_seed(0)
     tensors = [torch.randn(shape) for shape in [(7, 3), (5,), (), (1,), (0, 2), (3, 3), (70_000,)]]
@@ -176,7 +185,7 @@ ROUND = st.tuples(
 )
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(OPTIMIZERS), st.lists(ROUND, min_size=3, max_size=8))
 def test_any_sequence_of_steps_and_edits_gives_the_plain_result(optimizer, rounds):
     pair = Pair(*optimizer, check_flatten=False)

@@ -97,7 +97,7 @@ class _Pack:
             is_fused[run.start : run.stop] = True
         if runs:
             chosen = is_fused.tolist()
-            torch._foreach_copy_(
+            _torch_private.foreach_copy_(
                 list(compress(self._targets, chosen)), list(compress(grads, chosen))
             )
             self._step_runs(update, runs)
