@@ -14,7 +14,7 @@ from ._replica import Replica, require_replicated
 from ._strategy import Sharding
 
 if TYPE_CHECKING:
-    from lightning.fabric.strategies import DDPStrategy as Base
+    from lightning.fabric.strategies.ddp import DDPStrategy as Base
 else:
     Base = object
 
@@ -105,7 +105,7 @@ class FabricSharding(Sharding, Base):
             self._restore(state, key, saved.pop(key), strict)
         return saved
 
-    def _restore(self, state: dict[str, Any], key: str, saved: Any, strict: bool) -> None:
+    def _restore(self, state: Any, key: str, saved: Any, strict: bool) -> None:
         live = state[key]
         if isinstance(live, nn.Module):
             self.load_module_state_dict(live, saved, strict)

@@ -40,6 +40,10 @@ class Optimizers:
         self.generation += 1
         return optimizer
 
+    def close(self, optimizer: ShardedOptimizer) -> None:
+        self._live.discard(optimizer)
+        optimizer.close()
+
     def shard_again(self, earlier: ShardedOptimizer) -> ShardedOptimizer:
         """Collective. A new optimizer that goes on where a closed one stopped."""
         earlier.consolidate_state_dict(to=-1)
@@ -53,7 +57,8 @@ class Optimizers:
 
     def averager(self, params: Sequence[Tensor]) -> ShardedOptimizer:
         """Collective. An optimizer that is never stepped: it only averages these gradients."""
-        return ShardedOptimizer(params, SGD, **{**self._options, "master_weights": False})
+        without_masters = {**self._options, "master_weights": False, "gather_dtype": None}
+        return ShardedOptimizer(params, SGD, **without_masters)
 
 
 @cache

@@ -33,7 +33,7 @@ class Replica(nn.Module):
         self._process_group, self._syncs_buffers = process_group, syncs_buffers
         self._is_syncing = True
         self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        self._averaging = _Averaging(optimizers)
+        self._optimizers, self._averaging = optimizers, _Averaging(optimizers)
         tensors = [*module.named_parameters(), *(module.named_buffers() if syncs_buffers else ())]
         self._copy_from_first_rank(tensors, compare=True)
 
@@ -43,6 +43,8 @@ class Replica(nn.Module):
 
     @_torch_private.never_compiled
     def _before_forward(self) -> None:
+        if self._ignored:  # Fabric may be given the optimizer apart from the module
+            require_replicated(self.module, self._optimizers.live())
         if self.buffers_are_due and self._syncs_buffers:
             self._copy_from_first_rank(self.module.named_buffers())
         self.buffers_are_due = torch.is_grad_enabled() and self._is_syncing

@@ -57,6 +57,12 @@ class Sharding:
             raise TypeError(
                 f"sharded_checkpoint must be True or False, not {sharded_checkpoint!r}."
             )
+        if reduce_in_step:
+            raise ValueError(
+                "reduce_in_step cannot be used: Lightning clips, unscales and logs gradients "
+                "before the step, when they would still be local. For ordinary gradients, pass "
+                "stage=1."
+            )
         super().__init__(**kwargs)
         self.stage, self.sharded_checkpoint = options.stage, sharded_checkpoint
         self._process_group = process_group

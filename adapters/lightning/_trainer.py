@@ -98,7 +98,7 @@ class TrainerSharding(Sharding, Base):
         """A closed optimizer leaves backward passes alone, and can still be saved."""
         while self._replaced:
             plain, sharded = self._replaced.pop()
-            sharded.close()
+            self._sharded.close(sharded)
             for config in self.lr_scheduler_configs:
                 repoint(config.scheduler, sharded, plain)
 

@@ -1,7 +1,7 @@
 """The strategies for the `pytorch_lightning` distribution."""
 
-from lightning_fabric import strategies as fabric_strategies
-from pytorch_lightning import strategies as trainer_strategies
+from lightning_fabric.strategies import STRATEGY_REGISTRY, ddp
+from pytorch_lightning import strategies
 
 from ._fabric import FabricSharding
 from ._names import register_names
@@ -10,13 +10,14 @@ from ._trainer import TrainerSharding
 __all__ = ["FabricShardedStrategy", "ShardedStrategy"]
 
 
-class ShardedStrategy(TrainerSharding, trainer_strategies.DDPStrategy):
+# The mixins are type-checked against `lightning`'s copies of these classes.
+class ShardedStrategy(TrainerSharding, strategies.DDPStrategy):  # type: ignore[misc]
     """`DDPStrategy` with sharded optimizers, for `pytorch_lightning.Trainer`."""
 
 
-class FabricShardedStrategy(FabricSharding, fabric_strategies.DDPStrategy):
+class FabricShardedStrategy(FabricSharding, ddp.DDPStrategy):  # type: ignore[misc]
     """`DDPStrategy` with sharded optimizers, for `lightning_fabric.Fabric`."""
 
 
-register_names(trainer_strategies.StrategyRegistry, ShardedStrategy)
-register_names(fabric_strategies.STRATEGY_REGISTRY, FabricShardedStrategy)
+register_names(strategies.StrategyRegistry, ShardedStrategy)
+register_names(STRATEGY_REGISTRY, FabricShardedStrategy)

@@ -265,6 +265,25 @@ def test_an_optimizer_that_was_not_set_up_cannot_split_the_ranks(pool2):
     pool2.run(_forgotten_optimizer)
 
 
+def _unfreezing():
+    def run(strategy, frozen_from_the_start=True):
+        fabric, model = make_fabric(strategy), make_model()
+        model[0].requires_grad_(not frozen_from_the_start)
+        wrapped, optimizer = fabric.setup(model, sgd(model))
+        model[0].requires_grad_(False)
+        train(fabric, wrapped, optimizer, range(2))
+        model[0].requires_grad_(True)
+        return train(fabric, wrapped, optimizer, range(2))
+
+    assert_close(run("shardwise"), run("ddp_find_unused_parameters_true", False))
+    with pytest.raises(RuntimeError, match="stage=2"):
+        run(NAMES[1])
+
+
+def test_unfreezing_works_at_stage_2_and_raises_at_stage_1(pool2):
+    pool2.run(_unfreezing)
+
+
 def start(kind, build=make_model):
     is_folder = kind == "folder"
     strategy = (

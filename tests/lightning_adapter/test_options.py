@@ -96,6 +96,7 @@ def test_every_option_of_the_core_is_taken(strategy_class):
         ({"master_weight": True}, TypeError, "Did you mean 'master_weights'"),
         ({"offload_optimizer": True}, TypeError, "no option 'offload_optimizer'"),
         ({"sharded_checkpoint": "no"}, TypeError, "True or False"),
+        ({"reduce_in_step": True}, ValueError, "still be local"),
         ({"static_graph": True}, ValueError, "stage=1"),
         ({"stage": 1, "reduce_dtype": torch.bfloat16}, ValueError, "stage=2"),
     ],
@@ -124,15 +125,16 @@ def test_hooks_of_ddp_that_cannot_be_honoured():
         unified.ShardedStrategy(stage=1, model_averaging_period=4)
 
 
+def ignoring():
+    module = Net()
+    module._ddp_params_and_buffers_to_ignore = ["net.0.bias"]
+    return module
+
+
 def _refusals(stage):
     def manual(configure):
         module = Net(configure)
         module.automatic_optimization = False
-        return module
-
-    def ignoring():
-        module = Net()
-        module._ddp_params_and_buffers_to_ignore = ["net.0.bias"]
         return module
 
     with pytest.raises(ValueError, match="share a parameter"):
@@ -149,6 +151,17 @@ def _refusals(stage):
 @both_stages
 def test_optimizers_that_cannot_be_sharded(pool2, stage):
     pool2.run(_refusals, stage)
+
+
+def _ignored_and_set_up_apart():
+    fabric, module = make_fabric("shardwise"), ignoring()
+    model, _optimizer = fabric.setup_module(module), fabric.setup_optimizers(sgd(module))
+    with pytest.raises(ValueError, match="_ddp_params_and_buffers_to_ignore"):
+        model(torch.zeros(7))
+
+
+def test_an_ignored_parameter_in_an_optimizer_that_was_set_up_apart(pool2):
+    pool2.run(_ignored_and_set_up_apart)
 
 
 def _different_models():

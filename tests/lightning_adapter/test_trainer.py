@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.optim import lr_scheduler
@@ -391,6 +392,40 @@ def _fit_twice(stage, keeps_optimizer):
 @pytest.mark.parametrize("keeps_optimizer", [False, True])
 def test_fit_again_with_the_same_trainer_and_with_another(pool2, stage, keeps_optimizer):
     pool2.run(_fit_twice, stage, keeps_optimizer)
+
+
+def _other_layers_next():
+    def run(strategy):
+        trainer, module = make_trainer(strategy, max_epochs=1), Net(head_only)
+        trainer.fit(module)
+        _first = trainer.optimizers
+        module.zero_grad()
+        module._configure, trainer.fit_loop.max_epochs = lambda module: sgd(module.net[0]), 2
+        trainer.fit(module)
+        return outcome(trainer)
+
+    assert_close(run("shardwise"), run("ddp"))
+
+
+def test_a_second_fit_averages_the_layers_that_only_the_first_trained(pool2):
+    pool2.run(_other_layers_next)
+
+
+def _tuned(stage, folder):
+    def run(strategy):
+        module = Net(lambda module: torch.optim.SGD(module.parameters(), module.lr, 0.9))
+        module.lr = 0.1
+        trainer = make_trainer(strategy, default_root_dir=folder)
+        finder = Tuner(trainer).lr_find(module, max_lr=0.1, num_training=14)
+        trainer.fit(module)
+        return finder.results, outcome(trainer)
+
+    assert_close(run(NAMES[stage]), run("ddp"))
+
+
+@both_stages
+def test_the_learning_rate_finder(pool2, tmp_path, stage):
+    pool2.run(_tuned, stage, tmp_path)
 
 
 def _plain_after_fit():
