@@ -24,13 +24,16 @@ class Slot:
         self.index, self.param, self.offset, self.piece = index, param, offset, piece
         self.shape, self.numel, self.order = param.shape, param.numel(), memory_order(param)
         self._is_permuted = self.order != tuple(range(len(self.shape)))
+        self._is_vector = len(self.shape) == 1
         self.whole = not sliced or self.numel == 0 or not self.shape
+        is_entire = piece is not None and piece.stop - piece.start == self.numel
+        self._is_own_piece = is_entire and (self._is_vector or self.whole) and not self._is_permuted
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """A view, if `tensor` is laid out like the parameter."""
-        if self._is_permuted:
-            tensor = tensor.permute(self.order)
-        return tensor.contiguous() if tensor.dim() == 1 else tensor.reshape(-1)
+        if self._is_vector:
+            return tensor
+        return (tensor.permute(self.order) if self._is_permuted else tensor).reshape(-1)
 
     def unflatten(self, flat: Tensor) -> Tensor:
         if not self._is_permuted:
@@ -41,6 +44,8 @@ class Slot:
     def cut(self, tensor: Tensor) -> Tensor:
         """This rank's piece of a full tensor, densely laid out as fused kernels need it."""
         assert self.piece is not None
+        if self._is_own_piece:
+            return tensor.contiguous()
         flat = self.flatten(tensor)
         if self.whole:
             return self.unflatten(flat.contiguous())

@@ -96,7 +96,7 @@ class Engine:
             return self._stage_2
         if self.sharded is not None:
             self.sharded.unwatch()
-        self.parameters.refresh()
+        self.parameters.follow_groups()
         return self._stage_1
 
     def take_over_averaging(self, reduce_dtype: torch.dtype | None) -> None:
@@ -142,8 +142,10 @@ class Engine:
         self.grad_norm = self.gradients().clip(max_norm, order)
         return self.grad_norm
 
+    @torch.no_grad()
     def expose_gradients(self) -> None:
         """Collective. Set `.grad` on the inner optimizer's pieces, which may then be edited."""
+        self.parameters.refresh(rebind=True)
         self.gradients().expose()
         self.parameters.local.lend(self.parameters.groups, self.parameters.state)
 

@@ -6,6 +6,7 @@ The outer groups and state are the truth. They are lent to the inner optimizer f
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ class LocalOptimizer:
         self._weights: list[list[Tensor]] = []
         self._may_fuse: list[bool] = []
         self._places: list[list[int]] = []
+        self._alike: list[Any] = []
 
     def pieces(self) -> list[tuple[Slot, Tensor]]:
         return [
@@ -64,6 +66,7 @@ class LocalOptimizer:
         """Follow the groups' members, given by index, and the buckets' memory."""
         if membership == self._membership and self._generation == self._buffers.generation:
             return
+        self._alike = []
         before = {slot.index: weight for slot, weight in self.pieces()}
         self._membership, self._generation = membership, self._buffers.generation
         weight_of = {
@@ -107,20 +110,35 @@ class LocalOptimizer:
                 own["param_names"] = [outer["param_names"][at] for at in self._places[number]]
             if self._may_fuse[number] and _leaves_kernel_open(outer):
                 own["fused"] = True
+        if self._are_alike(state):
+            return
+        self._alike = []
         inner.state.clear()
         inner.state.update(shared_entries(state))
         for slot, weight in self.pieces():
-            if entry := state.get(slot.param):
+            if (entry := state.get(slot.param)) is not None:
                 inner.state[weight] = entry
 
     def take_back(self, groups: Groups, state: State) -> None:
         inner = self.optimizer
         for outer, own in zip(groups, inner.param_groups, strict=True):
             outer.update(item for item in own.items() if item[0] not in (*_PER_PARAMETER, "fused"))
+        if self._are_alike(state):
+            return
         state.update(shared_entries(inner.state))
         for slot, weight in self.pieces():
-            if entry := inner.state.get(weight):
+            if (entry := inner.state.get(weight)) is not None:
                 state[slot.param] = entry
+        self._alike = self._contents(state)
+
+    def _contents(self, state: State) -> list[Any]:
+        inner = self.optimizer.state
+        return [*state, *state.values(), None, *inner, *inner.values()]
+
+    def _are_alike(self, state: State) -> bool:
+        """Whether both sides still hold what they shared, found without hashing a tensor."""
+        contents = self._contents(state)
+        return len(contents) == len(self._alike) and all(map(is_, contents, self._alike))
 
     def step(self, groups: Groups, state: State, kwargs: Mapping[str, Any]) -> None:
         """The pieces' `.grad` must be set."""

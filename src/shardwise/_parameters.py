@@ -38,6 +38,11 @@ class Parameters:
         return self._state
 
     def refresh(self, rebind: bool = False) -> None:
+        self.follow_groups()
+        self.buffers.follow_parameters(types_only=not rebind)
+        self.local.arrange(self.membership, self.state)
+
+    def follow_groups(self) -> None:
         identities = [list(map(id, group["params"])) for group in self.groups]
         if identities != self._identities:
             params, labels = listed(self.groups)
@@ -46,8 +51,6 @@ class Parameters:
             self.buffers.register(param for param in params if id(param) not in index_of)
             self.membership = [[index_of[identity] for identity in each] for each in identities]
             self._identities = identities
-        self.buffers.follow_parameters(types_only=not rebind)
-        self.local.arrange(self.membership, self.state)
 
     def place(self, indices: Iterable[int]) -> None:
         self.buffers.place(indices)

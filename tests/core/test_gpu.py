@@ -68,7 +68,7 @@ def run_transport(equal_shards):
     whole = torch.arange(float(bounds[-1]), device="cuda")
     gathered = torch.zeros_like(whole)
     own = gathered[bounds[this_rank()] : bounds[this_rank() + 1]]
-    transport.reduce_scatter(TensorSource(whole), bounds, lambda _, total: own.copy_(total))
+    transport.reduce_scatter(TensorSource(whole), bounds, lambda _, terms: own.copy_(*terms))
     transport.drain()
     transport.all_gather(gathered, bounds)
     transport.drain()

@@ -135,6 +135,7 @@ class Coordinator:
         members = list(self.members.values())
         for member in members:
             member.refresh()
+            member.parameters.refresh()
         fields = {
             "members": fingerprint(str([member.serial for member in members])),
             "layouts": fingerprint(str([member.layout_facts() for member in members])),

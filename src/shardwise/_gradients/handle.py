@@ -6,6 +6,7 @@ any other raises.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -16,6 +17,8 @@ from shardwise import _torch_private
 from shardwise._gradients.ledger import Indices
 from shardwise._transport.group import Numbers
 
+# Handles in one call, from which it pays to look them up together.
+_MANY = 4
 _FIX = (
     "Get the averaged gradient as an ordinary tensor with optimizer.full_grad(param), on every "
     "rank, or keep full gradients with stage=1 under DistributedDataParallel."
@@ -25,6 +28,7 @@ _FIX = (
 class Keeper(Protocol):
     # The ticket of each parameter's present gradient. A handle with another is out of date.
     tickets: list[int]
+    handles: "list[GradientHandle | None]"
 
     def version(self, index: int) -> int: ...
     def norm_dtype(self, index: int) -> torch.dtype: ...
@@ -132,8 +136,15 @@ def _copy(
 
 def _by_keeper(
     tensors: Sequence[Tensor], writing: bool
-) -> Iterator[tuple[Keeper, Indices, list[int]]]:
+) -> Iterator[tuple[Keeper, Indices, Sequence[int]]]:
     """For each keeper: its handles' parameters, and their places in `tensors`."""
+    if len(tensors) > _MANY and isinstance(first := tensors[0], GradientHandle):
+        # Nearly always one optimizer's present handles, which identity alone can tell.
+        index_of = dict(zip(map(id, first.keeper.handles), count()))
+        known = list(map(index_of.get, map(id, tensors)))
+        if None not in known:
+            yield first.keeper, np.array(known, dtype=np.intp), range(len(tensors))
+            return
     found: dict[Keeper, tuple[list[int], list[int]]] = {}
     for place, tensor in enumerate(tensors):
         if isinstance(tensor, GradientHandle):
@@ -149,7 +160,7 @@ def _by_keeper(
 
 
 def _ordinary(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if not isinstance(tensor, GradientHandle)]
+    return [tensor for tensor in tensors if type(tensor) is not GradientHandle]
 
 
 class _LastFactor:
@@ -185,7 +196,10 @@ def _norms(
         first = tensors[places[0]]
         kind = dtype or torch.promote_types(first.dtype, keeper.norm_dtype(int(indices[0])))
         values = torch.from_numpy(keeper.norms(indices, float(ord))).to(kind.to_real())
-        for place, value in zip(places, values.to(first.device, non_blocking=True), strict=True):
+        scalars = values.to(first.device, non_blocking=True).unbind()
+        if len(places) == len(tensors):
+            return list(scalars)
+        for place, value in zip(places, scalars, strict=True):
             results[place] = value
     return [
         torch.linalg.vector_norm(tensor, ord, dtype=dtype) if result is None else result

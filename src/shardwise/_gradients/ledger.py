@@ -21,6 +21,8 @@ from shardwise._transport.group import Numbers
 Indices = npt.NDArray[np.intp]
 ABSENT, ZERO, DATA = 0.0, 1.0, 2.0
 STATUS, SCALE, LOW, HIGH = range(4)
+# On a CPU, a call for each piece costs more than an extra pass over pieces smaller than this.
+_SMALL_PIECE = 1 << 13
 _UNEDITED = np.array([1.0, -math.inf, math.inf])[:, None]
 
 
@@ -28,15 +30,25 @@ class Shard:
     """One bucket's raw gradients. The memory stays from step to step."""
 
     def __init__(self, bucket: Bucket, old: "Shard | None") -> None:
-        length, dtype = bucket.own.stop - bucket.own.start, bucket.update_dtype
+        self.length, dtype = bucket.own.stop - bucket.own.start, bucket.update_dtype
         with torch.inference_mode(False):
-            self.flat = torch.zeros(length, dtype=dtype, device=bucket.device)
+            self.flat = torch.zeros(self.length, dtype=dtype, device=bucket.device)
             self.pieces = [slot.within(self.flat) for slot in bucket.owned]
         if old is not None:
             self.flat.copy_(old.flat)
         filled = [number for number, piece in enumerate(self.pieces) if piece.numel()]
         self.filled = [self.pieces[number] for number in filled]
         self.filled_indices: Indices = bucket.owned_indices[filled]
+        self._starts = [piece.storage_offset() for piece in self.filled]
+
+    def squares(self) -> Tensor:
+        """Each filled piece's sum of squares. The gaps between them hold zeros."""
+        flat = self.flat
+        is_fine = self.length < _SMALL_PIECE * len(self._starts)
+        if not (is_fine and flat.is_cpu and flat.dtype in (torch.float32, torch.float64)):
+            return norms.powers(self.filled)
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(np.add.reduceat(np.square(flat.numpy()), self._starts)).double()
 
 
 class Ledger:

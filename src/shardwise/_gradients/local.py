@@ -1,5 +1,6 @@
 """One optimizer's gradients at stage 2, as far as a rank handles them without the others."""
 
+import sys
 from collections.abc import Callable
 from operator import attrgetter, is_
 
@@ -12,6 +13,16 @@ from shardwise._gradients.handle import GradientHandle, Keeper, make_handle, ref
 from shardwise._gradients.ledger import ABSENT, STATUS, Indices, Ledger
 
 _GRAD = attrgetter("grad")
+
+
+def _references_of_an_unshared_object() -> int:
+    """As `install` counts them. The number depends on the interpreter."""
+    holder = [object()]
+    held = holder[0]
+    return sys.getrefcount(held)
+
+
+_UNSHARED = _references_of_an_unshared_object()
 
 
 class LocalGradients:
@@ -28,12 +39,15 @@ class LocalGradients:
         self.handles: list[GradientHandle | None] = []
         # After no_sync, other ranks may hold gradients that this one knows nothing of.
         self.is_unsettled = False
+        # Making a handle costs more than all else in a hook, so one that nobody kept is reused.
+        self._last_handles: list[GradientHandle | None] = []
         self._params, self._keeper = buffers.params, keeper
 
     def grow(self) -> None:
         count = len(self._params) - len(self.handles)
         self.tickets += [0] * count
         self.handles += [None] * count
+        self._last_handles += [None] * count
         self.ledger.grow()
 
     def notice_changes(self) -> None:
@@ -49,7 +63,7 @@ class LocalGradients:
 
     def take(self, index: int, grad: Tensor, copy: bool = False) -> None:
         """`p.grad` is not the handle: the gradient starts again, from this rank's `grad`."""
-        if isinstance(grad, GradientHandle):
+        if type(grad) is GradientHandle:
             if not (grad.keeper is self._keeper() and grad.index == index and grad.is_current()):
                 refuse_outdated()
         else:
@@ -73,8 +87,16 @@ class LocalGradients:
             )
 
     def install(self, index: int) -> None:
-        param = self._params[index]
-        param.grad = self.handles[index] = make_handle(self._keeper(), index, param)
+        param, handle = self._params[index], self._last_handles[index]
+        if (
+            handle is None
+            or sys.getrefcount(handle) > _UNSHARED
+            or handle.dtype is not param.dtype
+            or handle.device != param.device
+        ):
+            handle = self._last_handles[index] = make_handle(self._keeper(), index, param)
+        handle.ticket = self.tickets[index]
+        param.grad = self.handles[index] = handle
 
     def _forget(self, indices: list[int]) -> None:
         self.ledger.mark(indices, ABSENT)
@@ -115,6 +137,11 @@ class LocalGradients:
         if not self.pending:
             return []
         return [self.pending[index] for index in indices.tolist() if index in self.pending]
+
+    def release(self) -> None:
+        """Handles refer to their keeper, which would keep it alive."""
+        self.clear()
+        self._last_handles = [None] * len(self.handles)
 
     def clear(self) -> None:
         for param, handle in zip(self._params, self.handles, strict=False):

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -11,12 +11,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from shardwise._gradients import norms
 from shardwise._gradients.ledger import DATA, STATUS, Indices
 from shardwise._gradients.roll_call import OutOfStepError
 from shardwise._gradients.source import GradientSource
 from shardwise._options import SIXTEEN_BIT
-from shardwise._transport.base import Transport
+from shardwise._transport.base import Transport, add_up
 from shardwise._transport.group import Numbers
 
 if TYPE_CHECKING:
@@ -92,7 +91,7 @@ class Round:
         member, tally = self.members[serial], self._tallies[serial]
         bucket, ledger = member.buffers.buckets[number], member.local.ledger
         pending = member.local.pending if member.is_syncing else {}
-        gradients = [pending.pop(slot.index, None) for slot in bucket.slots]
+        gradients = [pending.pop(index, None) for index in bucket.indices.tolist()]
         tally.sent[bucket.indices] = [gradient is not None for gradient in gradients]
         tally.launched.append(bucket.indices)
 
@@ -106,15 +105,21 @@ class Round:
         before = 1 / self._ranks if wire in SIXTEEN_BIT else 1.0
         after = member.route.scale_factor / self._ranks / before
 
-        def deliver(offset: int, total: Tensor) -> None:
-            target = shard.flat[offset : offset + len(total)]
+        def deliver(offset: int, terms: Sequence[Tensor]) -> None:
+            stop = offset + terms[0].numel()
+            if stop == offset:
+                return
+            target = shard.flat[offset:stop]
             if adds:
-                target.add_(total, alpha=after)
+                for term in terms:
+                    target.add_(term, alpha=after)
+            elif len(terms) == 1 and wire == target.dtype:
+                torch.mul(terms[0], after, out=target)
             else:
-                torch.mul(total.to(target.dtype), after, out=target)
+                add_up(terms, target).mul_(after)
             # Measured now, while the shard is still in the cache.
-            if shard.filled and len(total) and offset + len(total) == len(shard.flat):
-                tally.squares.append((shard.filled_indices, norms.powers(shard.filled)))
+            if stop == shard.length and shard.filled:
+                tally.squares.append((shard.filled_indices, shard.squares()))
 
         source = GradientSource(bucket, gradients, wire, before)
         member.route.reduce_scatter(source, bucket.layout.bounds, deliver)

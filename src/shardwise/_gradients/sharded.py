@@ -45,7 +45,7 @@ class ShardedGradients:
         self.local = LocalGradients(
             self.buffers, cast(Callable[[], "ShardedGradients"], weakref.ref(self))
         )
-        self.tickets = self.local.tickets
+        self.tickets, self.handles = self.local.tickets, self.local.handles
         self.plan: Plan = Plan()
         self.is_syncing: bool = True
         self.closed_because: str | None = None
@@ -61,7 +61,7 @@ class ShardedGradients:
         return self._choice.stage == 2 and not self.options.reduce_in_step
 
     def refresh(self) -> None:
-        self.parameters.refresh()
+        self.parameters.follow_groups()
         known = len(self.tickets)
         if known < len(self.buffers.params):
             self.local.grow()
@@ -135,7 +135,7 @@ class ShardedGradients:
         self.closed_because = self.closed_because or reason
         self.coordinator.members.pop(self.serial, None)
         self.unwatch()
-        self.local.clear()
+        self.local.release()
 
     # What the coordinator asks for.
 

@@ -65,7 +65,8 @@ class Stage1(Gradients):
         for slot, weight in self.parameters.local.pieces():
             # One that is set was exposed, and may be a copy with edits.
             if weight.grad is None and (grad := grads.get(slot.index)) is not None:
-                weight.grad = slot.cut(grad.detach()).to(weight.dtype)
+                piece = slot.cut(grad)
+                weight.grad = piece if piece.dtype is weight.dtype else piece.to(weight.dtype)
 
     def _trainable_now(self) -> bytes:
         return bytes([param.requires_grad for param in self.buffers.params])

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from shardwise._transport.group import Group, Numbers, Reduction
 
-# Receives (offset in this rank's shard, the sum over ranks); the sum is valid during the call.
-Deliver = Callable[[int, Tensor], None]
+# Receives an offset in this rank's shard, and tensors that add up to the sum over ranks there.
+# They are valid during the call, and must not be written.
+Deliver = Callable[[int, Sequence[Tensor]], None]
 
 
 class Source(ABC):
@@ -93,10 +94,15 @@ def columns(bounds: Sequence[int], width: int) -> Iterator[tuple[int, list[tuple
         )
 
 
-def add_up(own: Tensor, others: Sequence[Tensor], out: Tensor) -> Tensor:
-    torch.add(own, others[0], out=out)
-    for other in others[1:]:
-        out.add_(other)
+def add_up(terms: Sequence[Tensor], out: Tensor) -> Tensor:
+    if len(terms) == 1 or terms[0].dtype != out.dtype:
+        out.copy_(terms[0])
+        rest = terms[1:]
+    else:
+        torch.add(terms[0], terms[1], out=out)
+        rest = terms[2:]
+    for term in rest:
+        out.add_(term)
     return out
 
 

@@ -47,7 +47,7 @@ class NativeTransport(Transport):
 
         def finish(keep_alive: Tensor = staged) -> None:
             wait_for(works)
-            deliver(0, total)
+            deliver(0, [total])
 
         self._unfinished.append(finish)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._transport.base import Deliver, Source, Transport, add_up, columns, combine
+from shardwise._transport.base import Deliver, Source, Transport, columns, combine
 from shardwise._transport.group import Group, Numbers, Reduction, as_real, peer_errors
 from shardwise._transport.native import wait_for
 
@@ -49,11 +49,9 @@ class PointToPointTransport(Transport):
     def reduce_scatter(self, source: Source, bounds: Sequence[int], deliver: Deliver) -> None:
         rank, size = self.group.rank, self.group.size
 
-        def finish(
-            works: list[Any], offset: int, rows: list[Tensor], out: Tensor, staging: Tensor
-        ) -> None:
+        def finish(works: list[Any], offset: int, rows: list[Tensor], staging: Tensor) -> None:
             wait_for(works)
-            deliver(offset, add_up(rows[0], rows[1:], out))
+            deliver(offset, rows)
             self._spare_staging.append(staging)
 
         for offset, ranges in columns(bounds, self._row_bytes // source.dtype.itemsize):
@@ -68,13 +66,13 @@ class PointToPointTransport(Transport):
                 source.read(start, stop, outgoing[owner, : stop - start])
                 for owner, (start, stop) in enumerate(ranges)
             ]
-            length = len(parts[rank])
+            length = parts[rank].numel()
             receives = {peer: incoming[peer, :length] for peer in self._peers}
             works = self._exchange(
                 {peer: parts[peer] for peer in self._peers}, receives, _REDUCE_TAG
             )
             rows = [parts[rank], *receives.values()]
-            self._unfinished.append(partial(finish, works, offset, rows, rows[1], staging))
+            self._unfinished.append(partial(finish, works, offset, rows, staging))
 
     def all_gather(self, flat: Tensor, bounds: Sequence[int]) -> None:
         self.drain(self.IN_FLIGHT)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from shardwise._transport.base import Deliver, Source, TensorSource, Transport
+from shardwise._transport.base import Deliver, Source, TensorSource, Transport, add_up
 from shardwise._transport.group import Group
 from shardwise._transport.network import Network
 from shardwise._transport.scheme import Level, own_subgroup, shard_positions
@@ -82,8 +82,8 @@ def _reduce_now(transport: Transport, source: Source, cuts: Sequence[int]) -> So
     rank = transport.group.rank
     partial_sum = torch.empty(cuts[rank + 1] - cuts[rank], dtype=source.dtype, device=source.device)
 
-    def keep(offset: int, total: Tensor) -> None:
-        partial_sum[offset : offset + len(total)].copy_(total)
+    def keep(offset: int, terms: Sequence[Tensor]) -> None:
+        add_up(terms, partial_sum[offset : offset + terms[0].numel()])
 
     transport.reduce_scatter(source, cuts, keep)
     transport.drain()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._transport import host_links
-from shardwise._transport.base import Deliver, Source, Transport, add_up, columns, combine
+from shardwise._transport.base import Deliver, Source, Transport, columns, combine
 from shardwise._transport.group import Group, Numbers, Reduction
 
 # A rank launches operation n only after it has finished n - IN_FLIGHT - 1, which every peer had
@@ -62,10 +62,8 @@ class SharedMemoryTransport(Transport):
         rank, width = self.group.rank, self._row_bytes // source.dtype.itemsize
 
         def read_peers(slots: list[Tensor], offset: int, own: Tensor) -> None:
-            row = slice(rank * width, rank * width + len(own))
-            deliver(
-                offset, add_up(own, [slots[peer][row] for peer in self._peers], slots[rank][row])
-            )
+            row = slice(rank * width, rank * width + own.numel())
+            deliver(offset, [own, *(slots[peer][row] for peer in self._peers)])
 
         for offset, ranges in columns(bounds, width):
             slots = self._next_slots(source.dtype)
