@@ -57,7 +57,11 @@ class Optimizers:
 
     def averager(self, params: Sequence[Tensor]) -> ShardedOptimizer:
         """Collective. An optimizer that is never stepped: it only averages these gradients."""
-        without_masters = {**self._options, "master_weights": False, "gather_dtype": None}
+        without_masters: dict[str, Any] = {
+            **self._options,
+            "master_weights": False,
+            "gather_dtype": None,
+        }
         return ShardedOptimizer(params, SGD, **without_masters)
 
 

@@ -131,7 +131,8 @@ class Net(lightning.LightningModule):
         self.log("test", self.loss(rows), sync_dist=True)
 
     def on_before_optimizer_step(self, optimizer):
-        self.log_dict(grad_norm(self, 2))
+        if self.logger:  # directly, since `log_dict` would take most of the tests' time
+            self.logger.log_metrics(grad_norm(self, 2), self.global_step)
 
     def configure_optimizers(self):
         return self._configure(self)

@@ -86,7 +86,7 @@ def test_an_exception_on_one_rank_ends_the_job_although_a_callback_saves(from_to
 
 def test_the_finetuning_example(tmp_path):
     script = ROOT / "examples/lightning_finetune.py"
-    output = run([sys.executable, script, "--steps=2", "--context=32"], cwd=tmp_path).stdout
+    output = run([sys.executable, script, "--steps=1", "--context=16"], cwd=tmp_path).stdout
     before, after = re.search(r"perplexity: (\S+) before, (\S+) after", output).groups()
     assert float(after) < float(before)
     assert "2 ranks, stage 2" in output

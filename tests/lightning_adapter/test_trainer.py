@@ -155,14 +155,14 @@ def test_no_communication_inside_a_window(pool2, stage):
 
 class OtherNorms(Net):
     def on_before_optimizer_step(self, optimizer):
-        self.log_dict({**grad_norm(self, 1), **grad_norm(self, "inf")})
+        self.log_dict({**grad_norm(self, 1), **grad_norm(self, 2), **grad_norm(self, "inf")})
 
 
 def _other_norms():
     assert_fits_as_ddp(2, OtherNorms)
 
 
-def test_grad_norm_of_other_orders(pool2):
+def test_grad_norm_of_three_orders_through_log_dict(pool2):
     pool2.run(_other_norms)
 
 
@@ -450,6 +450,21 @@ def _weight_averaging(stage):
 @both_stages
 def test_stochastic_weight_averaging(pool2, stage):
     pool2.run(_weight_averaging, stage)
+
+
+def _compiled():
+    graphs = []
+
+    def build(seed):
+        return torch.compile(make_model(seed), backend=lambda graph, _: graphs.append(1) or graph)
+
+    trainer = fit("shardwise", lambda: Net(build=build))
+    assert graphs  # although the forward pass runs inside `step`, which is never compiled
+    assert_close(outcome(trainer), outcome(fit("ddp", lambda: Net(build=build))))
+
+
+def test_a_compiled_model_is_still_compiled(pool2):
+    pool2.run(_compiled)
 
 
 class Recomputed(Net):
