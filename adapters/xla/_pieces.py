@@ -26,7 +26,6 @@ class ShownPieces:
 
     def show(self, update: Callable[..., None]) -> None:
         """Collective. Give the pieces their `.grad`, and make the inner `step` call `update`."""
-        self._engine.state.local()  # the masters take up what was written to the model
         self._engine.expose_gradients()
         local = self._engine.parameters.local
         self.are_shown = True

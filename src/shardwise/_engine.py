@@ -146,6 +146,8 @@ class Engine:
     def expose_gradients(self) -> None:
         """Collective. Set `.grad` on the inner optimizer's pieces, which may then be edited."""
         self.parameters.refresh(rebind=True)
+        for bucket in self.buffers.buckets:
+            bucket.absorb_outside_writes()
         self.gradients().expose()
         self.parameters.local.lend(self.parameters.groups, self.parameters.state)
 
