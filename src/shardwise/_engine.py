@@ -166,11 +166,11 @@ class Engine:
         if source is not None:
             self._copy_hyperparameters(source)
         self.parameters.refresh(rebind=True)
-        with gradients.attached(source) as present:
+        with gradients.attached(source) as attached:
             self.state.mark_stepped()
             self.steps += 1
             route = self.sharded.route if self.sharded else None
-            _update.step_and_gather(self.parameters, present, route, kwargs)
+            _update.step_and_gather(self.parameters, attached, route, kwargs)
 
     @torch.no_grad()
     def gather_weights(self) -> None:

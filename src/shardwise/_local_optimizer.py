@@ -140,8 +140,8 @@ class LocalOptimizer:
         contents = self._contents(state)
         return len(contents) == len(self._alike) and all(map(is_, contents, self._alike))
 
-    def step(self, groups: Groups, state: State, kwargs: Mapping[str, Any]) -> None:
-        """The pieces' `.grad` must be set."""
+    def step(self, groups: Groups, state: State, scale: float, kwargs: Mapping[str, Any]) -> None:
+        """The pieces' `.grad` must be set. They are first multiplied by `scale`, in place."""
         self.lend(groups, state)
         inner = self.optimizer
         for outer, own in zip(groups, inner.param_groups, strict=True):
@@ -150,8 +150,36 @@ class LocalOptimizer:
             # The fused kernel starts all of a group's momentum buffers at once, or none.
             elif type(inner) is optim.SGD and own["momentum"] and not self._has_momentum(own):
                 own["fused"] = outer.get("fused")
-        inner.step(**kwargs)
+        if scale != 1:
+            self._scale_gradients(scale)
+        try:
+            inner.step(**kwargs)
+        finally:
+            vars(inner).pop("grad_scale", None)
         self.take_back(groups, state)
+
+    def _scale_gradients(self, scale: float) -> None:
+        inner = self.optimizer
+        groups = [group for group in inner.param_groups if group["params"]]
+        is_watched = any(
+            _torch_private.optimizer_hooks(inner, kind) for kind in ("step_pre", "step_post")
+        )
+        is_fused_adam = type(inner) in (optim.Adam, optim.AdamW) and all(
+            group["fused"] for group in groups
+        )
+        # Adam's fused kernel divides by a float32 `grad_scale` on its way, which saves a pass.
+        if (
+            groups
+            and is_fused_adam
+            and not is_watched
+            and all(bucket.update_dtype == torch.float32 for bucket in self._buffers.buckets)
+        ):
+            device = groups[0]["params"][0].device
+            vars(inner)["grad_scale"] = torch.full(
+                (), 1 / scale, dtype=torch.float32, device=device
+            )
+        elif grads := [w.grad for group in groups for w in group["params"] if w.grad is not None]:
+            _torch_private.foreach_mul_(grads, scale)
 
     def _has_momentum(self, group: Mapping[str, Any]) -> bool:
         state = self.optimizer.state

@@ -7,19 +7,20 @@ import torch
 
 from shardwise._buffers import Bucket
 from shardwise._parameters import Parameters
+from shardwise._stages.base import Attached
 from shardwise._transport.route import Route
 
 
 def step_and_gather(
-    parameters: Parameters, present: Sequence[int], route: Route | None, kwargs: Mapping[str, Any]
+    parameters: Parameters, attached: Attached, route: Route | None, kwargs: Mapping[str, Any]
 ) -> None:
-    buffers = parameters.buffers
+    buffers, present = parameters.buffers, attached.present
     numbers = sorted({buffers.bucket_of[index] for index in present})
     buckets = [buffers.buckets[number] for number in numbers]
     for bucket in buckets:
         bucket.absorb_outside_writes()
     try:
-        parameters.local.step(parameters.groups, parameters.state, kwargs)
+        parameters.local.step(parameters.groups, parameters.state, attached.scale, kwargs)
     finally:
         for bucket in buffers.buckets:
             for weight in bucket.weights:

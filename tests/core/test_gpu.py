@@ -35,6 +35,7 @@ def run_training(optimizer_class, ddp):
     use_own_card()
     pair = Pair(optimizer_class, model=make_model().cuda(), ddp=ddp)
     pair.train(between=lambda: (pair.check_gradients(), pair.clip(0.1), pair.clip(0.01, "inf")))
+    pair.check_gradients()
     pair.optimizer.consolidate_state_dict(to=-1)
     saved = copy.deepcopy(pair.optimizer.state_dict())
     torch.testing.assert_close(saved["state"], pair.plain.state_dict()["state"], check_device=False)

@@ -114,9 +114,8 @@ def _require_equal(
         )
     if row == SCALE:
         raise OutOfStepError(
-            f"{start} scaled {gradient} by different factors ({ours[row, index]:.6g} and "
-            f"{theirs[row, index]:.6g}). If clip_grad_norm_ did this, it was given a trainable "
-            "parameter that no sharded optimizer holds, whose gradient nobody averages. Give that "
-            "parameter to the optimizer, or freeze it."
+            f"{start} scaled {gradient} by different factors. If clip_grad_norm_ did this, it was "
+            "given a trainable parameter that no sharded optimizer holds, whose gradient nobody "
+            "averages. Give that parameter to the optimizer, or freeze it."
         )
     raise OutOfStepError(f"{start} clamped {gradient} differently. Clip alike on every rank.")

@@ -23,6 +23,8 @@ ABSENT, ZERO, DATA = 0.0, 1.0, 2.0
 STATUS, SCALE, LOW, HIGH = range(4)
 # On a CPU, a call for each piece costs more than an extra pass over pieces smaller than this.
 _SMALL_PIECE = 1 << 13
+# A scale this far from 1 is still safe to invert in float32.
+_TAME = 1e-30
 _UNEDITED = np.array([1.0, -math.inf, math.inf])[:, None]
 
 
@@ -86,9 +88,10 @@ class Ledger:
             shard = self._shards[number] = Shard(bucket, shard)
         return shard
 
-    def mark(self, indices: Any, status: float) -> None:
+    def mark(self, indices: Any, status: float, scale: Any = 1.0) -> None:
         self.edits[STATUS, indices] = status
         self.edits[SCALE:, indices] = _UNEDITED
+        self.edits[SCALE, indices] = scale
         self.versions[indices] += 1
 
     def _with_data(self, indices: Indices) -> Indices:
@@ -113,21 +116,40 @@ class Ledger:
     def is_clamped(self, indices: Any) -> npt.NDArray[np.bool_]:
         return np.asarray((self.edits[LOW:, indices] != _UNEDITED[1:]).any(axis=0))
 
-    def settle(self, number: int) -> None:
-        """Make a bucket's raw memory hold its gradients, with zeros for those that are absent."""
+    def settle(self, number: int, scale: float = 1.0) -> None:
+        """Rewrite a bucket's raw memory so that a positive `scale` is the only edit left.
+
+        Gradients that are zero or absent become zeros. If nothing else was noted, this is free.
+        """
         bucket, shard = self._buffers.buckets[number], self.shard(number)
         edits = self.edits[:, bucket.indices]
-        if not (edits[STATUS] == DATA).any():
+        edits[SCALE:] /= scale
+        has_data = edits[STATUS] == DATA
+        if not has_data.any():
             shard.flat.zero_()
         elif (edits == edits[:, :1]).all():
             _apply(shard.flat, edits[:, 0])
         else:
-            for piece, index in zip(shard.pieces, bucket.owned_indices, strict=True):
-                _apply(piece, self.edits[:, index])
+            for piece, edit in zip(
+                shard.pieces, self.edits[:, bucket.owned_indices].T, strict=True
+            ):
+                edit[SCALE:] /= scale
+                _apply(piece, edit)
         self.unmeasured[bucket.indices] |= self.is_clamped(bucket.indices)
         with np.errstate(all="ignore"):
             self.squares[bucket.indices] *= edits[SCALE] ** 2
         self.edits[SCALE:, bucket.indices] = _UNEDITED
+        self.edits[SCALE, bucket.indices[has_data]] = scale
+
+    def common_scale(self, indices: Indices) -> float:
+        """The scale that all these gradients share, if one can be left in place; else 1."""
+        scales = self.edits[SCALE, indices[self.edits[STATUS, indices] == DATA]]
+        is_common = len(scales) and (scales == scales[0]).all() and _TAME < scales[0] < 1 / _TAME
+        return float(scales[0]) if is_common and not self.is_clamped(indices).any() else 1.0
+
+    def note_scales_applied(self, indices: Indices) -> None:
+        self.squares[indices] *= self.edits[SCALE, indices] ** 2
+        self.edits[SCALE, indices] = 1
 
     def edited_piece(self, index: int) -> Tensor:
         """A copy of this rank's piece, with the edits made."""

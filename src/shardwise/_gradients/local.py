@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._buffers import Buffers
+from shardwise._buffers import Bucket, Buffers
 from shardwise._gradients.handle import GradientHandle, Keeper, make_handle, refuse_outdated
 from shardwise._gradients.ledger import ABSENT, STATUS, Indices, Ledger
 
@@ -42,6 +42,9 @@ class LocalGradients:
         # Making a handle costs more than all else in a hook, so one that nobody kept is reused.
         self._last_handles: list[GradientHandle | None] = []
         self._params, self._keeper = buffers.params, keeper
+        self.parking: dict[int, Tensor] = {}
+        if len(buffers.buckets) > 1 and any(param.dim() > 1 for param in self._params):
+            self._make_parking(buffers.buckets[0])
 
     def grow(self) -> None:
         count = len(self._params) - len(self.handles)
@@ -81,10 +84,33 @@ class LocalGradients:
             grad = grad.detach()
         if index in self.pending:
             self.pending[index].add_(grad)
+        elif (
+            (space := self.parking.get(index)) is not None
+            and space.dtype is grad.dtype
+            and grad.is_cpu
+        ):
+            self.pending[index] = space.copy_(grad)
         else:
             self.pending[index] = (
                 torch.empty_like(self._params[index]).copy_(grad) if copy else grad
             )
+
+    def _make_parking(self, bucket: Bucket) -> None:
+        """Lasting room for the small gradients that wait until the end of backward.
+
+        Left where autograd put them, they would split up the heap's free blocks. Each large
+        gradient would then need new pages, which costs both memory and time.
+        """
+        if (
+            bucket.device.type == "cpu"
+            and len(bucket.slots) > 1
+            and all(len(slot.shape) < 2 for slot in bucket.slots)
+        ):
+            rooms = torch.empty_like(bucket.flat)
+            self.parking = {
+                slot.index: slot.unflatten(rooms[slot.offset : slot.offset + slot.numel])
+                for slot in bucket.slots
+            }
 
     def install(self, index: int) -> None:
         param, handle = self._params[index], self._last_handles[index]

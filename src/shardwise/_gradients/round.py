@@ -95,15 +95,16 @@ class Round:
         tally.sent[bucket.indices] = [gradient is not None for gradient in gradients]
         tally.launched.append(bucket.indices)
 
+        wire = member.options.reduce_dtype if bucket.dtype.is_floating_point else None
+        wire = wire or bucket.update_dtype
+        # Dividing first keeps a 16-bit sum from overflowing. Otherwise the ledger only notes it.
+        is_narrow = wire in SIXTEEN_BIT or bucket.update_dtype in SIXTEEN_BIT
+        before = 1 / self._ranks if is_narrow else 1.0
+        scale = tally.scales[bucket.indices] = member.route.scale_factor / self._ranks / before
         shard = ledger.shard(number)
         adds = bool((ledger.edits[STATUS, bucket.indices] == DATA).any())
         if adds:
-            ledger.settle(number)
-        wire = member.options.reduce_dtype if bucket.dtype.is_floating_point else None
-        wire = wire or bucket.update_dtype
-        # Dividing first keeps a 16-bit sum from overflowing.
-        before = 1 / self._ranks if wire in SIXTEEN_BIT else 1.0
-        after = member.route.scale_factor / self._ranks / before
+            ledger.settle(number, scale)
 
         def deliver(offset: int, terms: Sequence[Tensor]) -> None:
             stop = offset + terms[0].numel()
@@ -112,16 +113,16 @@ class Round:
             target = shard.flat[offset:stop]
             if adds:
                 for term in terms:
-                    target.add_(term, alpha=after)
-            elif len(terms) == 1 and wire == target.dtype:
-                torch.mul(terms[0], after, out=target)
+                    target.add_(term)
             else:
-                add_up(terms, target).mul_(after)
+                add_up(terms, target)
             # Measured now, while the shard is still in the cache.
             if stop == shard.length and shard.filled:
                 tally.squares.append((shard.filled_indices, shard.squares()))
 
-        source = GradientSource(bucket, gradients, wire, before)
+        # A second hook for the same parameter would overwrite what is still being sent.
+        is_parked = bucket.slots[0].index in member.local.parking
+        source = GradientSource(bucket, gradients, wire, before, is_parked)
         member.route.reduce_scatter(source, bucket.layout.bounds, deliver)
 
     @torch.no_grad()
@@ -167,7 +168,8 @@ class Round:
             if np.isinf(squares).any():
                 squares = self._control.all_reduce(ledger.local_powers(2.0, exact=True), "sum")
             ledger.squares[launched], ledger.unmeasured[launched] = squares[launched], False
-            ledger.mark(np.flatnonzero(summary[_SENT]), DATA)
+            sent = np.flatnonzero(summary[_SENT])
+            ledger.mark(sent, DATA, tally.scales[sent])
             member.forget_norms()
         self._tallies[member.serial] = _Tally(member)
 
@@ -192,6 +194,7 @@ class _Tally:
         self._member = member
         count = len(member.buffers.params)
         self.sent = np.zeros(count, dtype=bool)
+        self.scales = np.ones(count)
         self.ready_at = np.full(count, self._NEVER)
         self.launched: list[Indices] = []
         self.squares: list[tuple[Indices, Tensor]] = []

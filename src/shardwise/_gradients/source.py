@@ -20,8 +20,10 @@ class GradientSource(Source):
         gradients: Sequence[Tensor | None],
         dtype: torch.dtype,
         factor: float,
+        must_copy: bool,
     ) -> None:
         self.dtype, self.device, self._factor = dtype, bucket.device, factor
+        self._must_copy = must_copy or factor != 1
         self._zeros = bucket.flat.new_zeros(ALIGNMENT_BYTES)
         # Part i covers _starts[i]:_starts[i + 1].
         self._parts: list[Tensor] = []
@@ -48,7 +50,7 @@ class GradientSource(Source):
         return parts
 
     def view(self, start: int, stop: int) -> Tensor | None:
-        if start == stop or self._factor != 1:
+        if start == stop or self._must_copy:
             return None
         part, *more = self._range(start, stop)
         return part if not more and part.dtype == self.dtype and part.is_contiguous() else None

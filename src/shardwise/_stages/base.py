@@ -2,12 +2,20 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise._gradients.round import sparse_message
 from shardwise._parameters import Parameters
+
+
+class Attached(NamedTuple):
+    # The parameters that have a gradient.
+    present: list[int]
+    # What the update must still multiply the pieces' gradients by, in place.
+    scale: float = 1.0
 
 
 class Gradients(ABC):
@@ -36,8 +44,8 @@ class Gradients(ABC):
         """Gives a number that must be the same on all ranks for the step to go ahead."""
 
     @abstractmethod
-    def attached(self, source: int | None) -> AbstractContextManager[list[int]]:
-        """Set `.grad` on the pieces for an update; yields the parameters that have a gradient.
+    def attached(self, source: int | None) -> AbstractContextManager[Attached]:
+        """Set `.grad` on the pieces for an update.
 
         `source` is set if some ranks have run out of inputs, and is one that has not.
         """

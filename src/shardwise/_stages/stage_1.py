@@ -13,7 +13,7 @@ from shardwise._gradients import norms
 from shardwise._gradients.disagreements import NOT_AVERAGED
 from shardwise._gradients.roll_call import OutOfStepError
 from shardwise._parameters import Parameters
-from shardwise._stages.base import Gradients
+from shardwise._stages.base import Attached, Gradients
 from shardwise._sync import fingerprint
 from shardwise._transport.group import Group, as_real
 
@@ -75,13 +75,13 @@ class Stage1(Gradients):
         return fingerprint(f"{list(self.ordinary())} {self._trainable_now()!r}")
 
     @contextmanager
-    def attached(self, source: int | None) -> Iterator[list[int]]:
+    def attached(self, source: int | None) -> Iterator[Attached]:
         with nullcontext() if source is None else self._borrowed_from(source):
             grads = self.ordinary()
             if self._group.size > 1 and source is None:
                 self._check_are_averaged(grads)
             self._attach(grads)
-            yield list(grads)
+            yield Attached(list(grads))
 
     def _check_are_averaged(self, grads: Mapping[int, Tensor]) -> None:
         """Collective, whenever the set of trained parameters has changed."""

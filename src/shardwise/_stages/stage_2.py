@@ -12,7 +12,7 @@ from shardwise._gradients import norms
 from shardwise._gradients.ledger import ABSENT, DATA, STATUS, Indices
 from shardwise._gradients.roll_call import Operation
 from shardwise._gradients.sharded import ShardedGradients
-from shardwise._stages.base import Gradients
+from shardwise._stages.base import Attached, Gradients
 
 
 class Stage2(Gradients):
@@ -79,29 +79,31 @@ class Stage2(Gradients):
         self.attach_for_editing()
 
     def attach_for_editing(self) -> None:
-        self._attach()
+        self._attach(leave_scale=False)
         self._ledger.unmeasured[:] = True
 
     def before_step(self) -> int:
         return 0
 
     @contextmanager
-    def attached(self, source: int | None) -> Iterator[list[int]]:
+    def attached(self, source: int | None) -> Iterator[Attached]:
         yield self._attach()
 
-    def _attach(self) -> list[int]:
+    def _attach(self, leave_scale: bool = True) -> Attached:
         members = self._members()
-        present = members[self._ledger.edits[STATUS, members] != ABSENT].tolist()
-        wanted = set(present)
+        present = members[self._ledger.edits[STATUS, members] != ABSENT]
+        scale = self._ledger.common_scale(present) if leave_scale else 1.0
+        wanted = set(present.tolist())
         self._sharded.follow_device()
         self._sharded.forget_norms()
-        for number in {self.buffers.bucket_of[index] for index in present}:
-            self._ledger.settle(number)
+        for number in {self.buffers.bucket_of[index] for index in wanted}:
+            self._ledger.settle(number, scale)
             bucket, pieces = self.buffers.buckets[number], self._ledger.shard(number).pieces
             for slot, weight, piece in zip(bucket.owned, bucket.weights, pieces, strict=True):
                 if slot.index in wanted:
                     weight.grad = piece
-        return list(present)
+        self._ledger.note_scales_applied(present)
+        return Attached(present.tolist(), scale)
 
 
 class Stage2InStep(Stage2):
@@ -159,7 +161,7 @@ class Stage2InStep(Stage2):
         return 0
 
     @contextmanager
-    def attached(self, source: int | None) -> Iterator[list[int]]:
+    def attached(self, source: int | None) -> Iterator[Attached]:
         yield self._attach()
         self._is_reduced = False
         self._sharded.local.clear()

@@ -23,6 +23,8 @@ _MOST_RANKS_FOR_DIRECT_ALL_REDUCE = 16
 
 class PointToPointTransport(Transport):
     name = "point_to_point"
+    # gloo sends only once it has heard of the matching receive, so a short queue keeps stalling.
+    IN_FLIGHT = 6
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -75,7 +77,7 @@ class PointToPointTransport(Transport):
             self._unfinished.append(partial(finish, works, offset, rows, staging))
 
     def all_gather(self, flat: Tensor, bounds: Sequence[int]) -> None:
-        self.drain(self.IN_FLIGHT)
+        # In place, so any number may be in flight.
         own = flat[bounds[self.group.rank] : bounds[self.group.rank + 1]]
         receives = {peer: flat[bounds[peer] : bounds[peer + 1]] for peer in self._peers}
         works = self._exchange(dict.fromkeys(self._peers, own), receives, _GATHER_TAG)
