@@ -45,7 +45,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         max_grad_norm: Clip to this global norm in each step. None and 0 clip nothing.
         sharding_scheme: Levels of groups, through which gradients are reduced first to last.
         master_weights: Update 16-bit parameters through float32 copies.
-        bucket_cap_mb: The size of one message. By default 4 on a CPU and 25 on a GPU.
+        bucket_cap_mb: The size of one message. By default 2 on a CPU and 25 on a GPU.
         transport: "auto", "shared_memory", "point_to_point" or "native".
         reduce_dtype: The dtype in which gradients travel. By default, that of the update.
         gather_dtype: A narrower dtype in which weights travel. Their owner keeps an exact master.

@@ -14,7 +14,7 @@ from shardwise._transport.scheme import Scheme
 Stage = Literal[1, 2, "auto"]
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 # On a CPU small buckets free gradients early and stay in cache; NCCL wants fewer, larger calls.
-_CPU_BUCKET_MB, _ACCELERATOR_BUCKET_MB = 4.0, 25.0
+_CPU_BUCKET_MB, _ACCELERATOR_BUCKET_MB = 2.0, 25.0
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ costs no pass over memory, ranks can compare their edits, and a rank that missed
 
 import math
 import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +50,27 @@ class Shard:
             return norms.powers(self.filled)
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.add.reduceat(np.square(flat.numpy()), self._starts)).double()
+
+
+class ByParameter:
+    """A number for each parameter, read with one wait for the device however many buckets."""
+
+    def __init__(self, count: int) -> None:
+        self._numbers = np.zeros(count)
+        self._on_device: list[tuple[Indices, Tensor]] = []
+
+    def add(self, indices: Indices, values: Tensor) -> None:
+        # A small CPU tensor kept through backward would split the heap's free blocks.
+        if values.is_cpu:
+            self._numbers[indices] = values.numpy()
+        else:
+            self._on_device.append((indices, values))
+
+    def read(self) -> Numbers:
+        if self._on_device:
+            indices, values = zip(*self._on_device, strict=True)
+            self._numbers[np.concatenate(indices)] = torch.cat(values).cpu().numpy()
+        return self._numbers
 
 
 class Ledger:
@@ -147,6 +167,10 @@ class Ledger:
         is_common = len(scales) and (scales == scales[0]).all() and _TAME < scales[0] < 1 / _TAME
         return float(scales[0]) if is_common and not self.is_clamped(indices).any() else 1.0
 
+    def has_only(self, scale: float, indices: Indices) -> bool:
+        """Whether these all hold data, with no edit but `scale`."""
+        return bool(((DATA, scale, -math.inf, math.inf) == self.edits[:, indices].T).all())
+
     def note_scales_applied(self, indices: Indices) -> None:
         self.squares[indices] *= self.edits[SCALE, indices] ** 2
         self.edits[SCALE, indices] = 1
@@ -160,7 +184,7 @@ class Ledger:
         self, order: float, edits: Numbers | None = None, exact: bool = False
     ) -> Numbers:
         """This rank's part of each gradient's norm: of the raw memory, or with `edits` made."""
-        parts = []
+        parts = ByParameter(len(self.squares))
         for number in self._shards:
             shard = self.shard(number)
             pieces = shard.filled
@@ -168,16 +192,8 @@ class Ledger:
                 pairs = zip(pieces, shard.filled_indices, strict=True)
                 pieces = [_apply(piece.clone(), edits[:, index]) for piece, index in pairs]
             if pieces:
-                parts.append((shard.filled_indices, norms.powers(pieces, order, exact)))
-        return self.by_index(parts)
-
-    def by_index(self, parts: Sequence[tuple[Indices, Tensor]]) -> Numbers:
-        """One wait for the device, however many buckets."""
-        result = np.zeros(len(self.squares))
-        if parts:
-            indices, values = zip(*parts, strict=True)
-            result[np.concatenate(indices)] = torch.cat(values).cpu().numpy()
-        return result
+                parts.add(shard.filled_indices, norms.powers(pieces, order, exact))
+        return parts.read()
 
 
 def _apply(raw: Tensor, edit: Numbers) -> Tensor:

@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from shardwise._gradients.ledger import DATA, STATUS, Indices
+from shardwise._gradients.ledger import DATA, STATUS, ByParameter, Indices
 from shardwise._gradients.roll_call import OutOfStepError
 from shardwise._gradients.source import GradientSource
 from shardwise._options import SIXTEEN_BIT
@@ -118,7 +118,7 @@ class Round:
                 add_up(terms, target)
             # Measured now, while the shard is still in the cache.
             if stop == shard.length and shard.filled:
-                tally.squares.append((shard.filled_indices, shard.squares()))
+                tally.squares.add(shard.filled_indices, shard.squares())
 
         # A second hook for the same parameter would overwrite what is still being sent.
         is_parked = bucket.slots[0].index in member.local.parking
@@ -197,13 +197,13 @@ class _Tally:
         self.scales = np.ones(count)
         self.ready_at = np.full(count, self._NEVER)
         self.launched: list[Indices] = []
-        self.squares: list[tuple[Indices, Tensor]] = []
+        self.squares = ByParameter(count)
 
     def summary(self) -> Numbers:
         local = self._member.local
         rows = np.zeros((5, len(self.sent)))
         rows[_SENT], rows[_READY_AT] = self.sent, self.ready_at
-        rows[_SQUARES] = local.ledger.by_index(self.squares)
+        rows[_SQUARES] = self.squares.read()
         if self._member.is_syncing:
             rows[_UNSENT, list(local.pending)] = rows[_SPARSE, list(local.sparse)] = 1
             local.sparse.clear()

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,6 +10,11 @@ from torch import Tensor
 from shardwise._buffers import Bucket
 from shardwise._layout import ALIGNMENT_BYTES
 from shardwise._transport.base import Source
+
+
+@cache
+def _few_zeros(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(ALIGNMENT_BYTES, dtype=dtype, device=device)
 
 
 class GradientSource(Source):
@@ -24,7 +30,7 @@ class GradientSource(Source):
     ) -> None:
         self.dtype, self.device, self._factor = dtype, bucket.device, factor
         self._must_copy = must_copy or factor != 1
-        self._zeros = bucket.flat.new_zeros(ALIGNMENT_BYTES)
+        self._zeros = _few_zeros(bucket.dtype, bucket.device)
         # Part i covers _starts[i]:_starts[i + 1].
         self._parts: list[Tensor] = []
         self._starts = [0]
@@ -45,6 +51,8 @@ class GradientSource(Source):
     def _range(self, start: int, stop: int) -> list[Tensor]:
         first, last = (bisect_right(self._starts, at) - 1 for at in (start, stop - 1))
         parts = self._parts[first : last + 1]
+        if first == last:
+            return [parts[0][start - self._starts[first] : stop - self._starts[first]]]
         parts[-1] = parts[-1][: stop - self._starts[last]]
         parts[0] = parts[0][start - self._starts[first] :]
         return parts

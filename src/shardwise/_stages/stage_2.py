@@ -93,11 +93,13 @@ class Stage2(Gradients):
         members = self._members()
         present = members[self._ledger.edits[STATUS, members] != ABSENT]
         scale = self._ledger.common_scale(present) if leave_scale else 1.0
+        is_settled = self._ledger.has_only(scale, present)
         wanted = set(present.tolist())
         self._sharded.follow_device()
         self._sharded.forget_norms()
         for number in {self.buffers.bucket_of[index] for index in wanted}:
-            self._ledger.settle(number, scale)
+            if not is_settled:
+                self._ledger.settle(number, scale)
             bucket, pieces = self.buffers.buckets[number], self._ledger.shard(number).pieces
             for slot, weight, piece in zip(bucket.owned, bucket.weights, pieces, strict=True):
                 if slot.index in wanted:

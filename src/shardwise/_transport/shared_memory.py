@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from shardwise._transport import host_links
 from shardwise._transport.base import Deliver, Source, Transport, columns, combine
-from shardwise._transport.group import Group, Numbers, Reduction
+from shardwise._transport.group import Group, Numbers, Reduction, as_real
 
 # A rank launches operation n only after it has finished n - IN_FLIGHT - 1, which every peer had
 # launched, having itself finished n - 2 * IN_FLIGHT - 2. That slot is free with no word back.
 _SLOTS = 2 * Transport.IN_FLIGHT + 2
-_TOTAL_BYTES = 24 << 20
+_TOTAL_BYTES = 12 << 20
 _SMALLEST_SLOT_BYTES = 256 << 10
 _MOST_RANKS = 64
 _REDUCE, _GATHER, _NUMBERS = range(3)
@@ -34,19 +35,22 @@ class SharedMemoryTransport(Transport):
         self._links = host_links.connect(group, _SLOTS * group.size * self._slot_bytes)
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
         self._launched = 0
-        self._typed_slots: dict[torch.dtype, list[list[Tensor]]] = {}
+        self._bytes = np.frombuffer(self._links.memory, np.uint8).reshape(_SLOTS, group.size, -1)
+        self._typed_rows: dict[torch.dtype, list[list[tuple[Tensor, ...]]]] = {}
 
-    def _next_slots(self, dtype: torch.dtype) -> list[Tensor]:
-        """Every rank's slot for the next operation."""
+    def _next_slot(self) -> int:
         self.drain(self.IN_FLIGHT)
-        if dtype not in self._typed_slots:
+        self._launched += 1
+        return self._launched % _SLOTS
+
+    def _rows(self, dtype: torch.dtype) -> list[list[tuple[Tensor, ...]]]:
+        """By slot, by the rank that writes, by the rank that reads."""
+        if dtype not in self._typed_rows:
             with torch.inference_mode(False):
                 block = torch.frombuffer(self._links.memory, dtype=dtype)
-                self._typed_slots[dtype] = [
-                    list(ring) for ring in block.view(_SLOTS, self.group.size, -1)
-                ]
-        self._launched += 1
-        return self._typed_slots[dtype][self._launched % _SLOTS]
+                slots = block.view(_SLOTS, self.group.size, self.group.size, -1)
+                self._typed_rows[dtype] = [[rows.unbind() for rows in slot] for slot in slots]
+        return self._typed_rows[dtype]
 
     def _publish(self, kind: int, numel: int, read_peers: Callable[[], None]) -> None:
         signature = numel * 4 + kind
@@ -61,30 +65,36 @@ class SharedMemoryTransport(Transport):
     def reduce_scatter(self, source: Source, bounds: Sequence[int], deliver: Deliver) -> None:
         rank, width = self.group.rank, self._row_bytes // source.dtype.itemsize
 
-        def read_peers(slots: list[Tensor], offset: int, own: Tensor) -> None:
-            row = slice(rank * width, rank * width + own.numel())
-            deliver(offset, [own, *(slots[peer][row] for peer in self._peers)])
+        def cut(row: Tensor, length: int) -> Tensor:
+            return row if length == width else row[:length]
+
+        def read_peers(rows: list[tuple[Tensor, ...]], offset: int, own: Tensor) -> None:
+            deliver(offset, [own, *(cut(rows[peer][rank], own.numel()) for peer in self._peers)])
 
         for offset, ranges in columns(bounds, width):
-            slots = self._next_slots(source.dtype)
+            rows = self._rows(source.dtype)[self._next_slot()]
             for owner, (start, stop) in enumerate(ranges):
-                row = slots[rank][owner * width : owner * width + stop - start]
                 if owner == rank:
-                    own = source.read(start, stop, row)
+                    own = source.read(start, stop, cut(rows[rank][rank], stop - start))
                 else:
-                    source.copy(start, stop, row)
-            self._publish(_REDUCE, bounds[-1], partial(read_peers, slots, offset, own))
+                    source.copy(start, stop, cut(rows[rank][owner], stop - start))
+            self._publish(_REDUCE, bounds[-1], partial(read_peers, rows, offset, own))
 
     def all_gather(self, flat: Tensor, bounds: Sequence[int]) -> None:
-        def read_peers(slots: list[Tensor], ranges: list[tuple[int, int]]) -> None:
+        # As bytes in numpy, whose slices cost a tenth of torch's.
+        if not bounds[-1]:
+            return
+        data, size = as_real(flat).flatten().view(torch.uint8).numpy(), flat.itemsize
+
+        def read_peers(slots: Any, ranges: list[tuple[int, int]]) -> None:
             for peer in self._peers:
                 start, stop = ranges[peer]
-                flat[start:stop].copy_(slots[peer][: stop - start])
+                data[start:stop] = slots[peer, : stop - start]
 
-        for _, ranges in columns(bounds, self._row_bytes // flat.itemsize):
-            slots = self._next_slots(flat.dtype)
+        for _, ranges in columns([bound * size for bound in bounds], self._slot_bytes):
+            slots = self._bytes[self._next_slot()]
             start, stop = ranges[self.group.rank]
-            slots[self.group.rank][: stop - start].copy_(flat[start:stop])
+            slots[self.group.rank, : stop - start] = data[start:stop]
             self._publish(_GATHER, bounds[-1], partial(read_peers, slots, ranges))
 
     def all_reduce(self, values: Numbers, reduction: Reduction) -> Numbers:
@@ -96,7 +106,7 @@ class SharedMemoryTransport(Transport):
 
         for start in range(0, len(values), width):
             part = values[start : start + width]
-            rows = [slot.numpy()[: len(part)] for slot in self._next_slots(torch.float64)]
+            rows = list(self._bytes[self._next_slot()].view(np.float64)[:, : len(part)])
             rows[self.group.rank][:] = part
             self._publish(_NUMBERS, len(values), partial(read_peers, rows, start))
         self.drain()
