@@ -195,7 +195,7 @@ class Buffers:
     @torch.inference_mode(False)
     def place(self, indices: Iterable[int]) -> None:
         """Every rank must place the same parameters together."""
-        new = sorted({int(index) for index in indices} - self.slots.keys())
+        new = sorted(set(indices) - self.slots.keys())
         if not new:
             return
         # Biases and norms sit between all the layers. Kept apart, they hold up no large bucket.

@@ -154,6 +154,7 @@ class Engine:
     def update(self, kwargs: Mapping[str, Any]) -> None:
         gradients = self.gradients()
         if self.sharded is None:
+            self.parameters.refresh(rebind=True)
             self._update(gradients, None, kwargs)
             return
         roll = self.sharded.call(Operation.STEP, gradients.before_step())
@@ -165,7 +166,6 @@ class Engine:
         source = roll.lowest("active_rank") if roll and roll.has("joined") else None
         if source is not None:
             self._copy_hyperparameters(source)
-        self.parameters.refresh(rebind=True)
         with gradients.attached(source) as attached:
             self.state.mark_stepped()
             self.steps += 1
@@ -207,6 +207,7 @@ class Engine:
         """This rank has run out of inputs, but still owns a shard."""
         gradients = self.gradients()
         if call.operation is Operation.STEP:
+            self.parameters.refresh(rebind=True)
             self._update(gradients, roll, {})
         elif call.operation is Operation.END_JOIN:
             self._copy_hyperparameters(roll.lowest("active_rank"))

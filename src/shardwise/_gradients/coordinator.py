@@ -80,9 +80,13 @@ class Coordinator:
             self.network.abandon()
             raise
 
-    def call(self, call: Call) -> Roll:
-        """Return once all ranks have come for `call`. Meanwhile, serve the others' calls."""
+    def call(self, call: Call, is_fresh: bool = False) -> Roll:
+        """Return once all ranks have come for `call`. Meanwhile, serve the others' calls.
+
+        `is_fresh` spares the caller's optimizer a second look at its parameters.
+        """
         self.require_idle(call.operation.value)
+        self._refresh(but=call.serial if is_fresh else None)
         while True:
             self._notify_joined_ranks()
             with self.exchanging(call.operation):
@@ -90,6 +94,12 @@ class Coordinator:
                 if winner.operation is call.operation:
                     return roll
                 self._follow(roll, winner, joined=False)
+
+    def _refresh(self, but: int | None = None) -> None:
+        for member in list(self.members.values()):
+            if member.serial != but:
+                member.refresh()
+                member.parameters.refresh()
 
     def _notify_joined_ranks(self) -> None:
         notices = [notice for notice in (each() for each in self.join_notices) if notice]
@@ -101,6 +111,7 @@ class Coordinator:
 
     def serve_once(self) -> None:
         """For a rank that has run out of inputs in Join."""
+        self._refresh()
         with self.exchanging(Operation.IDLE):
             self._follow(*self._take_roll(None, joined=True), joined=True)
 
@@ -133,9 +144,6 @@ class Coordinator:
 
     def _own_fields(self, call: Call | None, joined: bool) -> dict[str, float]:
         members = list(self.members.values())
-        for member in members:
-            member.refresh()
-            member.parameters.refresh()
         fields = {
             "members": fingerprint(str([member.serial for member in members])),
             "layouts": fingerprint(str([member.layout_facts() for member in members])),
@@ -176,14 +184,8 @@ class Coordinator:
             self._start_round(roll)
             self._finish_round()
 
-    def arrive(self, serial: int, index: int) -> None:
-        """From a backward hook."""
-        current = self._round or self._open_round(serial)
-        if serial in current.members and current.arrive(serial, index):
-            with self.exchanging(Operation.BACKWARD):
-                current.launch_ready()
-
-    def _open_round(self, serial: int) -> Round:
+    def open_round(self, serial: int) -> Round:
+        """From the first hook of a backward pass."""
         roll = self.call(Call(Operation.BACKWARD, serial))
 
         def end_of_backward() -> None:
@@ -195,15 +197,15 @@ class Coordinator:
         with self.exchanging(Operation.BACKWARD):
             return self._start_round(roll)
 
-    def recover(self) -> None:
-        """Finish the reduction of a backward pass that raised: the others are waiting in it."""
+    def running_round(self) -> Round | None:
         if self._round is not None and self._end_of_backward() is None:
+            # Its backward pass raised, and the other ranks are waiting in it.
             with self.exchanging(Operation.BACKWARD):
                 self._finish_round(show=False)
+        return self._round
 
     def require_idle(self, what: str) -> None:
-        self.recover()
-        if self._round is not None:
+        if self.running_round() is not None:
             raise RuntimeError(
                 f"At stage 2, {what} cannot run inside a backward pass: the gradients are still "
                 "being reduced. Do it after backward, or use stage=1 under DistributedDataParallel."

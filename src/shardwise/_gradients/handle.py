@@ -26,8 +26,7 @@ _FIX = (
 
 
 class Keeper(Protocol):
-    # The ticket of each parameter's present gradient. A handle with another is out of date.
-    tickets: list[int]
+    # Each parameter's present handle. Any other is out of date.
     handles: "list[GradientHandle | None]"
 
     def version(self, index: int) -> int: ...
@@ -42,7 +41,10 @@ class Keeper(Protocol):
 class GradientHandle(Tensor):
     keeper: Keeper
     index: int  # type: ignore[assignment]
-    ticket: int
+    # Set on an alias.
+    origin: "GradientHandle | None" = None
+    # Stood for a gradient that turned out not to exist, and reads as zero.
+    is_withdrawn = False
     # Set on a copy, which can be read only while the gradient is as it was.
     copied_at: int | None = None
 
@@ -73,7 +75,8 @@ class GradientHandle(Tensor):
         refuse("tolist")
 
     def is_current(self) -> bool:
-        if self.ticket != self.keeper.tickets[self.index]:
+        origin = self if self.origin is None else self.origin
+        if origin is not self.keeper.handles[self.index] and not origin.is_withdrawn:
             return False
         return self.copied_at is None or self.copied_at == self.keeper.version(self.index)
 
@@ -83,7 +86,7 @@ _torch_private.allow_foreach(GradientHandle)
 
 def make_handle(keeper: Keeper, index: int, like: Tensor) -> GradientHandle:
     handle = _torch_private.storageless_tensor(GradientHandle, like.shape, like.dtype, like.device)
-    handle.keeper, handle.index, handle.ticket = keeper, index, keeper.tickets[index]
+    handle.keeper, handle.index = keeper, index
     return handle
 
 
@@ -112,7 +115,7 @@ def _alias(
         dtype or handle.dtype,
         device or handle.device,
     )
-    vars(alias).update(vars(handle))
+    vars(alias).update({"origin": handle, **vars(handle)})
     return alias
 
 

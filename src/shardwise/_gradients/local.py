@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from itertools import repeat
 from operator import attrgetter, is_
 
 import numpy as np
@@ -35,7 +36,6 @@ class LocalGradients:
         self.ledger = Ledger(buffers)
         self.pending: dict[int, Tensor] = {}
         self.sparse: set[int] = set()
-        self.tickets: list[int] = []
         self.handles: list[GradientHandle | None] = []
         # After no_sync, other ranks may hold gradients that this one knows nothing of.
         self.is_unsettled = False
@@ -48,7 +48,6 @@ class LocalGradients:
 
     def grow(self) -> None:
         count = len(self._params) - len(self.handles)
-        self.tickets += [0] * count
         self.handles += [None] * count
         self._last_handles += [None] * count
         self.ledger.grow()
@@ -56,6 +55,11 @@ class LocalGradients:
     def notice_changes(self) -> None:
         grads = list(map(_GRAD, self._params))
         if all(map(is_, grads, self.handles)):
+            return
+        if all(map(is_, grads, repeat(None))):  # as after zero_grad
+            self.ledger.mark(slice(None), ABSENT)
+            self.pending.clear()
+            self.handles[:] = grads
             return
         changed = [index for index, grad in enumerate(grads) if grad is not self.handles[index]]
         self._forget([index for index in changed if grads[index] is None])
@@ -69,11 +73,11 @@ class LocalGradients:
         if type(grad) is GradientHandle:
             if not (grad.keeper is self._keeper() and grad.index == index and grad.is_current()):
                 refuse_outdated()
-        else:
-            if self.handles[index] is not None:
-                self._forget([index])
-            self.tickets[index] += 1
-            self.add(index, grad, copy)
+            self._params[index].grad = self.handles[index]
+            return
+        if self.handles[index] is not None:
+            self._forget([index])
+        self.add(index, grad, copy)
         self.install(index)
 
     def add(self, index: int, grad: Tensor, copy: bool) -> None:
@@ -114,21 +118,19 @@ class LocalGradients:
 
     def install(self, index: int) -> None:
         param, handle = self._params[index], self._last_handles[index]
-        if (
-            handle is None
-            or sys.getrefcount(handle) > _UNSHARED
-            or handle.dtype is not param.dtype
-            or handle.device != param.device
-        ):
-            handle = self._last_handles[index] = make_handle(self._keeper(), index, param)
-        handle.ticket = self.tickets[index]
+        if handle is not None and sys.getrefcount(handle) <= _UNSHARED:
+            try:
+                param.grad = self.handles[index] = handle
+                return
+            except RuntimeError:  # the parameter has changed its dtype or device
+                pass
+        handle = self._last_handles[index] = make_handle(self._keeper(), index, param)
         param.grad = self.handles[index] = handle
 
     def _forget(self, indices: list[int]) -> None:
         self.ledger.mark(indices, ABSENT)
         for index in indices:
             self.pending.pop(index, None)
-            self.tickets[index] += 1
             self.handles[index] = None
 
     def show(self, indices: Indices) -> None:
@@ -143,12 +145,15 @@ class LocalGradients:
         self.show(np.flatnonzero([param.requires_grad for param in self._params]))
 
     def settle(self) -> None:
-        """After a reduction. A handle that is withdrawn here still reads as zero."""
+        """After a reduction. Withdraw the handles of gradients that no rank had."""
         if self.is_unsettled:
             self.is_unsettled = False
             for index in np.flatnonzero(self.ledger.edits[STATUS] == ABSENT).tolist():
-                if self._params[index].grad is self.handles[index]:
-                    self._params[index].grad = self.handles[index] = None
+                handle = self.handles[index]
+                if handle is not None and self._params[index].grad is handle:
+                    self._params[index].grad = None
+                    self.handles[index] = self._last_handles[index] = None
+                    handle.is_withdrawn = True
 
     def match_ledger(self) -> None:
         """After the ledger was copied from another rank."""

@@ -71,11 +71,12 @@ class Round:
 
     def arrive(self, serial: int, index: int) -> bool:
         """Whether a bucket can now leave."""
-        number = self.members[serial].buffers.bucket_of.get(index)
-        if number is None:
+        member = self.members.get(serial)
+        number = member.buffers.bucket_of.get(index, -1) if member else -1
+        waiting = self._waiting.get((serial, number))
+        if waiting is None:
             return False
         self._arrivals += 1
-        waiting = self._waiting[serial, number]
         waiting.discard(index)
         if waiting:
             return False

@@ -45,7 +45,7 @@ class ShardedGradients:
         self.local = LocalGradients(
             self.buffers, cast(Callable[[], "ShardedGradients"], weakref.ref(self))
         )
-        self.tickets, self.handles = self.local.tickets, self.local.handles
+        self.handles = self.local.handles
         self.plan: Plan = Plan()
         self.is_syncing: bool = True
         self.closed_because: str | None = None
@@ -62,7 +62,7 @@ class ShardedGradients:
 
     def refresh(self) -> None:
         self.parameters.follow_groups()
-        known = len(self.tickets)
+        known = len(self.handles)
         if known < len(self.buffers.params):
             self.local.grow()
             self.watch(known)
@@ -71,7 +71,7 @@ class ShardedGradients:
 
     def watch(self, first: int = 0) -> None:
         if self._choice.stage != 1 and not self.options.reduce_in_step:
-            for index in range(first, len(self.tickets)):
+            for index in range(first, len(self.handles)):
                 self._watch(index)
 
     def _watch(self, index: int) -> None:
@@ -89,18 +89,22 @@ class ShardedGradients:
             self._hooks.pop().remove()
 
     def _hook(self, index: int, param: Tensor) -> None:
-        if self._choice.decide() == 1:
+        coordinator, choice = self.coordinator, self._choice
+        if (choice.stage if choice.is_checked else choice.decide()) == 1:
             self.unwatch()
             return
         grad = param.grad
         if grad is None or self.closed_because:
             return
-        with self.coordinator.lock:
-            self.coordinator.recover()
-            if grad is not self.local.handles[index]:
+        with coordinator.lock:
+            current = coordinator.running_round()
+            if grad is not self.handles[index]:
                 self.local.take(index, grad)
             if self.is_syncing:
-                self.coordinator.arrive(self.serial, index)
+                current = current or coordinator.open_round(self.serial)
+                if current.arrive(self.serial, index):
+                    with coordinator.exchanging(Operation.BACKWARD):
+                        current.launch_ready()
 
     @contextmanager
     def syncing(self, enabled: bool) -> Iterator[None]:
@@ -121,15 +125,17 @@ class ShardedGradients:
     def flush(self) -> None:
         """Reduce what this rank still holds. Ranks that hold nothing join in at their next call."""
         self.coordinator.require_idle("reading or clamping a gradient")
-        self.refresh()
         if self.local.pending or self.local.sparse or self.local.is_unsettled:
             with self.syncing(True):
                 self.coordinator.reduce_now(self.serial)
 
     def call(self, operation: Operation, argument: float = 0.0) -> Roll:
+        self.coordinator.require_idle(operation.value)
+        self.refresh()
+        self.parameters.refresh(rebind=operation is Operation.STEP)
         self.flush()
         with self.syncing(True):
-            return self.coordinator.call(Call(operation, self.serial, argument))
+            return self.coordinator.call(Call(operation, self.serial, argument), is_fresh=True)
 
     def close(self, reason: str) -> None:
         self.closed_because = self.closed_because or reason
@@ -187,7 +193,7 @@ class ShardedGradients:
 
     def accumulate(self, index: int, gradient: Tensor) -> None:
         with self.coordinator.lock:
-            self.coordinator.recover()
+            self.coordinator.running_round()
             self.local.ledger.versions[index] += 1
             # Autograd may have given the same memory to another parameter.
             self.local.add(index, gradient, copy=True)

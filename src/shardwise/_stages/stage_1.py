@@ -1,6 +1,7 @@
 """Stage 1, and one rank: gradients are ordinary tensors that are the same everywhere."""
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
@@ -14,7 +15,6 @@ from shardwise._gradients.disagreements import NOT_AVERAGED
 from shardwise._gradients.roll_call import OutOfStepError
 from shardwise._parameters import Parameters
 from shardwise._stages.base import Attached, Gradients
-from shardwise._sync import fingerprint
 from shardwise._transport.group import Group, as_real
 
 _SAMPLES = 4096
@@ -28,6 +28,8 @@ class Stage1(Gradients):
         self._group = group
         self._trainable = b""
         self._checked: set[int] = set()
+        # What `before_step` saw, so that the step need not look at every parameter again.
+        self._stepping: tuple[dict[int, Tensor], bytes] | None = None
 
     def reduce(self, factor: float) -> None:
         for grad in self.ordinary().values() if factor != 1 else ():
@@ -72,20 +74,23 @@ class Stage1(Gradients):
         return bytes([param.requires_grad for param in self.buffers.params])
 
     def before_step(self) -> int:
-        return fingerprint(f"{list(self.ordinary())} {self._trainable_now()!r}")
+        self._stepping = self.ordinary(), self._trainable_now()
+        return zlib.crc32(np.array(list(self._stepping[0])).tobytes() + self._stepping[1])
 
     @contextmanager
     def attached(self, source: int | None) -> Iterator[Attached]:
+        stepping, self._stepping = self._stepping, None
         with nullcontext() if source is None else self._borrowed_from(source):
-            grads = self.ordinary()
-            if self._group.size > 1 and source is None:
-                self._check_are_averaged(grads)
+            if stepping is None or source is not None:
+                grads = self.ordinary()
+            else:
+                grads = stepping[0]
+                self._check_are_averaged(*stepping)
             self._attach(grads)
             yield Attached(list(grads))
 
-    def _check_are_averaged(self, grads: Mapping[int, Tensor]) -> None:
+    def _check_are_averaged(self, grads: Mapping[int, Tensor], trainable: bytes) -> None:
         """Collective, whenever the set of trained parameters has changed."""
-        trainable = self._trainable_now()
         if trainable == self._trainable and self._checked.issuperset(grads):
             return
         if grads:

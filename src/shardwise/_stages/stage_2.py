@@ -27,6 +27,7 @@ class Stage2(Gradients):
     def reduce(self, factor: float) -> None:
         self._sharded.flush()
         if factor != 1:
+            self._sharded.refresh()
             self._sharded.multiply(self._members(), factor)
 
     def clip(self, max_norm: float, order: float) -> Tensor:
