@@ -29,7 +29,7 @@ def peers(options: argparse.Namespace) -> None:
     report.table(
         "A GPT of 46.5M parameters on 2 ranks",
         ["system", "sync time", "train time", "peak bytes a parameter"],
-        ([name, _shown(sync[name]), _shown(train[name]), f"{peak[name]:.1f}"] for name in names),
+        ([name, _shown(sync[name]), _shown(train[name]), f"{peak[name]:.2f}"] for name in names),
     )
     if options.chart:
         panels = {

@@ -77,6 +77,10 @@ class Bucket:
         self.owned = [slot for slot in self.slots if slot.piece is not None]
         self.indices = np.array([slot.index for slot in self.slots])
         self.owned_indices = np.array([slot.index for slot in self.owned], dtype=np.intp)
+        ends = [0, *(slot.offset + slot.numel for slot in self.slots)]
+        self.is_packed_vectors = ends[:-1] == list(layout.offsets) and all(
+            len(slot.shape) == 1 and slot.numel for slot in self.slots
+        )
         self.master: Tensor | None = None
         self.bind()
 

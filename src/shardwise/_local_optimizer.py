@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise import _torch_private
 from shardwise._buffers import Buffers, Slot
+from shardwise._fusion.step import Fusion
 from shardwise._messages import suggestion
 from shardwise._options import OPTION_NAMES
 
@@ -27,6 +28,8 @@ _FUSED_ON = {
     optim.SGD: ("cpu", "cuda"),
     optim.Adagrad: ("cpu",),
 }
+# On a CPU, this many tensors of fewer elements cost more in calls than in arithmetic.
+_MANY, _SMALL = 1024, 1 << 14
 _PER_PARAMETER = ("params", "param_names")
 
 
@@ -54,6 +57,9 @@ class LocalOptimizer:
         self._may_fuse: list[bool] = []
         self._places: list[list[int]] = []
         self._alike: list[Any] = []
+        # Whether neighbouring small pieces are stepped as one tensor. The same on every rank.
+        self.joins_pieces = False
+        self._fusion: Fusion | None = None
 
     def pieces(self) -> list[tuple[Slot, Tensor]]:
         return [
@@ -81,6 +87,9 @@ class LocalOptimizer:
         owned = [[index for index in members if index in weight_of] for members in membership]
         self.slots = [[self._buffers.slots[index] for index in members] for members in owned]
         self._weights = [[weight_of[index] for index in members] for members in owned]
+        slots = self._buffers.slots.values()
+        small = sum(slot.numel < _SMALL and slot.param.is_cpu and not slot.whole for slot in slots)
+        self.joins_pieces, self._fusion = small >= _MANY and 2 * small > len(slots), None
         devices = _FUSED_ON.get(type(self.optimizer), ())
         self._may_fuse = [
             all(
@@ -153,17 +162,22 @@ class LocalOptimizer:
         if scale != 1:
             self._scale_gradients(scale)
         try:
-            inner.step(**kwargs)
+            if self.joins_pieces and not kwargs and not self._is_watched():
+                self._fusion = self._fusion or Fusion(inner, may_move=False)
+                self._fusion.step(inner, on_scattered=lambda: None)
+            else:
+                inner.step(**kwargs)
         finally:
             vars(inner).pop("grad_scale", None)
         self.take_back(groups, state)
 
+    def _is_watched(self) -> bool:
+        kinds = ("step_pre", "step_post")
+        return any(_torch_private.optimizer_hooks(self.optimizer, kind) for kind in kinds)
+
     def _scale_gradients(self, scale: float) -> None:
         inner = self.optimizer
         groups = [group for group in inner.param_groups if group["params"]]
-        is_watched = any(
-            _torch_private.optimizer_hooks(inner, kind) for kind in ("step_pre", "step_post")
-        )
         is_fused_adam = type(inner) in (optim.Adam, optim.AdamW) and all(
             group["fused"] for group in groups
         )
@@ -171,7 +185,7 @@ class LocalOptimizer:
         if (
             groups
             and is_fused_adam
-            and not is_watched
+            and not self._is_watched()
             and all(bucket.update_dtype == torch.float32 for bucket in self._buffers.buckets)
         ):
             device = groups[0]["params"][0].device
@@ -205,6 +219,7 @@ class LocalOptimizer:
     ) -> State:
         """The state that the class's own loader, which casts and migrates, makes of `entries`."""
         self.lend(groups, {})
+        self._fusion = None
         inner = self.optimizer
         numbered = [
             {**own, "params": [slot.index for slot in slots]}

@@ -280,6 +280,44 @@ def test_strided_tensors_under_the_fused_kernel(pool2):
     pool2.run(run_fused_on_strided)
 
 
+class Many(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weights = nn.ParameterList(torch.randn(7 if n % 50 == 0 else 8) for n in range(1100))
+
+    def forward(self, step, rank):
+        used = [weight for n, weight in enumerate(self.weights) if n % 97 != step]
+        return (torch.cat(used) - rank - step).square().mean()
+
+
+def run_many(optimizer_class, ddp, folder):
+    hyperparameters = {"momentum": 0.5} if optimizer_class is optim.SGD else {}
+    pair = Pair(
+        optimizer_class,
+        model=Many(),
+        loss=lambda model, step, rank: model(step, rank),
+        ddp=ddp,
+        options={"bucket_cap_mb": 0.01},
+        **hyperparameters,
+    )
+    pair.train(between=lambda: pair.clip(0.01))
+    assert pair.optimizer._engine.parameters.local.joins_pieces
+    assert_close(pair.optimizer.full_grad(pair.model.weights[9]), pair.reference.weights[9].grad)
+    if optimizer_class is optim.AdamW:
+        shardwise.save_checkpoint(folder, optimizer=pair.optimizer)
+        shardwise.load_checkpoint(folder, optimizer=pair.optimizer)
+    pair.train(2).check_state()
+
+
+@pytest.mark.parametrize(
+    ("optimizer_class", "ddp"),
+    [(optim.AdamW, None), (optim.SGD, None), (optim.Adagrad, {"find_unused_parameters": True})],
+)
+def test_many_small_tensors_are_stepped_together(pool2, optimizer_class, ddp, tmp_path):
+    pool2.run(run_many, optimizer_class, ddp, tmp_path / "saved")
+
+
 def run_tiny(optimizer_class):
     torch.manual_seed(0)
     model = nn.Linear(1, 1, bias=False)

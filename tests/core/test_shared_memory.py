@@ -56,6 +56,6 @@ def run_and_keep(directory):
 def test_its_block_is_private_bounded_and_never_has_a_name(tmp_path):
     with Pool(2) as pool:
         for ((mode, names, size),) in pool.run(run_and_keep, str(tmp_path)):
-            assert (mode, names) == (0o600, 0) and size <= 12 << 20
+            assert (mode, names) == (0o600, 0) and size <= 9 << 20
     # The pool ends its ranks with SIGKILL.
     assert not list(tmp_path.iterdir())

@@ -40,7 +40,7 @@ class Shard:
         filled = [number for number, piece in enumerate(self.pieces) if piece.numel()]
         self.filled = [self.pieces[number] for number in filled]
         self.filled_indices: Indices = bucket.owned_indices[filled]
-        self._starts = [piece.storage_offset() for piece in self.filled]
+        self._starts = [int(piece.storage_offset()) for piece in self.filled]
 
     def squares(self) -> Tensor:
         """Each filled piece's sum of squares. The gaps between them hold zeros."""
@@ -169,7 +169,8 @@ class Ledger:
 
     def has_only(self, scale: float, indices: Indices) -> bool:
         """Whether these all hold data, with no edit but `scale`."""
-        return bool(((DATA, scale, -math.inf, math.inf) == self.edits[:, indices].T).all())
+        plain = np.array([DATA, scale, -math.inf, math.inf])
+        return bool(np.all(plain == self.edits[:, indices].T))
 
     def note_scales_applied(self, indices: Indices) -> None:
         self.squares[indices] *= self.edits[SCALE, indices] ** 2

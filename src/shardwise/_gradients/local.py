@@ -77,7 +77,10 @@ class LocalGradients:
             return
         if self.handles[index] is not None:
             self._forget([index])
-        self.add(index, grad, copy)
+        if copy or index in self.parking or grad.is_sparse or grad.requires_grad:
+            self.add(index, grad, copy)
+        else:
+            self.pending[index] = grad
         self.install(index)
 
     def add(self, index: int, grad: Tensor, copy: bool) -> None:

@@ -99,6 +99,10 @@ class ShardedGradients:
         with coordinator.lock:
             current = coordinator.running_round()
             if grad is not self.handles[index]:
+                if current is None and self.is_syncing and type(grad) is Tensor:
+                    # The roll call then finds all gradients cleared, which it notes at once.
+                    param.grad = None
+                    current = coordinator.open_round(self.serial)
                 self.local.take(index, grad)
             if self.is_syncing:
                 current = current or coordinator.open_round(self.serial)

@@ -3,6 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache
+from itertools import repeat
+from operator import is_
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -34,13 +37,23 @@ class GradientSource(Source):
         # Part i covers _starts[i]:_starts[i + 1].
         self._parts: list[Tensor] = []
         self._starts = [0]
+        if bucket.is_packed_vectors and not any(map(is_, gradients, repeat(None))):
+            self._parts = cast(list[Tensor], list(gradients))
+            self._starts = [
+                *bucket.layout.offsets,
+                bucket.slots[-1].offset + bucket.slots[-1].numel,
+            ]
+        else:
+            self._add_one_by_one(bucket, gradients)
+        self._pad_to(bucket.layout.numel)
+
+    def _add_one_by_one(self, bucket: Bucket, gradients: Sequence[Tensor | None]) -> None:
         for slot, gradient in zip(bucket.slots, gradients, strict=True):
             if gradient is not None and slot.numel:
                 if slot.offset != self._starts[-1]:
                     self._pad_to(slot.offset)
                 self._parts.append(slot.flatten(gradient))
                 self._starts.append(slot.offset + slot.numel)
-        self._pad_to(bucket.layout.numel)
 
     def _pad_to(self, stop: int) -> None:
         if gap := stop - self._starts[-1]:

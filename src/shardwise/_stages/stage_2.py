@@ -93,6 +93,8 @@ class Stage2(Gradients):
     def _attach(self, leave_scale: bool = True) -> Attached:
         members = self._members()
         present = members[self._ledger.edits[STATUS, members] != ABSENT]
+        # Joined pieces are stepped on a copy of their gradients, which must not be scaled alone.
+        leave_scale &= not self.parameters.local.joins_pieces
         scale = self._ledger.common_scale(present) if leave_scale else 1.0
         is_settled = self._ledger.has_only(scale, present)
         wanted = set(present.tolist())

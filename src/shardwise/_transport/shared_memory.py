@@ -15,7 +15,7 @@ from shardwise._transport.group import Group, Numbers, Reduction, as_real
 # A rank launches operation n only after it has finished n - IN_FLIGHT - 1, which every peer had
 # launched, having itself finished n - 2 * IN_FLIGHT - 2. That slot is free with no word back.
 _SLOTS = 2 * Transport.IN_FLIGHT + 2
-_TOTAL_BYTES = 12 << 20
+_TOTAL_BYTES = 9 << 20
 _SMALLEST_SLOT_BYTES = 256 << 10
 _MOST_RANKS = 64
 _REDUCE, _GATHER, _NUMBERS = range(3)
