@@ -153,11 +153,10 @@ class LocalOptimizer:
         """The pieces' `.grad` must be set. They are first multiplied by `scale`, in place."""
         self.lend(groups, state)
         inner = self.optimizer
+        start_missing_state(inner)
         for outer, own in zip(groups, inner.param_groups, strict=True):
-            if type(inner) is optim.Adagrad:
-                self._start_adagrad(own)
             # The fused kernel starts all of a group's momentum buffers at once, or none.
-            elif type(inner) is optim.SGD and own["momentum"] and not self._has_momentum(own):
+            if type(inner) is optim.SGD and own["momentum"] and not self._has_momentum(own):
                 own["fused"] = outer.get("fused")
         if scale != 1:
             self._scale_gradients(scale)
@@ -202,14 +201,6 @@ class LocalOptimizer:
             for weight in group["params"]
         )
 
-    def _start_adagrad(self, group: Mapping[str, Any]) -> None:
-        """It makes its state in its constructor, not in its first step."""
-        inner = self.optimizer
-        if new := [weight for weight in group["params"] if not inner.state.get(weight)]:
-            start = inner.defaults["initial_accumulator_value"]
-            fresh = optim.Adagrad(new, initial_accumulator_value=start, fused=group.get("fused"))
-            inner.state.update(fresh.state)
-
     def load(
         self,
         groups: Groups,
@@ -242,6 +233,15 @@ class LocalOptimizer:
 
     def is_stateless(self, groups: Sequence[Mapping[str, Any]]) -> bool:
         return type(self.optimizer) is optim.SGD and not any(group["momentum"] for group in groups)
+
+
+def start_missing_state(optimizer: Optimizer) -> None:
+    """Adagrad makes its state in its constructor; in older versions, never in a step."""
+    for group in optimizer.param_groups if type(optimizer) is optim.Adagrad else ():
+        if new := [weight for weight in group["params"] if not optimizer.state.get(weight)]:
+            start = optimizer.defaults["initial_accumulator_value"]
+            fresh = optim.Adagrad(new, initial_accumulator_value=start, fused=group.get("fused"))
+            optimizer.state.update(fresh.state)
 
 
 def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:

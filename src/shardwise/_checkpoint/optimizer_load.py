@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._local_optimizer import start_missing_state
 from shardwise._state import Region, ShardedState
 
 from . import matching
@@ -115,6 +116,7 @@ class OptimizerLoad:
         self._optimizer.load_state_dict(
             {"state": {**state, **self._shared}, "param_groups": self._groups, **self._other}
         )
+        start_missing_state(self._optimizer)
 
     def _read_state(self, regions: Mapping[Tensor, Region | None]) -> dict[Tensor, dict[str, Any]]:
         """Room is made for all before any is read, or reading's buffers would fragment the heap."""
