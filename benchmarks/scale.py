@@ -71,7 +71,8 @@ def largest_share(
 def step_counts(shapes: Shapes, ranks: int, **options: Any) -> StepCounts:
     """Of backward, the stock clip, step and zero_grad, once the first steps are over."""
     params = [nn.Parameter(torch.zeros(shape)) for shape in shapes]
-    with pretend(0, ranks):
+    # The library then takes the branches that it has for GPU tensors.
+    with pretend(0, ranks), mock.patch.object(Tensor, "is_cpu", False):
         optimizer = shardwise.ShardedOptimizer(params, torch.optim.AdamW, **options)
 
         def step() -> None:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -274,6 +275,18 @@ def run_assigned():
 
 def test_a_gradient_that_the_user_assigns_is_averaged(pool):
     pool.run(run_assigned)
+
+
+def run_accelerator_branches(ddp):
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        pair = Pair(optim.AdamW, ddp=ddp, options={"transport": "native"})
+        pair.train(between=lambda: (pair.backward(), pair.clip(0.1), pair.clip(0.01, "inf")))
+    pair.check_gradients()
+
+
+@pytest.mark.parametrize("ddp", [None, {}], ids=["2", "ddp"])
+def test_the_branches_for_gpu_tensors_give_the_reference(pool, ddp):
+    pool.run(run_accelerator_branches, ddp)
 
 
 def run_compiled():

@@ -112,6 +112,9 @@ class Round:
             if stop == offset:
                 return
             target = shard.flat[offset:stop]
+            if wire != target.dtype and len(terms) > 1:
+                # Summed as they travelled, which is how the backend's own reduction rounds.
+                terms = [add_up(terms, torch.empty_like(terms[0]))]
             if adds:
                 for term in terms:
                     target.add_(term)

@@ -95,13 +95,10 @@ def columns(bounds: Sequence[int], width: int) -> Iterator[tuple[int, list[tuple
 
 
 def add_up(terms: Sequence[Tensor], out: Tensor) -> Tensor:
-    if len(terms) == 1 or terms[0].dtype != out.dtype:
-        out.copy_(terms[0])
-        rest = terms[1:]
-    else:
-        torch.add(terms[0], terms[1], out=out)
-        rest = terms[2:]
-    for term in rest:
+    if len(terms) == 1:
+        return out.copy_(terms[0])
+    torch.add(terms[0], terms[1], out=out)
+    for term in terms[2:]:
         out.add_(term)
     return out
 
