@@ -43,6 +43,11 @@ def operator_name(operator: Any) -> str:
     return str(operator._schema.name).partition("::")[2]
 
 
+def backward_id() -> int:
+    """Tells backward passes apart, nested ones included; -1 outside any."""
+    return int(torch._C._current_graph_task_id())
+
+
 def is_accumulating_gradient() -> bool:
     node = torch._C._current_autograd_node()
     return node is not None and node.name() == "torch::autograd::AccumulateGrad"
