@@ -1,6 +1,5 @@
-"""One YAML file or value, read as people save it and within stated limits."""
+"""One YAML file or value, read within stated limits."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -9,21 +8,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-MAX_FILE_BYTES = 2**20
-MAX_DEPTH = 32
-MAX_NODES = 10_000
-
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_ENCODING_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+MAX_FILE_BYTES = 2**20  # far above a config, so that a data file passed by mistake is not read
+MAX_DEPTH = 32  # OmegaConf takes about ten of Python's 1,000 stack frames for each level
+MAX_NODES = 10_000  # the same as OmegaConf's own limit, which also counts what aliases repeat
 
 # Pasted from a web page, such a space in an indent or after a key would change the structure.
 _ODD_SPACE = re.compile(r"^[ -]*(\w+: *)?[\u00a0\u2000-\u200b\u202f\u3000\ufeff]", re.MULTILINE)
-_HINTS = {"\t": " Indent with spaces, not tabs.", "`": " Remove the Markdown fence (```)."}
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
@@ -42,8 +32,6 @@ def read_mapping(path: Path) -> dict[Any, Any]:
 def parse(text: str, source: str) -> Any:
     try:
         root = _check_limits(text, source)
-        if root is None:
-            return None
         if isinstance(root, yaml.ScalarEvent):
             # OmegaConf would read a lone word as a key.
             return root.value or None
@@ -51,9 +39,8 @@ def parse(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"{source}, line {mark.line + 1}" if mark else source
-        hint = "".join(_HINTS[found] for found in _HINTS if repr(found) in str(error.problem))
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise ValueError(f"{where} is not valid YAML: {cause}.{hint}") from None
+        raise ValueError(f"{where} is not valid YAML: {cause}") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise ValueError(f"{source} is not a valid config: {error}") from None
 
@@ -66,12 +53,10 @@ def _read_text(path: Path) -> str:
             f"{path} is past the size limit of {MAX_FILE_BYTES:,} bytes for a config file. "
             "Keep data in a file of its own and give its path in the config."
         )
-    encoding = next((name for mark, name in _ENCODING_MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8.") from None
+        text = data.decode(yaml.SafeLoader(data).encoding).removeprefix("\ufeff")
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
     if odd := _ODD_SPACE.search(text):
         line = text.count("\n", 0, odd.start()) + 1
         raise ValueError(
@@ -82,42 +67,27 @@ def _read_text(path: Path) -> str:
 
 
 def _check_limits(text: str, source: str) -> yaml.Event | None:
-    """Measure the document as it would be with aliases expanded. Returns its first event."""
-    root = None
-    nodes = 0
-    anchored: dict[str | None, tuple[int, int]] = {}  # nodes and height under each anchor
-    anchors: list[str | None] = []  # of the open collections, as are the next two
-    starts: list[int] = []
-    heights: list[int] = []
+    """Stop at the first node past a limit. Returns the document's root.
+
+    OmegaConf has no limit on depth, and builds a file's whole tree before it counts the nodes.
+    """
+    nodes: list[yaml.Event] = []
+    around: list[str | None] = []  # the anchors of the open collections
+    heights: dict[str | None, int] = {}  # the levels that an alias of each anchor adds
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
-        height = 0
+        if isinstance(event, yaml.NodeEvent):
+            nodes.append(event)
         if isinstance(event, yaml.CollectionStartEvent):
-            anchors.append(event.anchor)
-            starts.append(nodes)
-            heights.append(0)
-            nodes += 1
+            around.append(event.anchor)
         elif isinstance(event, yaml.CollectionEndEvent):
-            height = heights.pop() + 1
-            anchored[anchors.pop()] = (nodes - starts.pop(), height)
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor in anchors:
-                raise ValueError(f"{source}: the alias *{event.anchor} is inside its own anchor.")
-            size, height = anchored.get(event.anchor, (1, 0))
-            nodes += size
-        elif isinstance(event, yaml.ScalarEvent):
-            nodes += 1
-        else:
-            continue
-        root = root or event
-        if heights:
-            heights[-1] = max(heights[-1], height)
-        if len(heights) + height > MAX_DEPTH:
-            raise ValueError(
-                f"{source} is past the nesting limit of {MAX_DEPTH} levels. Flatten it."
-            )
-        if nodes > MAX_NODES:
-            raise ValueError(
-                f"{source} is past the size limit of {MAX_NODES:,} keys and values, with every "
-                "alias (*name) expanded. Use fewer aliases, or keep data in a file of its own."
-            )
-    return root
+            around.pop()
+        depth = len(around)
+        if isinstance(event, yaml.AliasEvent):
+            depth += heights.get(event.anchor, 0)
+        for level, anchor in enumerate(around):
+            heights[anchor] = max(heights.get(anchor, 0), depth - level)
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{source} is past the nesting limit of {MAX_DEPTH} levels.")
+        if len(nodes) > MAX_NODES:
+            raise ValueError(f"{source} is past the size limit of {MAX_NODES:,} keys and values.")
+    return nodes[0] if nodes else None
