@@ -50,7 +50,9 @@ def test_base64():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"fp16": {}, "fp16": {}}', "'fp16' twice"),
+        ('{"fp16": {}, "fp16": {}}', r"ds\.json.*'fp16' twice"),
+        pytest.param("[" * 100_000, r"ds\.json: it nests too deep", id="deep"),
+        pytest.param("a: " + "[" * 100_000, r"ds\.json: it nests too deep", id="deep hjson"),
         ('{"fp16": {', "Cannot parse"),
         ('{"fp16": {} /* open', "Cannot parse"),
         ("[1]", "must hold keys"),

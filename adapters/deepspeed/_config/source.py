@@ -1,7 +1,6 @@
 """From a dict, a file or base64 text to a plain dict."""
 
 import base64
-import binascii
 import json
 import os
 from collections import Counter
@@ -12,6 +11,9 @@ from typing import Any
 from shardwise._messages import require
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
+
+# hjson runs off the end of an open comment or string, and neither parser limits depth.
+_CAUSES: dict[type, str] = {IndexError: "it ends too early.", RecursionError: "it nests too deep."}
 
 
 class DeepSpeedConfigError(ValueError):
@@ -38,7 +40,11 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
         name = "given as base64"
     # Bytes that do not decode can only matter inside a key, which is then refused as unknown.
     text = content.decode(json.detect_encoding(content), errors="replace")
-    config = _parse(text.replace("\r\n", "\n").replace("\r", "\n"), name)
+    try:
+        config = _parse(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except (ValueError, IndexError, RecursionError) as error:
+        cause = _CAUSES.get(type(error), error)
+        raise DeepSpeedConfigError(f"Cannot parse the DeepSpeed config {name}: {cause}") from None
     if not isinstance(config, dict) or not config:
         raise DeepSpeedConfigError(
             f'The DeepSpeed config {name} must hold keys, as in {{"train_batch_size": 8}}.'
@@ -49,11 +55,11 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
 def _from_base64(text: str) -> bytes:
     try:
         return base64.urlsafe_b64decode(text)
-    except (binascii.Error, ValueError):
+    except ValueError:
         return b""
 
 
-def _parse(text: str, name: str) -> Any:
+def _parse(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError:
@@ -63,21 +69,11 @@ def _parse(text: str, name: str) -> Any:
         purpose="A DeepSpeed config that is not strict JSON",
         install="'shardwise[deepspeed]'",
     )
-    try:
-        return hjson.loads(text, object_pairs_hook=_without_duplicates)
-    except hjson.HjsonDecodeError as error:
-        raise DeepSpeedConfigError(f"Cannot parse the DeepSpeed config {name}: {error}") from None
-    except IndexError:  # hjson runs off the end of an open comment or string
-        raise DeepSpeedConfigError(
-            f"Cannot parse the DeepSpeed config {name}: it ends too early."
-        ) from None
+    return hjson.loads(text, object_pairs_hook=_without_duplicates)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
     if repeated:
-        raise DeepSpeedConfigError(
-            f"The DeepSpeed config gives {', '.join(map(repr, repeated))} twice in one block. "
-            "Keep one."
-        )
+        raise ValueError(f"it gives {', '.join(map(repr, repeated))} twice in one block. Keep one.")
     return dict(pairs)
