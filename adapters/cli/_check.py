@@ -4,6 +4,7 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
+from ..deepspeed._config import check_config
 from ._arguments import positive_count
 from ._output import Report, as_json, counted, table
 
@@ -24,8 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    from ..deepspeed._config import check_config
-
     verdicts = check_config(arguments.file, arguments.ranks, arguments.device == "gpu")
     counts = Counter(verdict.kind for verdict in verdicts)
     refused = [verdict.path for verdict in verdicts if verdict.kind == "refused"]

@@ -69,7 +69,7 @@ def optimizer_named(name: Any, params: Mapping[str, Any]) -> tuple[Component, di
     factory: Callable[..., Optimizer] = kind
     keys = _arguments(kind)
     if kind is FusedAdam:
-        factory = _adamw if name == "AdamW" else _adam
+        factory = _adam
         if str(params.get("torch_adam")).lower() in ("true", "1"):
             keys = _arguments(torch.optim.AdamW)
             if name == "Adam" and str(params.get("adam_w_mode")).lower() in ("false", "0"):
@@ -106,10 +106,6 @@ def _adam(
         options.pop("set_grad_none", None)
         options.setdefault("weight_decay", 0.0)
     return (torch.optim.AdamW if adam_w_mode else torch.optim.Adam)(params, **options)
-
-
-def _adamw(params: Any, **options: Any) -> Optimizer:
-    return _adam(params, adam_w_mode=True, **options)
 
 
 def _subclasses(module: Any, base: type) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What DeepSpeed's optimizers have in common."""
 
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,11 +29,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         default = getattr(self, "set_grad_none", True)  # torch pickles no attributes
         super().zero_grad(resolve_set_to_none(set_to_none, set_grads_to_None, default))
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
