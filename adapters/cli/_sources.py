@@ -172,9 +172,6 @@ Source = ShardwiseSource | DeepSpeedSource
 
 def _archive_problem(file: Path, advance: Callable[[int], object]) -> str | None:
     """torch.save writes a zip archive, whose checksums torch.load does not look at."""
-    with file.open("rb") as stream:
-        if stream.read(2) != b"PK":  # torch's older format, which has none
-            return None
     try:
         with zipfile.ZipFile(file) as archive:
             # torch can be told to leave the checksums at zero.

@@ -141,10 +141,8 @@ def load_file(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
-        with path.open("rb") as stream:
-            is_torch_archive = stream.read(4) == b"PK\x03\x04"
-        # torch.load would hand any other kind of file to another loader.
-        if not is_torch_archive or any(name.endswith("constants.pkl") for name in names):
+        # torch.load would run a TorchScript archive. With mmap, it refuses its older formats.
+        if any(name.endswith("constants.pkl") for name in names):
             raise ValueError("it is not a file of torch.save")
         content = torch.load(str(path), "cpu", _PICKLE, weights_only=False, mmap=True)
         if not isinstance(content, dict):
