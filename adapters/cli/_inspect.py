@@ -12,7 +12,7 @@ from ._sources import open_source
 
 SUMMARY = "show what a checkpoint holds, and whether it is whole"
 
-_VALUE_WIDTH = 70
+_VALUE_WIDTH = 70  # with its label, a value fits on one line
 _MAIN_OPTIONS = ("lr", "betas", "momentum", "weight_decay")
 
 Row = tuple[str, str]

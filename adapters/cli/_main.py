@@ -15,6 +15,8 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are one line, with no usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(_MISUSED, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 

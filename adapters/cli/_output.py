@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-_BAR_DELAY_SECONDS = 0.5
+_BAR_DELAY_SECONDS = 0.5  # on quicker work, a bar would only flicker
 
 
 class Report(NamedTuple):
-    """`data` is for --json and `text` for people. With a `failure` the exit status is 1."""
+    """A command's result.
+
+    `data` is for --json and `text` for people. With a `failure` the exit status is 1.
+    """
 
     data: dict[str, Any]
     text: str

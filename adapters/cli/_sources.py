@@ -14,10 +14,12 @@ from shardwise._checkpoint.reader import Checkpoint, is_checkpoint
 from ..deepspeed._saved import DeepSpeedCheckpoint, is_deepspeed_folder, tag_folder
 from ._output import as_json, progress
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 20  # large enough to read at the disk's speed, in little memory
 
 
 class ShardwiseSource:
+    """A folder that `save_checkpoint` wrote."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self._checkpoint = Checkpoint(folder)

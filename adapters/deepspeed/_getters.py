@@ -10,6 +10,8 @@ from ._config.review import MICRO, STEPS, TOTAL
 
 
 class ConfigGetters:
+    """The engine's methods that only read its settings."""
+
     _settings: Settings
 
     def train_batch_size(self) -> int:

@@ -12,7 +12,10 @@ _STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 @dataclass
 class LossScaler:
-    """Fields have DeepSpeed's names, which scripts read and its checkpoints hold."""
+    """A fixed or dynamic loss scale.
+
+    Fields have DeepSpeed's names, which scripts read and its checkpoints hold.
+    """
 
     cur_scale: float = 1.0
     dynamic: bool = False

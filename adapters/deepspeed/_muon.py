@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from .ops._base import BaseOptimizer, Group
 from .ops.adam import adam_update
 
+# DeepSpeed's coefficients and count, which were tuned together.
 _QUINTIC = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 5
 
 
 class Muon(BaseOptimizer):
-    """Each group says by "use_muon" which of the two updates it gets; see `split_for_muon`."""
+    """Muon for the groups that set "use_muon", and Adam for the rest; see `split_for_muon`."""
 
     def __init__(
         self,

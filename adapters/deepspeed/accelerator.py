@@ -9,7 +9,10 @@ __all__ = ["get_accelerator"]
 
 
 class _Accelerator:
-    """Any other member, such as `synchronize`, is that of `torch.cuda` or `torch.cpu`."""
+    """One kind of device, under DeepSpeed's method names.
+
+    Any other member, such as `synchronize`, is that of `torch.cuda` or `torch.cpu`.
+    """
 
     def __init__(self, kind: str) -> None:
         self._kind = kind

@@ -9,7 +9,10 @@ from torch.optim.optimizer import ParamsT
 
 
 class AdamW(torch.optim.Optimizer):
-    """Unlike torch's, it adds `eps` before the bias correction and decays after the update."""
+    """MMF's `adam_w`.
+
+    Unlike torch's, it adds `eps` before the bias correction and decays after the update.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class AdamW(torch.optim.Optimizer):
 
 
 class AdamWSkipParamsWithZeroGrad(AdamW):
-    """Leaves a tensor and its state alone when its whole gradient is zero.
+    """An `adam_w` that leaves a tensor and its state alone when its whole gradient is zero.
 
     That test needs the whole tensor, so this class must never be declared element-wise.
     """

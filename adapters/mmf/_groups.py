@@ -10,7 +10,7 @@ from ._values import Config, as_omegaconf, plain
 
 Groups = list[dict[str, Any]]
 
-_NAMES_SHOWN = 10
+_NAMES_SHOWN = 10  # enough to recognize the module, in a message of a few lines
 
 
 def layers_of(model: nn.Module) -> Iterator[nn.Module]:

@@ -9,8 +9,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ._values import unresolved
 
-MAX_VALUES = 50_000
-_CHARACTERS_A_VALUE = 100
+MAX_VALUES = 50_000  # OmegaConf sets no limit on `${...}`, and builds this many in seconds
+_CHARACTERS_A_VALUE = 100  # so that a long text cannot be repeated for free
 
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*['\"]?)?([\w.\-\[\]]+)")
 

@@ -16,7 +16,7 @@ from ._overrides import apply_overrides
 from ._values import as_mapping, as_number
 from ._yaml import read_mapping
 
-MAX_FILES = 100
+MAX_FILES = 100  # far above real configs; includes that repeat can double at each level
 
 
 def load_config(
@@ -86,6 +86,7 @@ def _collect(
     if not isinstance(includes, list) or not all(isinstance(name, str) for name in includes):
         raise ValueError(f"{path}: includes must be a list of paths, not {includes!r}.")
     for key in content:
+        # High enough to catch `include`, and to leave the user's `excludes` alone.
         if nearest(str(key), ["includes"], cutoff=0.85):
             raise ValueError(f"{path}: unknown option {key!r}. Did you mean 'includes'?")
     for name in includes:

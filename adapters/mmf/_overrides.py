@@ -14,7 +14,7 @@ _PATH = re.compile(r"[^.\[\]\s]+(\.[^.\[\]\s]+|\[-?\d+\])*")
 
 
 class UnknownKeyError(ValueError, AttributeError):
-    """MMF raises AttributeError for this; every other mistake in a config is a ValueError."""
+    """An override of a key that does not exist, for which MMF raises AttributeError."""
 
 
 def apply_overrides(config: dict[Any, Any], overrides: Iterable[Any] | str) -> None:

@@ -110,6 +110,7 @@ def warn_of_near_misses(config: Config) -> None:
     """`training` also holds the user's own keys, so a near miss there is not an error."""
     training = config.get("training")
     for key in training if isinstance(training, Mapping) else ():
+        # About one wrong letter in ten: a looser match would flag the user's own keys.
         meant = nearest(str(key), _TRAINING_KEYS_READ, cutoff=0.88)
         if meant and meant != key:
             warnings.warn(
@@ -186,6 +187,7 @@ def _refuse_stray_flag(config: Config, enabled: bool) -> None:
     written = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
     for path, value in _leaves(written, "", set()):
         letters = re.sub(r"[^a-z]", "", path.rpartition(".")[2].lower())
+        # 0.85 allows two wrong letters, since every key of the config is compared.
         if path == f"optimizer.{FLAG}" or not nearest(letters, [FLAG.replace("_", "")], 0.85):
             continue
         # One that agrees with the real flag may be at either end of a `${...}` to or from it.

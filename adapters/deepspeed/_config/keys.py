@@ -12,7 +12,10 @@ Kind = Literal["honoured", "hint", "refused"]
 
 @dataclass(frozen=True)
 class Key:
-    """`refusal` gives the reason for which a value cannot be accepted, or None."""
+    """How one key is read and judged.
+
+    `refusal` gives the reason for which a value cannot be accepted, or None.
+    """
 
     kind: Kind
     read: Reader = values.anything

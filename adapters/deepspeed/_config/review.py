@@ -41,7 +41,9 @@ class Verdict:
 
 
 class Review:
-    """`values` has every honoured key by its path, with the default where the config is silent.
+    """The verdicts on one config, and the values and components that follow from it.
+
+    `values` has every honoured key by its path, with the default where the config is silent.
 
     `replaced` names the blocks that an object passed to `initialize` wins over.
     """
@@ -195,6 +197,7 @@ class Review:
                 self.values[f"bf16.{name}"] = self.values[f"bfloat16.{name}"]
         if self.values["fp16.enabled"] and self.values["bf16.enabled"]:
             self._refuse("fp16.enabled", "bf16 is enabled too. Keep one of the two.")
+        # 2**127 is the largest power of two in fp32.
         if self.values["fp16.initial_scale_power"] > 127:
             self._refuse("fp16.initial_scale_power", "It is the scale's exponent: 16 means 65536.")
         dtype = model_dtype(self.values) or torch.float32

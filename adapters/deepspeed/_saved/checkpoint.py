@@ -32,10 +32,10 @@ _OWN_KEYS = {
 
 
 class DeepSpeedCheckpoint:
-    """The files are mapped, and a tensor is read only when it is asked for.
+    """A checkpoint of real DeepSpeed, opened for reading.
 
-    The optimizer's files are opened on first use, so the weights of a stage-1 or stage-2 run can
-    be read after those were deleted.
+    The files are mapped, and a tensor is read only when it is asked for. The optimizer's files
+    are opened on first use, so the weights of a stage-1 or stage-2 run can be read without them.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:

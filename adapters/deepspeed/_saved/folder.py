@@ -30,6 +30,7 @@ def is_deepspeed_folder(folder: str | os.PathLike[str]) -> bool:
 def no_checkpoint(folder: Path) -> FileNotFoundError:
     home = folder if folder.is_dir() else folder.parent
     tags = sorted(child.name for child in home.glob("[!.]*") if child.is_dir())
+    # A long run leaves hundreds of tags; eight fit in a message.
     others = f" The folders in {home} are {', '.join(tags[-8:])}; pass one as tag." if tags else ""
     return FileNotFoundError(f"There is no checkpoint in {folder}.{others}")
 

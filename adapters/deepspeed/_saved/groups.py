@@ -36,7 +36,10 @@ class Spread:
 
 @dataclass
 class SavedParameter:
-    """`name` is None where the files have none. Per-element `state` is a `Spread`."""
+    """One whole parameter's master weight and optimizer state.
+
+    `name` is None where the files have none. Per-element `state` is a `Spread`.
+    """
 
     name: str | None
     master: Spread | None
@@ -45,6 +48,8 @@ class SavedParameter:
 
 @dataclass
 class SavedGroup:
+    """A parameter group's hyperparameters and its members."""
+
     options: dict[str, Any]
     parameters: list[SavedParameter] = field(default_factory=list)
 

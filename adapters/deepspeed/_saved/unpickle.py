@@ -59,7 +59,7 @@ def _numpy_type(pickled: Placeholder) -> Any:
 
 
 class _Array(np.ndarray[Any, Any]):
-    """A deep copy is an ordinary array."""
+    """A numpy array that is filled only with plain data. A deep copy is an ordinary array."""
 
     is_loaded = False
 
@@ -122,6 +122,8 @@ def _placeholder_for(origin: str) -> type[Placeholder]:
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that imports nothing: each name is a dtype, a builder or a placeholder."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]

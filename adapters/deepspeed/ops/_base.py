@@ -12,7 +12,10 @@ Group = dict[str, Any]
 
 
 class BaseOptimizer(torch.optim.Optimizer):
-    """Subclasses keep every option in their groups, which is what a sharded copy is built from."""
+    """The checks and the step loop of DeepSpeed's optimizers.
+
+    Subclasses keep every option in their groups, which is what a sharded copy is built from.
+    """
 
     def __init__(self, params: Any, defaults: Group, set_grad_none: bool = True) -> None:
         for name in ("lr", "eps", "weight_decay"):

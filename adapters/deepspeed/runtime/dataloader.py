@@ -9,7 +9,10 @@ __all__ = ["DeepSpeedDataLoader", "RepeatingLoader"]
 
 
 class DeepSpeedDataLoader(DataLoader[Any]):
-    """As in DeepSpeed, every epoch has one order unless you call `data_sampler.set_epoch`."""
+    """The loader that `initialize` builds from `training_data`.
+
+    As in DeepSpeed, every epoch has one order unless you call `data_sampler.set_epoch`.
+    """
 
     @property
     def data_sampler(self) -> Any:
@@ -17,7 +20,7 @@ class DeepSpeedDataLoader(DataLoader[Any]):
 
 
 class RepeatingLoader:
-    """Starts `loader` again whenever it ends."""
+    """An endless iterator, which starts `loader` again whenever it ends."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader

@@ -17,6 +17,8 @@ PerGroup = float | Sequence[float]
 
 
 class _Schedule:
+    """A scheduler whose rates are a function of the iteration."""
+
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"A scheduler needs an optimizer, but got {type(optimizer).__name__}.")
@@ -73,6 +75,8 @@ class _Schedule:
 
 
 class _Warmup(_Schedule):
+    """A schedule that begins with a linear or logarithmic ramp."""
+
     def __init__(
         self, optimizer: Optimizer, num_steps: int, warmup_type: str, last_batch_iteration: int
     ) -> None:
@@ -81,7 +85,7 @@ class _Warmup(_Schedule):
             raise ValueError(f"warmup_num_steps must be a whole number, but is {num_steps}.")
         if warmup_type not in ("log", "linear"):
             raise ValueError(f"warmup_type must be 'log' or 'linear', but is {warmup_type!r}.")
-        self.warmup_num_steps = max(2, int(num_steps))
+        self.warmup_num_steps = max(2, int(num_steps))  # the ramp divides by its logarithm
         self.warmup_type = warmup_type
 
     def _ramp(self) -> float:

@@ -8,7 +8,7 @@ import torch
 
 
 class Box(NamedTuple):
-    """`view` is the block of some whole tensor that begins at `offsets`."""
+    """A block of some whole tensor: `view` holds the elements from `offsets` on."""
 
     offsets: tuple[int, ...]
     view: torch.Tensor

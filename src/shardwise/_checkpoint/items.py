@@ -13,14 +13,14 @@ from .boxes import Box, boxes_of_whole
 KeyPath = tuple[str, ...]
 Progress = Callable[[int], object]
 
-_SMALLEST_BOX_BYTES = 256 << 10
-_LARGEST_BOX_BYTES = 8 << 20
-_BOXES_A_RANK = 64
-_SAMPLE_ELEMENTS = 1024
+_SMALLEST_BOX_BYTES = 256 << 10  # each box costs an archive's header and an entry in the index
+_LARGEST_BOX_BYTES = 8 << 20  # caps the extra memory of a save or load, whatever the model
+_BOXES_A_RANK = 64  # two copies of a box are then about 3% of a rank's share
+_SAMPLE_ELEMENTS = 1024  # enough to see drift, and cheap to copy off a device
 
 
 class Piece(NamedTuple):
-    """`view` is the block at `offsets` of a tensor of `shape`."""
+    """A box to write: `view` is the block at `offsets` of a tensor of `shape`."""
 
     path: KeyPath
     shape: tuple[int, ...]
@@ -29,6 +29,8 @@ class Piece(NamedTuple):
 
 
 class Blob(NamedTuple):
+    """An object to write, already encoded."""
+
     path: KeyPath
     data: bytes
 

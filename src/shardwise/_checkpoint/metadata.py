@@ -127,6 +127,8 @@ def dump(records: Sequence[Record], manifest: dict[str, Any]) -> bytes:
 
 
 class _AllowListUnpickler(pickle.Unpickler):
+    """An unpickler that builds DCP's index and nothing else."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")
@@ -144,6 +146,7 @@ def read(folder: Path) -> tuple[dcp.Metadata, dict[str, Any]]:
         else:
             cause = "it is a file, not a folder" if folder.exists() else "it does not exist"
         raise FileNotFoundError(f"There is no checkpoint at {folder}: {cause}.") from None
+    # The footer takes about 100 bytes; the rest is room for a later version's.
     footer = _VERSION.search(data, max(0, len(data) - 4096))
     if footer is None:
         raise CheckpointError(f"{file} is truncated or damaged, or was not written by shardwise.")
