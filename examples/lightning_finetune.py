@@ -8,13 +8,14 @@ The default text is Python's language reference, which every Python carries.
 
 import argparse
 import math
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import lightning
 import torch
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import shardwise.adapters.lightning  # registers strategy="shardwise"
 
@@ -64,6 +65,10 @@ def main():
     parser.add_argument("--save", type=Path, help="where to write a .ckpt at the end")
     options = parser.parse_args()
 
+    has_bars = sys.stdout.isatty() and sys.stderr.isatty()  # their redraws would fill a log file
+    if not has_bars:
+        logging.disable_progress_bar()
+
     lightning.seed_everything(0)
     rows = sequences(options)
     held_out = DataLoader(rows[:HELD_OUT_SEQUENCES], batch_size=2)
@@ -78,6 +83,7 @@ def main():
         num_sanity_val_steps=0,
         logger=False,
         enable_checkpointing=False,
+        enable_progress_bar=has_bars,
     )
     (before,) = trainer.validate(model, held_out, verbose=False)
     trainer.fit(model, training, held_out)

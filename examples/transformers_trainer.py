@@ -7,9 +7,13 @@ import sys
 from pydoc_data.topics import topics
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments, logging
 
 from shardwise.adapters.transformers import ShardedTrainer  # was: from transformers import Trainer
+
+is_log = not sys.stderr.isatty()  # a log file gets plain lines, and no progress bars
+if is_log:
+    logging.disable_progress_bar()
 
 text = "\n".join(topics.values()).encode()[: 64 * 1024]
 rows = torch.tensor(list(text)).view(-1, 64)
@@ -28,6 +32,7 @@ trainer = ShardedTrainer(
         max_steps=20,
         learning_rate=3e-3,
         logging_steps=5,
+        disable_tqdm=is_log,
         use_cpu=not torch.cuda.is_available(),
     ),
     train_dataset=[{"input_ids": row, "labels": row} for row in rows],

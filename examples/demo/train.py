@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/demo/train.py [options] [a.b=c ...]
 """
 
 import json
+import math
 import os
 import statistics
 import sys
@@ -22,6 +23,8 @@ from tqdm import tqdm
 
 import shardwise
 from shardwise.adapters.mmf import build_optimizer, build_scheduler, clip_gradients
+
+LOG_LINES = 5  # in place of the bar, whose redraws would fill a log file
 
 
 def parse_arguments():
@@ -78,7 +81,9 @@ def train(arguments, device):
 
     label = "sharded" if config.optimizer.enable_state_sharding else "unsharded"
     steps = range(done + 1, training.max_updates + 1)
-    progress = tqdm(steps, f"{label:>9}", training.max_updates, initial=done, disable=rank > 0)
+    has_bar = rank == 0 and sys.stderr.isatty()
+    progress = tqdm(steps, f"{label:>9}", training.max_updates, initial=done, disable=not has_bar)
+    log_interval = math.ceil(training.max_updates / LOG_LINES)
     first_loss = held_out_loss(gpt, text, device)
     seconds = []
     for step in progress:
@@ -95,8 +100,11 @@ def train(arguments, device):
         # Reading the loss also waits for a GPU to finish the step.
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         seconds.append(time.perf_counter() - start)
+        is_last = step == training.max_updates
+        if rank == 0 and not has_bar and (step % log_interval == 0 or is_last):
+            print(f"{label}: step {step}/{training.max_updates}, loss={loss:.3f}", flush=True)
         interval = training.checkpoint_interval or training.max_updates
-        if arguments.checkpoint and (step % interval == 0 or step == training.max_updates):
+        if arguments.checkpoint and (step % interval == 0 or is_last):
             extra = {"updates": step, "scheduler": scheduler}
             shardwise.save_checkpoint(
                 arguments.checkpoint, model=model, optimizer=optimizer, extra=extra

@@ -90,6 +90,7 @@ def test_the_finetuning_example(tmp_path):
     before, after = re.search(r"perplexity: (\S+) before, (\S+) after", output).groups()
     assert float(after) < float(before)
     assert "2 ranks, stage 2" in output
+    assert "it/s" not in output
 
 
 def test_the_gan_example(tmp_path):

@@ -31,7 +31,6 @@ def row(output, label):
 
 def test_the_demo_learns_and_compares_sharded_with_unsharded(unbroken):
     output, _ = unbroken
-    assert re.search(r"sharded: 100%.*25/25.*loss=", output)
     losses = re.findall(r"Held-out loss: (\S+) -> (\S+)", output)
     assert [float(last) < 0.7 * float(first) for first, last in losses] == [True, True]
     sharded, unsharded = row(output, "optimizer state")
@@ -39,6 +38,24 @@ def test_the_demo_learns_and_compares_sharded_with_unsharded(unbroken):
     sharded, unsharded = row(output, "Final loss")
     assert sharded == pytest.approx(unsharded, abs=2e-4)
     assert len(row(output, "Peak memory a rank")) == len(row(output, "Step time")) == 2
+
+
+def test_a_log_gets_a_few_plain_lines_and_no_bar(unbroken):
+    output, _ = unbroken
+    assert "%|" not in output
+    for label in ("sharded", "unsharded"):
+        steps = re.findall(rf"^{label}: step (\d+)/25, loss=\d\.\d+$", output, re.MULTILINE)
+        assert steps == ["5", "10", "15", "20", "25"]
+
+
+def test_a_terminal_gets_the_bar():
+    in_terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    train = [sys.executable, ROOT / "examples" / "demo" / "train.py", *SMALL]
+    # A new terminal has no size, and tqdm draws nothing in it.
+    env = {**ON_CPU, "TQDM_NCOLS": "100", "TQDM_NROWS": "24"}
+    output = torchrun("--no-python", *in_terminal, *train, ranks=1, env=env).stdout
+    assert re.search(r"sharded: 100%.*25/25.*loss=", output)
+    assert "step 25/25" not in output
 
 
 def test_a_rank_killed_mid_run_leads_to_the_same_weights(unbroken, tmp_path):

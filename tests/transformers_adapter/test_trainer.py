@@ -292,6 +292,7 @@ EXAMPLE = ROOT / "examples" / "transformers_trainer.py"
 def test_the_example_runs_under_torchrun(tmp_path):
     output = torchrun(EXAMPLE, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
     assert "2 ranks" in output
+    assert "%|" not in output
     assert saved_state(tmp_path / "checkpoint-20")[0]
 
 
