@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from shardwise import is_elementwise, normalize_optimizer
-from shardwise._fusion.step import Fusion
+from shardwise import normalize_optimizer
+from shardwise.integration import Fusion
 
 __all__ = ["fuse_optimizer", "fuse_step", "is_fused_optimizer"]
 
@@ -53,17 +53,19 @@ def is_fused_optimizer(optimizer: Optimizer) -> bool:
 
 
 class _FuseStep:
+    """The `fuse_step` method of one optimizer."""
+
     def __init__(self, optimizer: Optimizer, do_flatten: bool, check_flatten: bool) -> None:
         self.optimizer = optimizer
         self._warns = do_flatten and check_flatten
-        self._fusion = Fusion(optimizer, do_flatten) if is_elementwise(type(optimizer)) else None
+        self._fusion = Fusion(optimizer, do_flatten) if Fusion.applies_to(optimizer) else None
         if self._fusion is not None:
             # shard_optimizer takes the hooks along, so this also runs in the successor's step.
             optimizer.register_step_pre_hook(self._let_go_if_sharded)
 
     def _let_go_if_sharded(self, *_: Any) -> None:
         """The flat buffers would keep the old weights and the whole state alive."""
-        if "_sharded_as" in vars(self.optimizer):
+        if not Fusion.applies_to(self.optimizer):
             self._fusion = None
 
     def __call__(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -75,10 +77,8 @@ class _FuseStep:
 
     def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         assert self._fusion is not None
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         self._fusion.step(optimizer, self._warn)
         return loss
 

@@ -1,8 +1,8 @@
 """Stands in for fairscale's `OSS`, `ShardedDataParallel` and `ShardedGradScaler`."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +12,18 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 import shardwise
-from shardwise._gradients.choice import find_wrappers
-from shardwise._options import check_clip_limit
-from shardwise._sync import sync_module
-from shardwise._transport.group import Group, named
-from shardwise._zero_grad import resolve_set_to_none
+from shardwise.integration import (
+    Controls,
+    DataParallel,
+    Options,
+    build_optimizer,
+    combine_norms,
+    resolve_set_to_none,
+    split_options,
+    sync_module,
+)
 
-from ._drop_in import WithRanks, build, combined_norm, split_keywords
+from ._drop_in import WithRanks
 
 __all__ = ["OSS", "ShardedDataParallel", "ShardedGradScaler"]
 
@@ -46,7 +51,7 @@ class OSS(WithRanks):
         force_broadcast_object: bool = False,
         **default: Any,
     ) -> None:
-        options, arguments = split_keywords(optim, default)
+        options, arguments = split_options(optim, default)
         for ours, theirs, value in (
             ("process_group", "group", group),
             ("gather_dtype", "broadcast_fp16", torch.float16 if broadcast_fp16 else None),
@@ -56,10 +61,8 @@ class OSS(WithRanks):
         self.force_broadcast_object = force_broadcast_object
         self._wants_stage_1 = options.get("stage") == 1
         reduces = options.get("reduce_dtype") is not None or options.get("reduce_in_step")
-        self._start(
-            lambda: build(optim, params, arguments),
-            {"stage": 2 if reduces else 1, "master_weights": False, **options},
-        )
+        options = {"stage": 2 if reduces else 1, "master_weights": False, **options}
+        super().__init__(lambda: build_optimizer(optim, params, arguments), **options)
 
     @property
     def group(self) -> dist.ProcessGroup | None:
@@ -67,7 +70,7 @@ class OSS(WithRanks):
 
     @property
     def broadcast_fp16(self) -> bool:
-        return self._engine.options.gather_dtype == torch.float16
+        return Controls(self).options.gather_dtype == torch.float16
 
     @broadcast_fp16.setter
     def broadcast_fp16(self, value: bool) -> None:
@@ -93,23 +96,23 @@ class OSS(WithRanks):
         spans_the_job = self.group is None or self.world_size == dist.get_world_size()
         if filter_params_fn is None and spans_the_job:
             return super().clip_grad_norm(max_norm, norm_type)
-        if self._engine.options.reduce_in_step:
+        if Controls(self).options.reduce_in_step:
             raise ValueError(
                 "With reduce_in_step, clip_grad_norm takes neither filter_params_fn nor a group "
                 "smaller than the job. Remove reduce_in_step."
             )
-        limit, order = None if max_norm is None else float(max_norm), float(norm_type)
-        check_clip_limit(limit)
+        limit = Options(max_grad_norm=None if max_norm is None else float(max_norm)).max_grad_norm
+        order = float(norm_type)
         norm = super().clip_grad_norm(None, order)
         params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         if filter_params_fn is not None:
             grads = [p.grad for p in filter_params_fn(list(params)) if p.grad is not None]
             norm = nn.utils.get_total_norm(grads, order).to(norm)
         if not spans_the_job:
-            norm = combined_norm(norm, order, Group.resolve(None, norm.device), self._replicas)
+            norm = combine_norms(norm, order, replicas=self._replicas)
         if limit:
             nn.utils.clip_grads_with_norm_(params, limit, norm)
-        self._engine.grad_norm = norm
+        Controls(self).set_grad_norm(norm)
         return norm
 
     def _clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -118,9 +121,7 @@ class OSS(WithRanks):
 
     @cached_property
     def _replicas(self) -> int:
-        """How many ranks have these same gradients. DDP may span more ranks than `group`."""
-        wrappers = find_wrappers(self._engine.buffers.index_of)
-        return max([self.world_size, *(dist.get_world_size(w.process_group) for w in wrappers)])
+        return Controls(self).replicas()
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
         """Plain torch format. `all_ranks=True` is collective, and needs no consolidation first."""
@@ -130,29 +131,19 @@ class OSS(WithRanks):
 
     def partition_parameters(self) -> list[list[dict[str, Any]]]:
         """For each rank, the groups with only the parameters that it holds a piece of."""
-        engine = self._engine
-        engine.parameters.refresh()
-        partition = []
-        for position in engine.sharded.route.positions if engine.sharded else [0]:
-            held = {
-                id(engine.buffers.params[piece.index])
-                for bucket in engine.buffers.buckets
-                for piece in bucket.layout.pieces(position)
-            }
-            partition.append(
-                [
-                    {**group, "params": [p for p in group["params"] if id(p) in held]}
-                    for group in self.param_groups
-                ]
-            )
-        return partition
+        return [
+            [
+                {**each, "params": [p for p in each["params"] if p in held]}
+                for each in self.param_groups
+            ]
+            for held in Controls(self).partition()
+        ]
 
     def refresh_trainable(self) -> None:
         """Never needed: every step follows freezing and unfreezing."""
-        self._engine.parameters.refresh()
 
 
-class ShardedDataParallel(nn.Module):
+class ShardedDataParallel(DataParallel):
     """Makes the optimizers average and shard their gradients during backward. Collective.
 
     Args:
@@ -180,43 +171,29 @@ class ShardedDataParallel(nn.Module):
         reduce_fp16: bool = False,
         warn_on_trainable_params_changed: bool = True,
     ) -> None:
-        super().__init__()
-        self.module = module
         given = sharded_optimizer
-        self._optimizers = list(given) if isinstance(given, Sequence) else [given]
-        self._process_group = _common_group(self._optimizers, process_group)
-        self._broadcasts_buffers, self._is_syncing = broadcast_buffers, True
+        optimizers = list(given) if isinstance(given, Sequence) else [given]
+        group = _common_group(optimizers, process_group)
+        super().__init__(module, optimizers, group, "forward" if broadcast_buffers else None)
+        self._process_group = group
         if reduce_fp16 and reduce_buffer_size > 0:
             warnings.warn(
                 "reduce_fp16 is off: as in fairscale, it needs reduce_buffer_size=0.", stacklevel=2
             )
             reduce_fp16 = False
-        for optimizer in self._optimizers:
-            optimizer._engine.take_over_averaging(torch.float16 if reduce_fp16 else None)
+        for optimizer in optimizers:
+            Controls(optimizer).take_over_averaging(torch.float16 if reduce_fp16 else None)
         if sync_models_at_startup:
             sync_module(module, self._process_group)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self._broadcasts_buffers and self._is_syncing:
-            self.sync_buffers()
-        return self.module(*inputs, **kwargs)
-
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backward passes inside only accumulate; the next one outside, or `step`, averages."""
-        with ExitStack() as stack:
-            for optimizer in self._optimizers:
-                stack.enter_context(optimizer.no_sync())
-            before, self._is_syncing = self._is_syncing, False
-            try:
-                yield
-            finally:
-                self._is_syncing = before
+        self.buffers_are_due = self.is_syncing  # fairscale's rule: evaluation broadcasts too
+        return super().forward(*inputs, **kwargs)
 
     def reduce(self) -> None:
         """Collective. Average what has accumulated inside `no_sync`."""
-        for optimizer in self._optimizers:
-            optimizer._engine.reduce(None)
+        for optimizer in self.sharded_optimizers():
+            Controls(optimizer).reduce()
 
     def sync_buffers(self, blocking: bool = False) -> None:
         """Collective. Take rank 0's buffers. They are ready on return, `blocking` or not."""
@@ -224,8 +201,6 @@ class ShardedDataParallel(nn.Module):
 
     def refresh_trainable(self) -> None:
         """Never needed: every backward pass follows freezing and unfreezing."""
-        for optimizer in self._optimizers:
-            optimizer._engine.parameters.refresh()
 
     def zero_grad(
         self, set_to_none: bool | None = None, *, set_grads_to_None: bool | None = None
@@ -240,6 +215,12 @@ class ShardedDataParallel(nn.Module):
             if name == "module":
                 raise
             return getattr(self.module, name)
+
+
+def _global_ranks(group: dist.ProcessGroup | None) -> tuple[int, ...]:
+    if not dist.is_initialized():
+        return (0,)
+    return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
 
 
 def _common_group(
@@ -259,7 +240,7 @@ def _common_group(
                 "gradients, wrap the model in DistributedDataParallel."
             )
     groups = [optimizer.process_group for optimizer in optimizers]
-    ranks = {tuple(Group(group).global_ranks) for group in [*groups, given or groups[0]]}
+    ranks = {_global_ranks(group) for group in [*groups, given or groups[0]]}
     if len(ranks) > 1:
         raise ValueError(
             f"ShardedDataParallel and its optimizers must share their ranks, but have "
@@ -293,12 +274,12 @@ class ShardedGradScaler(torch.amp.GradScaler):
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool = True
     ) -> dict[torch.device, Tensor]:
         found = super()._unscale_grads_(optimizer, inv_scale, found_inf, True)
-        group = Group.resolve(self.group, found_inf.device)
-        if group.size == 1 or _has_the_same_gradients(optimizer, group):
+        if _has_the_same_gradients(optimizer, self.group):
             return found
-        with named("ShardedGradScaler.unscale_"):
-            (anywhere,) = group.all_reduce([any(flag.item() for flag in found.values())], "max")
-        return {found_inf.device: torch.full_like(found_inf, anywhere)}
+        here = sum(
+            (flag.to(found_inf.device) for flag in found.values()), torch.zeros_like(found_inf)
+        )
+        return {found_inf.device: combine_norms(here, math.inf, self.group)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the empty state that fairscale's scaler saves where there is no CUDA."""
@@ -306,10 +287,10 @@ class ShardedGradScaler(torch.amp.GradScaler):
             super().load_state_dict(state_dict)
 
 
-def _has_the_same_gradients(optimizer: Optimizer, group: Group) -> bool:
+def _has_the_same_gradients(optimizer: Optimizer, group: dist.ProcessGroup | None) -> bool:
     return (
         isinstance(optimizer, shardwise.ShardedOptimizer)
         and optimizer.stage == 2
-        and not optimizer._engine.options.reduce_in_step
-        and optimizer._engine.group.global_ranks == group.global_ranks
+        and not Controls(optimizer).options.reduce_in_step
+        and _global_ranks(optimizer.process_group) == _global_ranks(group)
     )

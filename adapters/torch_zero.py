@@ -13,9 +13,9 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from shardwise import _torch_private
+from shardwise.integration import after_backward, build_optimizer, split_options
 
-from ._drop_in import WithRanks, build, split_keywords
+from ._drop_in import WithRanks
 
 __all__ = ["ZeroRedundancyOptimizer", "hook_with_zero_step", "hook_with_zero_step_interleaved"]
 
@@ -24,7 +24,7 @@ _CommunicationHook = Callable[[Any, GradBucket], torch.futures.Future[Tensor]]
 
 @dataclass
 class _Overlap:
-    """Steps from inside backward."""
+    """The state of stepping from inside backward."""
 
     is_hooked: bool = False
     is_stepping: bool = False
@@ -43,7 +43,7 @@ class ZeroRedundancyOptimizer(WithRanks):
         params: Parameters or groups, as for any torch optimizer.
         optimizer_class: The optimizer to run.
         process_group: The ranks that share the optimizer. By default, all.
-        parameters_as_bucket_view: Parameters are views of buckets either way.
+        parameters_as_bucket_view: Has no effect, since parameters never need to move.
         overlap_with_ddp: Let `hook_with_zero_step` make the step, at the end of backward.
         defaults: The arguments of `optimizer_class`, and `ShardedOptimizer`'s options.
     """
@@ -59,10 +59,10 @@ class ZeroRedundancyOptimizer(WithRanks):
     ) -> None:
         self.parameters_as_bucket_view = parameters_as_bucket_view
         self._overlap_with_ddp, self._overlap = overlap_with_ddp, _Overlap()
-        options, arguments = split_keywords(optimizer_class, defaults)
-        self._start(
-            lambda: build(optimizer_class, _checked(params), arguments),
-            {"stage": 1, "master_weights": False, "process_group": process_group, **options},
+        options, arguments = split_options(optimizer_class, defaults)
+        options = {"stage": 1, "master_weights": False, "process_group": process_group, **options}
+        super().__init__(
+            lambda: build_optimizer(optimizer_class, _checked(params), arguments), **options
         )
         self.initialized = True
 
@@ -79,7 +79,7 @@ class ZeroRedundancyOptimizer(WithRanks):
     def _step_after_backward(self) -> None:
         """From a communication hook, which Join also runs outside any backward pass."""
         overlap = self._overlap
-        if _torch_private.backward_id() == -1 or overlap.queued() is not None:
+        if overlap.queued() is not None:
             return
 
         def step() -> None:
@@ -89,11 +89,8 @@ class ZeroRedundancyOptimizer(WithRanks):
             finally:
                 overlap.is_stepping = False
 
-        overlap.is_hooked, overlap.queued = True, weakref.ref(step)
-        # Queued twice over, to come after the callback in which DDP fills in the averages.
-        _torch_private.after_outermost_backward(
-            lambda: _torch_private.after_outermost_backward(step)
-        )
+        if after_backward(step):
+            overlap.is_hooked, overlap.queued = True, weakref.ref(step)
 
     # What torch's own hooks use. They read `_overlap_info` for every bucket that DDP sends.
 

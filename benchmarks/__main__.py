@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import measure, report, scale, two_hosts
-from benchmarks.models import Workload, gpt2_shapes, llama_7b_shapes
+from benchmarks.models import Workload, gpt2_shapes, gpt_1_4b_shapes, llama_7b_shapes
 from benchmarks.systems import DDP, OURS, SYSTEMS
 
 
@@ -59,15 +59,21 @@ def layout(options: argparse.Namespace) -> None:
             for kind in (torch.optim.AdamW, torch.optim.Adafactor)
         ),
     )
+    report.table(
+        "Set-up of a 7B model's shapes, on the fake process group",
+        ["ranks", "time"],
+        ([n, f"{scale.set_up_seconds(llama_7b_shapes(), n):.1f} s"] for n in (64, 1024)),
+    )
     rows = []
-    for ranks in (8, 64, 1024):
-        seconds = scale.set_up_seconds(llama_7b_shapes(), ranks) if ranks > 8 else None
-        counts = scale.step_counts(gpt2_shapes(), ranks, bucket_cap_mb=25)
-        rows.append(
-            [ranks, f"{seconds:.1f} s" if seconds else "", counts.collectives, counts.host_reads]
-        )
-    header = ["ranks", "set-up, 7B shapes", "collectives a step, GPT-2", "host reads a step"]
-    report.table("Scale, on the fake process group", header, rows)
+    for name, shapes, dtype, ranks in (
+        *(("GPT-2, fp32", gpt2_shapes(), torch.float32, ranks) for ranks in (8, 64, 1024)),
+        ("1.4B, bf16", gpt_1_4b_shapes(), torch.bfloat16, 8),
+    ):
+        counts = scale.shrunk_step_counts(shapes, ranks, dtype)
+        sent = f"{counts.bytes_a_parameter:.2f}"
+        rows.append([name, ranks, counts.collectives, sent, counts.host_reads])
+    header = ["model", "ranks", "collectives", "bytes sent a parameter", "host reads"]
+    report.table("A step, on the fake process group", header, rows)
 
 
 def hosts(options: argparse.Namespace) -> None:

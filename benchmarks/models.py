@@ -90,6 +90,14 @@ def gpt2_shapes() -> list[tuple[int, ...]]:
     return [(50257, width), (1024, width), *block * 12, *norm]
 
 
+def gpt_1_4b_shapes() -> list[tuple[int, ...]]:
+    width, vocabulary = 2048, 50304
+    norm = [(width,), (width,)]
+    linears = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    block = [*norm, *norm, *linears, *((outputs,) for outputs, _ in linears)]
+    return [(vocabulary, width), (1024, width), *block * 24, *norm, (vocabulary, width)]
+
+
 def llama_7b_shapes() -> list[tuple[int, ...]]:
     width, hidden = 4096, 11008
     block = [*[(width, width)] * 4, *[(hidden, width)] * 3, (width,), (width,)]

@@ -12,21 +12,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import shardwise
+from shardwise._comm.channel import Channel
+from shardwise._params import parameters
 
 Shapes = Sequence[tuple[int, ...]]
-_COLLECTIVES = (
-    *("all_reduce", "broadcast", "reduce", "isend", "irecv", "all_gather_object"),
-    *("all_gather_single", "reduce_scatter_single"),
-    *("all_gather_into_tensor", "reduce_scatter_tensor"),
-)
+# The channels' methods, and which argument of each is the whole tensor.
+_COLLECTIVES = {"all_reduce": 1, "all_gather": 1, "reduce_scatter": 2, "all_to_all": 2}
 # How the library reads a tensor's value on the host, which on a GPU waits for the device.
 _HOST_READS = ("cpu", "item", "tolist", "__float__", "__int__", "__bool__")
 
 
 @dataclass(frozen=True)
 class StepCounts:
+    """Of one rank in a steady step. Collectives are those of both channels."""
+
     collectives: int
     host_reads: int
+    bytes_a_parameter: float
 
 
 @contextmanager
@@ -68,9 +70,11 @@ def largest_share(
     return max(held) / sum(param.numel() for param in params)
 
 
-def step_counts(shapes: Shapes, ranks: int, **options: Any) -> StepCounts:
+def step_counts(
+    shapes: Shapes, ranks: int, dtype: torch.dtype = torch.float32, **options: Any
+) -> StepCounts:
     """Of backward, the stock clip, step and zero_grad, once the first steps are over."""
-    params = [nn.Parameter(torch.zeros(shape)) for shape in shapes]
+    params = [nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in shapes]
     # The library then takes the branches that it has for GPU tensors.
     with pretend(0, ranks), mock.patch.object(Tensor, "is_cpu", False):
         optimizer = shardwise.ShardedOptimizer(params, torch.optim.AdamW, **options)
@@ -82,27 +86,39 @@ def step_counts(shapes: Shapes, ranks: int, **options: Any) -> StepCounts:
             optimizer.zero_grad()
 
         step()
-        with _counting(dist, _COLLECTIVES) as collectives, _counting(Tensor, _HOST_READS) as reads:
+        with (
+            _counting(Channel, list(_COLLECTIVES)) as collectives,
+            _counting(Tensor, _HOST_READS) as reads,
+        ):
             step()
         optimizer.close()
-    return StepCounts(len(collectives), len(reads))
+    # A ring sends all but this rank's share of a tensor, and for an all-reduce twice.
+    sent = sum(
+        args[_COLLECTIVES[name]].nbytes * (1 + (name == "all_reduce")) for name, args in collectives
+    )
+    share = (ranks - 1) / ranks / sum(param.numel() for param in params)
+    return StepCounts(len(collectives), len(reads), sent * share)
+
+
+def shrunk_step_counts(shapes: Shapes, ranks: int, dtype: torch.dtype) -> StepCounts:
+    """In a 64th of the memory: every dimension is an eighth, and the default buckets follow."""
+    bounds = tuple(bound / 64 for bound in parameters._GPU_BUCKET_BYTES)
+    with mock.patch.object(parameters, "_GPU_BUCKET_BYTES", bounds):
+        return step_counts([tuple(-(-n // 8) for n in shape) for shape in shapes], ranks, dtype)
 
 
 @contextmanager
-def _counting(owner: Any, names: Sequence[str]) -> Iterator[list[str]]:
-    calls: list[str] = []
+def _counting(owner: Any, names: Sequence[str]) -> Iterator[list[tuple[str, Any]]]:
+    calls: list[tuple[str, Any]] = []
 
     def counted(name: str, original: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            calls.append(name)
+            calls.append((name, [a.to("meta") if torch.is_tensor(a) else a for a in args]))
             return original(*args, **kwargs)
 
         return call
 
     with ExitStack() as stack:
         for name in names:
-            if hasattr(owner, name):
-                stack.enter_context(
-                    mock.patch.object(owner, name, counted(name, getattr(owner, name)))
-                )
+            stack.enter_context(mock.patch.object(owner, name, counted(name, getattr(owner, name))))
         yield calls

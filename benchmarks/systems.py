@@ -96,7 +96,7 @@ def _shardwise(model: nn.Module, under_ddp: bool = False, **options: Any) -> Ste
 
 
 def _shardwise_without_shm(model: nn.Module) -> Step:
-    # A group of its own: the optimizers of one group share their roll calls.
+    # A group of its own: the optimizers of one group meet together.
     transport = "point_to_point" if next(model.parameters()).is_cpu else "native"
     return _shardwise(model, transport=transport, process_group=dist.new_group())
 

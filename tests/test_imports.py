@@ -1,4 +1,4 @@
-"""The core needs torch and numpy alone, and a missing optional package names its extra."""
+"""The core needs torch and numpy alone, and a missing optional package names its fix."""
 
 import ast
 import json
@@ -171,7 +171,7 @@ def test_a_missing_package_names_the_extra_that_has_it(
 ):
     message = {**with_everything, **with_nothing}[package]
     assert f"needs the {package} package" in message
-    assert f"pip install 'shardwise[{extra}]'" in message
+    assert f"pip install {package}" in message
     pyproject = (ROOT / "pyproject.toml").read_text()
     assert re.search(rf'^{extra} = \[[^\]]*"{package}\b', pyproject, re.MULTILINE)
 

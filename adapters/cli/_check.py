@@ -5,8 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from ..deepspeed._config import check_config
-from ._arguments import positive_count
-from ._output import Report, as_json, counted, table
+from ._shared import Report, as_json, counted, positive_count, table
 
 SUMMARY = "say of each key in a DeepSpeed config whether it is honoured, a hint or refused"
 
@@ -29,13 +28,8 @@ def run(arguments: argparse.Namespace) -> Report:
     counts = Counter(verdict.kind for verdict in verdicts)
     refused = [verdict.path for verdict in verdicts if verdict.kind == "refused"]
     keys = [
-        {
-            "key": each.path,
-            "value": as_json(each.value),
-            "verdict": each.kind,
-            "reason": each.reason,
-        }
-        for each in verdicts
+        {"key": v.path, "value": as_json(v.value), "verdict": v.kind, "reason": v.reason}
+        for v in verdicts
     ]
     rows = [(each.kind, str(each).removesuffix(f": {each.kind}")) for each in verdicts]
     totals = (

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from shardwise._checkpoint import CheckpointError
-from shardwise._checkpoint.folder import write_atomically
-from shardwise._messages import require
+from shardwise import CheckpointError
+from shardwise.integration import require, write_atomically
 
-from ._arguments import add_checkpoint
-from ._output import Report, in_bytes, progress
+from .._safetensors import write_safetensors
+from ._shared import Report, add_checkpoint, in_bytes, progress
 from ._sources import Source, open_source
 
 SUMMARY = "write a checkpoint's weights, in fp32, to one ordinary file"
@@ -66,20 +65,6 @@ def _weights(source: Source, module: str | None) -> dict[str, Any]:
     return weights
 
 
-def _write_safetensors(weights: Mapping[str, Any], file: Path) -> None:
-    from safetensors.torch import save_file
-
-    separate, seen = {}, set()
-    for name, value in weights.items():
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            raise ValueError(f"safetensors holds only dense tensors, not {name!r}. Export to .pt.")
-        # safetensors refuses shared memory, and a strict load needs every tied name.
-        storage = value.untyped_storage().data_ptr()
-        separate[name] = (value.clone() if storage in seen else value).contiguous()
-        seen.add(storage)
-    save_file(separate, file, metadata={"format": "pt"})
-
-
 def _write_torch(value: Mapping[str, Any], file: Path) -> None:
     with file.open("wb") as stream:
         torch.save(value, stream)
@@ -94,7 +79,7 @@ def run(arguments: argparse.Namespace) -> Report:
     out: Path = arguments.out
     as_safetensors = out.suffix.lower() == _SAFETENSORS
     if as_safetensors:
-        require("safetensors", purpose="Export to .safetensors", install="'shardwise[cli]'")
+        require("safetensors", purpose="Export to .safetensors")
     source = open_source(arguments.path, arguments.tag)
     if arguments.module not in (None, *source.modules):
         held = f"has the modules {source.modules}" if source.modules else "has one unnamed module"
@@ -112,7 +97,7 @@ def run(arguments: argparse.Namespace) -> Report:
     out.parent.mkdir(parents=True, exist_ok=True)
     # No file takes its name until all are written, and one is in memory at a time.
     with contextlib.ExitStack() as stack, progress("Exporting", len(files), " files") as advance:
-        write = _write_safetensors if as_safetensors else _write_torch
+        write = write_safetensors if as_safetensors else _write_torch
         write(_weights(source, arguments.module), stack.enter_context(write_atomically(out)))
         advance(1)
         for name, file in optimizers.items():

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ._arguments import add_checkpoint
-from ._output import Report, counted, in_bytes, table
+from ._shared import Report, add_checkpoint, counted, in_bytes, table
 from ._sources import open_source
 
 SUMMARY = "show what a checkpoint holds, and whether it is whole"

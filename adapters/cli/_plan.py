@@ -7,8 +7,7 @@ import torch
 
 from shardwise import estimate_memory
 
-from ._arguments import positive_count
-from ._output import Report, counted, dtype_name, in_bytes, table
+from ._shared import Report, counted, dtype_name, in_bytes, positive_count, table
 
 SUMMARY = "estimate the memory that a rank needs for Adam, unsharded and at each stage"
 

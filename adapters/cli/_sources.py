@@ -5,14 +5,16 @@ import math
 import warnings
 import zipfile
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from shardwise._checkpoint import CheckpointError
-from shardwise._checkpoint.reader import Checkpoint, is_checkpoint
+from shardwise import CheckpointError
+from shardwise.integration import is_checkpoint, open_checkpoint
 
-from ..deepspeed._saved import DeepSpeedCheckpoint, is_deepspeed_folder, tag_folder
-from ._output import as_json, progress
+from ..deepspeed._saved.checkpoint import DeepSpeedCheckpoint
+from ..deepspeed._saved.folder import is_deepspeed_folder, tag_folder
+from ._shared import as_json, progress
 
 _BLOCK_BYTES = 1 << 20  # large enough to read at the disk's speed, in little memory
 
@@ -22,7 +24,7 @@ class ShardwiseSource:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
-        self._checkpoint = Checkpoint(folder)
+        self._checkpoint = open_checkpoint(folder)
         self._manifest = self._checkpoint.manifest
         self.modules: list[str] = self._manifest["modules"]
         self.optimizer_names = self._checkpoint.optimizer_names
@@ -43,8 +45,7 @@ class ShardwiseSource:
 
     def describe(self) -> dict[str, Any]:
         """Whatever lies in a damaged file is given as None."""
-        manifest = self._manifest
-        extra = None
+        manifest, aliases, extra = self._manifest, self._manifest["aliases"], None
         with contextlib.suppress(CheckpointError):
             extra = as_json(self._checkpoint.extra())
         return {
@@ -54,12 +55,8 @@ class ShardwiseSource:
             "saved_at": manifest["saved_at"],
             "files": self._checkpoint.file_sizes(),
             "model": {
-                name: {
-                    "shape": entry["shape"],
-                    "dtype": entry["dtype"],
-                    "tied_to": manifest["aliases"].get(name),
-                }
-                for name, entry in manifest["model"].items()
+                name: {"shape": each["shape"], "dtype": each["dtype"], "tied_to": aliases.get(name)}
+                for name, each in manifest["model"].items()
             },
             "optimizers": {name: self._describe_optimizer(name) for name in self.optimizer_names},
             "extra": extra,
@@ -127,11 +124,13 @@ class DeepSpeedSource:
         return []
 
     def _describe_optimizers(self) -> dict[str, Any]:
-        saved = self._checkpoint
-        keys = {key for group in saved.groups for name in group for key in saved.state_keys(name)}
+        saved, groups, numbers = self._checkpoint, self._checkpoint.named_groups, count()
+        # An fp32 run at stage 0 saves no names.
+        members = [[p.name or f"#{next(numbers)}" for p in group.parameters] for group in groups]
+        keys = {key for group in groups for each in group.parameters for key in each.state}
         optimizer = {
             "class": None,
-            "groups": _groups(saved.groups, saved.param_groups),
+            "groups": _groups(members, [group.options for group in groups]),
             "state": sorted(keys),
             "master_weights": saved.stage > 0,
         }

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -13,21 +12,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from shardwise import MemoryReport, sync_buffers
-from shardwise._transport.group import Group
-from shardwise._zero_grad import resolve_set_to_none
+from shardwise import MemoryReport
+from shardwise.integration import Controls, Ranks, resolve_set_to_none
 
-from . import _checkpoints, _precision, comm
+from . import _precision, comm
+from ._checkpoints import Checkpoints
 from ._config import Settings
 from ._config.review import MICRO, STEPS, TOTAL
-from ._getters import ConfigGetters
 from ._optimizer import EngineOptimizer, owner_of
 from .runtime.dataloader import DeepSpeedDataLoader
 
 _log = logging.getLogger("shardwise")
 
 
-class DeepSpeedEngine(ConfigGetters, nn.Module):
+class DeepSpeedEngine(Checkpoints, nn.Module):
     """Built by `initialize`. Call it, `backward` and `step` on every micro-batch.
 
     An attribute that the engine lacks is looked up on `module`.
@@ -39,7 +37,7 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
         optimizer: EngineOptimizer | None,
         lr_scheduler: Any,
         settings: Settings,
-        group: Group,
+        group: Ranks,
         device: torch.device,
         collate_fn: Callable[..., Any] | None,
     ) -> None:
@@ -92,8 +90,8 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
         with optimizer.scaling.running(), optimizer.no_sync() if is_held else nullcontext():
             _times(loss, optimizer.scaling.gain).backward(retain_graph=retain_graph)
         is_synced = is_boundary and self.dp_world_size > 1 and not self._inside_no_sync
-        if is_synced and optimizer.has_plain_gradients:
-            optimizer.show_averaged_gradients()
+        if is_synced and Controls(optimizer).options.reduce_in_step:
+            Controls(optimizer).average_in_place()
         self._backward_calls += 1
         return loss
 
@@ -131,7 +129,6 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
         optimizer.step()
         if not self.zero_optimization():
             self._clear_stray_gradients()
-        self._sync_statistics()
         self._step_applied = not optimizer.overflow
         if self._step_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
@@ -169,12 +166,6 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
                     "it, or give it to the optimizer.",
                     stacklevel=4,
                 )
-
-    def _sync_statistics(self) -> None:
-        """Here and not in forward, so that one rank can still evaluate alone."""
-        layers = [m for m in self.module.modules() if getattr(m, "track_running_stats", False)]
-        if layers:
-            sync_buffers(nn.ModuleList(layers), self.data_parallel_group)
 
     def _report(self, optimizer: EngineOptimizer, scale: float) -> None:
         if optimizer.overflow:
@@ -282,72 +273,6 @@ class DeepSpeedEngine(ConfigGetters, nn.Module):
             pin_memory=pin_memory and self.device.type == "cuda",
             drop_last=self.dataloader_drop_last(),
         )
-
-    def save_checkpoint(
-        self,
-        save_dir: str | os.PathLike[str],
-        tag: object = None,
-        client_state: Mapping[str, Any] | None = None,
-        save_latest: bool = True,
-        exclude_frozen_parameters: bool = False,
-    ) -> bool:
-        """Save to `save_dir/tag`, by default `global_step{N}`. Every rank must call this."""
-        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-        _checkpoints.save(self, save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
-        return True
-
-    def load_checkpoint(
-        self,
-        load_dir: str | os.PathLike[str],
-        tag: object = None,
-        load_module_strict: bool = True,
-        load_optimizer_states: bool = True,
-        load_lr_scheduler_states: bool = True,
-        load_module_only: bool = False,
-        custom_load_fn: Callable[..., Any] | None = None,
-    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        """Load what this class or DeepSpeed saved, on any number of ranks. All must call this.
-
-        Returns the tag's folder and the saved `client_state`, or `(None, None)` if there is
-        neither a tag nor a `latest` file.
-        """
-        wanted = _checkpoints.Wanted(
-            strict=load_module_strict,
-            optimizer=load_optimizer_states and not load_module_only,
-            scheduler=load_lr_scheduler_states and not load_module_only,
-            counters=not load_module_only,
-            custom_load_fn=custom_load_fn,
-        )
-        return _checkpoints.load(self, load_dir, tag, wanted)
-
-    def module_state_dict(
-        self,
-        destination: Any = None,
-        prefix: str = "",
-        keep_vars: bool = False,
-        exclude_frozen_parameters: bool = False,
-    ) -> dict[str, Any]:
-        state: dict[str, Any] = self.module.state_dict(
-            destination=destination, prefix=prefix, keep_vars=keep_vars
-        )
-        for name, param in self.module.named_parameters(remove_duplicate=False):
-            if exclude_frozen_parameters and not param.requires_grad:
-                state.pop(prefix + name, None)
-        return state
-
-    def save_16bit_model(
-        self,
-        save_dir: str | os.PathLike[str],
-        save_filename: str = "pytorch_model.bin",
-        exclude_frozen_parameters: bool = False,
-    ) -> bool:
-        """Rank 0 writes the model's state dict, in the types that it has. No rank waits for it."""
-        if self._group.rank == 0:
-            state = self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
-            _checkpoints.write_weights(state, os.path.join(save_dir, save_filename))
-        return True
-
-    save_fp16_model = save_16bit_model
 
     def compile(
         self, backend: Any = "inductor", compile_kwargs: Mapping[str, Any] | None = None

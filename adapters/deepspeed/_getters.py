@@ -1,6 +1,7 @@
 """What scripts ask an engine about its config. As in DeepSpeed these are methods."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -8,78 +9,47 @@ from ._config import Settings
 from ._config.components import OWN_OPTIMIZERS
 from ._config.review import MICRO, STEPS, TOTAL
 
+T = TypeVar("T")
+_STAGE = "zero_optimization.stage"
+
+
+def _setting(path: str, kind: Callable[[Any], T]) -> Callable[["ConfigGetters"], T]:
+    return lambda self: kind(self._settings[path])
+
 
 class ConfigGetters:
     """The engine's methods that only read its settings."""
 
     _settings: Settings
 
-    def train_batch_size(self) -> int:
-        return int(self._settings[TOTAL])
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return int(self._settings[MICRO])
-
-    def gradient_accumulation_steps(self) -> int:
-        return int(self._settings[STEPS])
+    train_batch_size = _setting(TOTAL, int)
+    train_micro_batch_size_per_gpu = _setting(MICRO, int)
+    gradient_accumulation_steps = _setting(STEPS, int)
+    managed_gradient_accumulation = _setting("managed_gradient_accumulation", bool)
+    gradient_clipping = _setting("gradient_clipping", float)
+    zero_optimization_stage = _setting(_STAGE, int)
+    zero_optimization = _setting(_STAGE, bool)
+    zero_optimization_partition_gradients = _setting(_STAGE, lambda stage: stage >= 2)
+    zero_optimization_partition_weights = _setting(_STAGE, lambda stage: stage == 3)
+    fp16_enabled = _setting("fp16.enabled", bool)
+    bfloat16_enabled = _setting("bf16.enabled", bool)
+    torch_autocast_enabled = _setting("torch_autocast.enabled", bool)
+    # The configured scale, where 0 is dynamic. `optimizer.loss_scale` is the current one.
+    loss_scale = _setting("fp16.loss_scale", float)
+    dynamic_loss_scale = _setting("fp16.loss_scale", lambda scale: scale == 0)
+    steps_per_print = _setting("steps_per_print", lambda steps: int(steps) or None)
+    dataloader_drop_last = _setting("dataloader_drop_last", bool)
+    # What this engine never does, whatever the config says.
+    zero_cpu_offload = wall_clock_breakdown = _setting(_STAGE, lambda _: False)
+    zero_gather_16bit_weights_on_model_save = zero_cpu_offload
 
     def get_batch_info(self) -> tuple[int, int, int]:
-        """The three numbers above."""
         return self._settings[TOTAL], self._settings[MICRO], self._settings[STEPS]
-
-    def managed_gradient_accumulation(self) -> bool:
-        return bool(self._settings["managed_gradient_accumulation"])
-
-    def gradient_clipping(self) -> float:
-        return float(self._settings["gradient_clipping"])
-
-    def zero_optimization_stage(self) -> int:
-        return int(self._settings["zero_optimization.stage"])
-
-    def zero_optimization(self) -> bool:
-        return self.zero_optimization_stage() > 0
-
-    def zero_optimization_partition_gradients(self) -> bool:
-        return self.zero_optimization_stage() == 2
-
-    def zero_optimization_partition_weights(self) -> bool:
-        return False
-
-    def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        return False
-
-    def zero_cpu_offload(self) -> bool:
-        return False
-
-    def fp16_enabled(self) -> bool:
-        return bool(self._settings["fp16.enabled"])
-
-    def bfloat16_enabled(self) -> bool:
-        return bool(self._settings["bf16.enabled"])
-
-    def torch_autocast_enabled(self) -> bool:
-        return bool(self._settings["torch_autocast.enabled"])
 
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
         """The parameters' type, and the one that the config accumulates gradients in."""
         dtype = self._settings.dtype or torch.float32
         return dtype, self._settings["data_types.grad_accum_dtype"] or dtype
-
-    def loss_scale(self) -> float:
-        """The configured scale, where 0 is dynamic. `optimizer.loss_scale` is the current one."""
-        return float(self._settings["fp16.loss_scale"])
-
-    def dynamic_loss_scale(self) -> bool:
-        return self.loss_scale() == 0
-
-    def steps_per_print(self) -> int | None:
-        return int(self._settings["steps_per_print"]) or None
-
-    def dataloader_drop_last(self) -> bool:
-        return bool(self._settings["dataloader_drop_last"])
-
-    def wall_clock_breakdown(self) -> bool:
-        return False
 
     def optimizer_name(self) -> str | None:
         """DeepSpeed gives its own optimizers' names in lower case."""

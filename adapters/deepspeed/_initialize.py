@@ -11,14 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise._messages import suggestion
-from shardwise._options import OPTION_NAMES
-from shardwise._sync import require_same, sync_module
-from shardwise._transport.group import Group, named
+from shardwise.integration import OPTION_NAMES, DataParallel, Ranks, suggestion, sync_module
 
 from . import _precision, comm
 from ._backward import BackwardScaling
-from ._config import ConfigSource, DeepSpeedConfigError, Settings, settle
+from ._config import ConfigSource, DeepSpeedConfigError, Settings
 from ._engine import DeepSpeedEngine
 from ._loss_scale import LossScaler
 from ._muon import Muon, split_for_muon
@@ -70,7 +67,7 @@ def initialize(
     source = _choose_config(args, config, config_params)
     comm.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     device = _choose_device(args)
-    group = Group.resolve(options.pop("process_group", None) or _group_of(mpu), device)
+    group = Ranks("initialize", options.pop("process_group", None) or _group_of(mpu), device)
     given = {"optimizer": optimizer, "scheduler": lr_scheduler}
     settings = _agree_on(source, group, device, [name for name in given if given[name] is not None])
     if settings.scheduler and optimizer is None and settings.optimizer is None:
@@ -81,6 +78,10 @@ def initialize(
     sync_module(model, group.process_group)
     built = _build_optimizer(optimizer, settings, model, model_parameters)
     sharded = None if built is None else _shard(built, settings, group, device, options)
+    if sharded is not None:
+        # After steps and not in forward, so that one rank can still evaluate alone.
+        layers = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
+        DataParallel(nn.ModuleList(layers), [sharded], group.process_group, sync_buffers="step")
     if settings.scheduler:
         lr_scheduler = settings.scheduler.build(sharded)
     elif callable(lr_scheduler) and (
@@ -176,17 +177,12 @@ def _group_of(mpu: Any) -> dist.ProcessGroup | None:
 
 
 def _agree_on(
-    source: ConfigSource, group: Group, device: torch.device, replaced: list[str]
+    source: ConfigSource, group: Ranks, device: torch.device, replaced: list[str]
 ) -> Settings:
     """A config that one rank cannot read, or reads differently, stops all of them."""
-    facts, problem = [], None
-    try:
-        settings = settle(source, group.size, device.type != "cpu", replaced)
-        facts = settings.facts()
-    except (DeepSpeedConfigError, ImportError) as error:
-        problem = error
-    with named("initialize"):
-        require_same(group, facts, "DeepSpeed configs", problem)
+    with group.comparing("DeepSpeed configs") as facts:
+        settings = Settings(source, group.size, device.type != "cpu", replaced)
+        facts += settings.facts()
     hints = [verdict.path for verdict in settings.verdicts if verdict.kind == "hint"]
     if hints and group.rank == 0:
         _log.warning("These DeepSpeed config keys change nothing here: %s", ", ".join(hints))
@@ -227,7 +223,7 @@ def _listed(params: Any) -> Any:
 
 
 def _shard(
-    built: Optimizer, settings: Settings, group: Group, device: torch.device, given: dict[str, Any]
+    built: Optimizer, settings: Settings, group: Ranks, device: torch.device, given: dict[str, Any]
 ) -> EngineOptimizer:
     configured = {name: settings.values.get(f"shardwise.{name}") for name in OPTION_NAMES}
     configured["reduce_dtype"] = (
@@ -243,10 +239,6 @@ def _shard(
         group.size if settings["gradient_allreduce_op"] == "sum" else 1,
         settings["gradient_accumulation_steps"],
     )
-    return EngineOptimizer.around(
-        built,
-        scaling,
-        settings["gradient_clipping"],
-        settings["bf16.check_grad_overflow"] or not settings["bf16.enabled"],
-        **options,
-    )
+    checks_overflow = settings["bf16.check_grad_overflow"] or not settings["bf16.enabled"]
+    limit = settings["gradient_clipping"]
+    return EngineOptimizer.around(built, scaling, limit, checks_overflow, **options)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .ops._base import BaseOptimizer, Group
+from .._base_optimizer import BaseOptimizer, Group
 from .ops.adam import adam_update
 
 # DeepSpeed's coefficients and count, which were tuned together.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise import ShardedOptimizer
-from shardwise._torch_private import foreach_mul_
+from shardwise.integration import Controls, parameters_of
 
 from ._backward import BackwardScaling
 from ._loss_scale import LossScaler
@@ -26,7 +26,6 @@ class EngineOptimizer(ShardedOptimizer):
     scaling: BackwardScaling
     clip_grad: float
     check_grad_overflow: bool
-    has_plain_gradients: bool
     overflow = False
     global_grad_norm: Tensor | None = None
 
@@ -42,7 +41,6 @@ class EngineOptimizer(ShardedOptimizer):
         self = cls.from_optimizer(built, stage=2, **options)
         self.optimizer, self.scaling = built, scaling
         self.clip_grad, self.check_grad_overflow = clip_grad, check_grad_overflow
-        self.has_plain_gradients = options.get("reduce_in_step", False)
         _newest_first[:] = [weakref.ref(self), *(ref for ref in _newest_first if ref())]
         scaling.watch(parameters_of(self))
         weakref.finalize(self, scaling.close)
@@ -67,49 +65,31 @@ class EngineOptimizer(ShardedOptimizer):
     def dynamic_loss_scale(self) -> bool:
         return self.loss_scaler.dynamic
 
-    def show_averaged_gradients(self) -> None:
-        """Collective. Turn this rank's plain gradients into the average over the ranks."""
-        self._engine.average_in_place()
-
     def _update_parameters(self, **kwargs: Any) -> None:
         scale = self.loss_scale
         norm = self.clip_grad_norm(None) / scale
-        length = float(norm)
-        self.overflow = self.check_grad_overflow and not math.isfinite(length)
+        # The one wait for the device, which DeepSpeed makes too: the scheduler must know.
+        self.overflow = self.check_grad_overflow and not math.isfinite(norm)
         self.global_grad_norm = torch.full_like(norm, math.inf) if self.overflow else norm
         self.loss_scaler.update_scale(self.overflow)
         if not self.overflow:
-            clipped = min(self.clip_grad / (length + 1e-6), 1.0) if self.clip_grad else 1.0
+            clipped = (self.clip_grad / (norm + 1e-6)).clamp(max=1.0) if self.clip_grad else 1.0
             self._update_with(clipped / scale, kwargs)
         self.zero_grad()
 
-    def _update_with(self, factor: float, kwargs: dict[str, Any]) -> None:
+    def _update_with(self, factor: float | Tensor, kwargs: dict[str, Any]) -> None:
         """The factor must go on fp32 gradients: an unscaled one would underflow in fp16."""
-        has_handles = not self.has_plain_gradients and dist.get_world_size(self.process_group) > 1
-        if has_handles or factor == 1:  # a handle stands for the master's gradient
-            _multiply_gradients(self, factor)
-            super()._update_parameters(**kwargs)
-            return
-        with self.local_optimizer.register_step_pre_hook(
-            lambda local, *_: _multiply_gradients(local, factor)
-        ):
-            super()._update_parameters(**kwargs)
+        if isinstance(factor, Tensor) or factor != 1:
+            is_narrow = any(param.itemsize < 4 for param in parameters_of(self))
+            if is_narrow and dist.get_world_size(self.process_group) == 1:  # it has no shards
+                Controls(self).expose_gradients()
+            Controls(self).scale(factor)
+        super()._update_parameters(**kwargs)
 
     def close(self) -> None:
         _newest_first[:] = [ref for ref in _newest_first if ref() is not self]
         self.scaling.close()
         super().close()
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-@torch.no_grad()
-def _multiply_gradients(optimizer: Optimizer, factor: float) -> None:
-    grads = [param.grad for param in parameters_of(optimizer) if param.grad is not None]
-    if grads and factor != 1:
-        foreach_mul_(grads, factor)
 
 
 def owner_of(param: Tensor) -> EngineOptimizer | None:

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from shardwise._torch_private import map_tensors
+from torch.utils._pytree import tree_map_only
 
 from ._config import Settings
 
@@ -68,4 +67,4 @@ def to_half(inputs: Any) -> Any:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.half() if tensor.is_floating_point() else tensor
 
-    return map_tensors(cast, inputs)
+    return tree_map_only(Tensor, cast, inputs)

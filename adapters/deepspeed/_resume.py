@@ -1,24 +1,20 @@
 """Going on from a checkpoint that real DeepSpeed wrote."""
 
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardwise import CheckpointError
-from shardwise._checkpoint.team import Team
-from shardwise._state import MASTER_KEY, Region
+from shardwise import CheckpointError, ShardedOptimizer
+from shardwise.integration import Controls, Ranks
 
-from ._saved import DeepSpeedCheckpoint
-from ._saved.checkpoint import read, read_state
+from ._saved.checkpoint import DeepSpeedCheckpoint, read, read_state
 from ._saved.groups import SavedGroup, SavedParameter
 from ._saved.unpickle import placeholders_in
-
-if TYPE_CHECKING:
-    from ._checkpoints import Wanted
-    from ._engine import DeepSpeedEngine
 
 # These describe the run that saved, or are DeepSpeed's own bookkeeping.
 _NOT_RESTORED = ("fused", "foreach", "capturable", "step", "name")
@@ -26,13 +22,26 @@ _NOT_RESTORED = ("fused", "foreach", "capturable", "step", "name")
 _TELLING_OPTIONS = {"betas", "momentum", "eps", "alpha", "rho", "lr_decay"}
 
 
-class Resumption:
-    """Construction checks that the checkpoint fits; only `run` changes the engine."""
+@dataclass(frozen=True)
+class Wanted:
+    """Which parts of a checkpoint to load besides the model, and how."""
 
-    def __init__(self, engine: "DeepSpeedEngine", folder: Path, wanted: "Wanted") -> None:
-        self._engine, self._wanted = engine, wanted
+    strict: bool
+    optimizer: bool
+    scheduler: bool
+    counters: bool
+    custom_load_fn: Callable[..., Any] | None
+
+
+class Resumption:
+    """One load. Construction checks that the checkpoint fits; only `run` changes anything."""
+
+    def __init__(
+        self, module: nn.Module, optimizer: ShardedOptimizer | None, folder: Path, wanted: Wanted
+    ) -> None:
+        self._module, self._wanted = module, wanted
         self._saved = DeepSpeedCheckpoint(folder)
-        self._optimizer = engine.optimizer if wanted.optimizer else None
+        self._optimizer = optimizer if wanted.optimizer else None
         self._groups: list[dict[str, Any]] = []
         self._sources: dict[Tensor, tuple[SavedGroup, SavedParameter]] = {}
         self.extra = self._saved.extra()
@@ -63,7 +72,7 @@ class Resumption:
         return CheckpointError(f"The checkpoint at {self._saved.path} does not fit {what}: {cause}")
 
     def _check_model(self) -> None:
-        live, saved = self._engine.module.state_dict(keep_vars=True), self._saved
+        live, saved = self._module.state_dict(keep_vars=True), self._saved
         for name, shape in saved.shapes.items():
             if isinstance(live.get(name), Tensor) and live[name].shape != shape:
                 shapes = f"{list(shape)} there and {list(live[name].shape)} here"
@@ -80,7 +89,7 @@ class Resumption:
         way_out = "To start the optimizer anew, pass load_optimizer_states=False."
         if not self._saved.has_optimizer:
             raise self._misfit("the optimizer", f"it has no optimizer state. {way_out}")
-        names = {param: name for name, param in self._engine.module.named_parameters()}
+        names = {param: name for name, param in self._module.named_parameters()}
         self._groups = [{k: v for k, v in each.items() if k != "params"} for each in live_groups]
         # DeepSpeed drops empty groups.
         filled = {
@@ -103,24 +112,20 @@ class Resumption:
             )
 
     @torch.no_grad()
-    def run(self, team: Team) -> None:
-        with team.together():
+    def run(self, ranks: Ranks) -> None:
+        with ranks.together():
             entries = self._saved.module.items()
             # Plain tensors stay mapped from the file, since the model copies them.
             state = {name: v if isinstance(v, Tensor) else read(v) for name, v in entries}
             if self._wanted.custom_load_fn is not None:
-                self._wanted.custom_load_fn(src=state, dst=self._engine.module)
+                self._wanted.custom_load_fn(src=state, dst=self._module)
             else:
-                self._engine.module.load_state_dict(state, strict=self._wanted.strict)
+                self._module.load_state_dict(state, strict=self._wanted.strict)
             del state
             self._refine_weights()
             if self._optimizer is not None:
-                sharded = self._optimizer._engine.state
-                regions = sharded.regions(list(self._sources))
-                pieces = {param: self._piece(param, region) for param, region in regions.items()}
-                sharded.install(
-                    {p: piece for p, piece in pieces.items() if piece}, self._groups, {}
-                )
+                controls = Controls(self._optimizer)
+                controls.load_whole_state(list(self._sources), self._whole_state, self._groups)
 
     def _refine_weights(self) -> None:
         """A model in fp32 takes the masters of a run in 16 bits, not their rounded copies."""
@@ -130,24 +135,17 @@ class Resumption:
             if is_rounded and saved.master and self._wanted.custom_load_fn is None:
                 param.copy_(saved.master.read())
 
-    def _piece(self, param: Tensor, region: Region) -> dict[str, Any]:
-        """One parameter's state is whole at a time, and only on the CPU."""
+    def _whole_state(self, param: Tensor) -> dict[str, Any]:
+        """On the CPU. DeepSpeed keeps it flat."""
         group, saved = self._sources[param]
         state = read_state(group, saved)
         if saved.master is not None:
-            state[MASTER_KEY] = saved.master.read()
+            state["master_weight"] = saved.master.read()
         for key, value in state.items():
-            if key != "step" and isinstance(value, Tensor):
-                if value.numel() == param.numel() and (value.dim() or not param.dim()):
-                    value = _cut(value.view(param.shape), region)
-                state[key] = value.to(param.device, copy=True)
+            is_flat = key != "step" and isinstance(value, Tensor) and value.numel() == param.numel()
+            if is_flat and (value.dim() or not param.dim()):
+                state[key] = value.view(param.shape)
         return state
-
-
-def _cut(tensor: Tensor, region: Region) -> Tensor:
-    if region.whole:
-        return tensor
-    return tensor.permute(region.order).reshape(-1)[region.start : region.stop]
 
 
 def _group_fault(

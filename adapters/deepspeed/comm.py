@@ -5,70 +5,19 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed import (
-    ReduceOp,
-    all_gather,
-    all_gather_into_tensor,
-    all_gather_object,
-    all_reduce,
-    all_to_all,
-    all_to_all_single,
-    barrier,
-    broadcast,
-    broadcast_object_list,
-    destroy_process_group,
-    gather,
-    get_global_rank,
-    get_rank,
-    get_world_size,
-    irecv,
-    is_available,
-    is_initialized,
-    isend,
-    monitored_barrier,
-    new_group,
-    recv,
-    reduce,
-    reduce_scatter,
-    reduce_scatter_tensor,
-    scatter,
-    send,
-)
 
 from .accelerator import get_accelerator
 
-__all__ = [
-    "ReduceOp",
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_gather_object",
-    "all_reduce",
-    "all_to_all",
-    "all_to_all_single",
-    "barrier",
-    "broadcast",
-    "broadcast_object_list",
-    "destroy_process_group",
-    "gather",
-    "get_global_rank",
-    "get_local_rank",
-    "get_rank",
-    "get_world_group",
-    "get_world_size",
-    "init_distributed",
-    "irecv",
-    "is_available",
-    "is_initialized",
-    "isend",
-    "monitored_barrier",
-    "new_group",
-    "recv",
-    "reduce",
-    "reduce_scatter",
-    "reduce_scatter_tensor",
-    "scatter",
-    "send",
+_FROM_TORCH = [
+    *("ReduceOp", "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce"),
+    *("all_to_all", "all_to_all_single", "barrier", "broadcast", "broadcast_object_list"),
+    *("destroy_process_group", "gather", "get_global_rank", "get_rank", "get_world_size", "irecv"),
+    *("is_available", "is_initialized", "isend", "monitored_barrier", "new_group", "recv"),
+    *("reduce", "reduce_scatter", "reduce_scatter_tensor", "scatter", "send"),
 ]
+globals().update({name: getattr(dist, name) for name in _FROM_TORCH})
+__all__ = ["get_local_rank", "get_world_group", "init_distributed"]
+__all__ += _FROM_TORCH
 
 # What each launcher calls the rank, the number of ranks and the rank on this host.
 _TORCH_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")

@@ -10,7 +10,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from shardwise._messages import require
+from shardwise.integration import require
 
 __all__ = ["FabricShardedStrategy", "ShardedStrategy"]
 
@@ -21,7 +21,7 @@ def _register_everywhere() -> str:
     """Returns the module for the distribution that the program seems to use."""
     installed = [name for name in _MODULE_FOR if importlib.util.find_spec(name)]
     candidates = [name for name in installed if name in sys.modules] or installed or ["lightning"]
-    require(candidates[0], purpose="The Lightning adapter", install="'shardwise[lightning]'")
+    require(candidates[0], purpose="The Lightning adapter")
     for name in installed:
         importlib.import_module(f"{__name__}.{_MODULE_FOR[name]}")
     return _MODULE_FOR[candidates[0]]

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from . import _folder
-from ._optimizers import require_disjoint
+from ._optimizers import for_clipping, require_disjoint
 from ._replica import Replica, require_replicated
 from ._strategy import Sharding
 
@@ -22,11 +22,15 @@ Filters = dict[str, Callable[[str, Any], bool]]
 
 
 class _SyncControl:
+    """What `fabric.no_backward_sync` calls."""
+
     def no_backward_sync(self, module: Replica, enabled: bool) -> AbstractContextManager[None]:
         return module.no_sync() if enabled else nullcontext()
 
 
 class FabricSharding(Sharding, Base):
+    """Shards the optimizers that `setup` is given, and at stage 2 uses a `Replica` for DDP."""
+
     _backward_sync_control: Any
 
     def __init__(self, **kwargs: Any) -> None:
@@ -47,6 +51,12 @@ class FabricSharding(Sharding, Base):
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         """A scheduler on `optimizer` goes on steering, since the two share their groups."""
         return self._sharded.shard(optimizer)
+
+    def clip_gradients_norm(self, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().clip_gradients_norm(module, for_clipping(optimizer), *args, **kwargs)
+
+    def clip_gradients_value(self, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        super().clip_gradients_value(module, for_clipping(optimizer), *args, **kwargs)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         return super().get_module_state_dict(_unwrapped(module))

@@ -9,7 +9,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +17,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 import shardwise
-from shardwise._transport.group import Group
-from shardwise._transport.rendezvous import meet
-
-if TYPE_CHECKING:
-    from shardwise._checkpoint.reader import Checkpoint
+from shardwise.integration import Ranks, open_checkpoint
 
 _REST = "lightning"
 Path = str | os.PathLike[str]
@@ -60,35 +56,22 @@ def save(
     process_group: ProcessGroup | None,
 ) -> None:
     """Collective. As in a `.ckpt`, `rest` is rank 0's."""
-    meet(process_group, "save_checkpoint")
+    ranks = Ranks("save_checkpoint", process_group, error=shardwise.CheckpointError).rendezvous()
     # Counters such as the epoch are repeated in the open, for `shardwise inspect`.
     extra: dict[str, Any] = {
         key: value for key, value in rest.items() if type(value) is int and type(key) is str
     }
-    group, problem = Group.resolve(process_group), None
-    if group.rank == 0:
-        stream = io.BytesIO()
-        layout = {name: (list(each.entries), each.versions) for name, each in weights.items()}
-        try:
+    with ranks.together():
+        if ranks.rank == 0:
+            stream = io.BytesIO()
+            layout = {name: (list(each.entries), each.versions) for name, each in weights.items()}
             torch.save({"weights": layout, "rest": dict(rest)}, stream)
             extra[_REST] = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
-        except Exception as error:
-            problem = error
-    _raise_on_every_rank(group, problem)
     # A lone model is stored without a prefix, so that `shardwise export` gives its state dict.
     model = next(iter(weights.values())) if len(weights) == 1 else weights or None
     shardwise.save_checkpoint(
         path, model=model, optimizer=optimizers, extra=extra, process_group=process_group
     )
-
-
-def _raise_on_every_rank(group: Group, problem: Exception | None) -> None:
-    messages = group.gather_objects(None if problem is None else str(problem))
-    if problem is not None:
-        raise problem
-    for rank, message in enumerate(messages):
-        if message is not None:
-            raise shardwise.CheckpointError(f"On rank {rank}: {message}")
 
 
 def is_folder(path: Any) -> bool:
@@ -99,16 +82,10 @@ def load(
     path: Path, weights_only: bool | None, process_group: ProcessGroup | None
 ) -> tuple[dict[str, Any], dict[str, "SavedOptimizer"]]:
     """Collective. The saved dictionary with its weights on the CPU, and the optimizers, unread."""
-    from shardwise._checkpoint.reader import Checkpoint  # slow to import
-
-    meet(process_group, "load_checkpoint")
-    group, problem = Group.resolve(process_group), None
-    try:
-        checkpoint = Checkpoint(path)
-        checkpoint.verify(group.rank, group.size)
-    except (OSError, shardwise.CheckpointError) as error:
-        problem = error
-    _raise_on_every_rank(group, problem)
+    ranks = Ranks("load_checkpoint", process_group, error=shardwise.CheckpointError).rendezvous()
+    with ranks.together():
+        checkpoint = open_checkpoint(path)
+        checkpoint.verify(ranks.rank, ranks.size)
     if ("extra", _REST) not in checkpoint:
         raise shardwise.CheckpointError(
             f"{path} was not saved through Lightning. Load it with shardwise.load_checkpoint."
@@ -127,12 +104,12 @@ def load(
 class SavedOptimizer(Mapping[str, Any]):
     """An optimizer's state dict, which is read whole only if somebody looks into it."""
 
-    def __init__(self, checkpoint: "Checkpoint", name: str) -> None:
-        self._checkpoint, self._name = checkpoint, name
+    def __init__(self, checkpoint: Any, name: str) -> None:
+        self.checkpoint, self.name = checkpoint, name
 
     @cached_property
     def _whole(self) -> dict[str, Any]:
-        return self._checkpoint.optimizer_state(self._name)
+        return dict(self.checkpoint.optimizer_state(self.name))
 
     def __getitem__(self, key: str) -> Any:
         return self._whole[key]
@@ -144,23 +121,15 @@ class SavedOptimizer(Mapping[str, Any]):
         return len(self._whole)
 
     def __repr__(self) -> str:
-        return f"SavedOptimizer({self._name!r} in {self._checkpoint.path})"
-
-    def load_into(self, optimizer: Optimizer, process_group: ProcessGroup | None) -> None:
-        """Collective. Each rank reads only its pieces, unless a hook may have edited the whole."""
-        if "_whole" in vars(self):
-            optimizer.load_state_dict(self._whole)
-            return
-        shardwise.load_checkpoint(
-            self._checkpoint.path,
-            optimizer={self._name: optimizer},
-            random_state=False,
-            process_group=process_group,
-        )
+        return f"SavedOptimizer({self.name!r} in {self.checkpoint.path})"
 
 
 def load_optimizer(optimizer: Optimizer, state: Any, process_group: ProcessGroup | None) -> None:
-    if isinstance(state, SavedOptimizer):
-        state.load_into(optimizer, process_group)
-    else:
-        optimizer.load_state_dict(state)
+    """Collective. Each rank reads only its pieces, unless a hook may have edited the whole."""
+    if not isinstance(state, SavedOptimizer) or "_whole" in vars(state):
+        optimizer.load_state_dict(dict(state))
+        return
+    path, named = state.checkpoint.path, {state.name: optimizer}
+    shardwise.load_checkpoint(
+        path, optimizer=named, random_state=False, process_group=process_group
+    )

@@ -1,7 +1,6 @@
 """Putting sharded optimizers in the place of the user's."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -10,7 +9,8 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import ConstantLR
 
-from shardwise import ShardedOptimizer, _torch_private
+from shardwise import ShardedOptimizer
+from shardwise.integration import Controls, parameters_of
 
 
 class Optimizers:
@@ -33,9 +33,9 @@ class Optimizers:
         if not isinstance(optimizer, ShardedOptimizer):
             named_alike = _class_named(type(optimizer).__name__)
             optimizer = named_alike.from_optimizer(optimizer, **self._options)
-        taken = parameter_ids(optimizer)
+        taken = set(parameters_of(optimizer))
         # The core closes an optimizer whose parameters a newer one takes.
-        self._live -= {older for older in self._live if taken & parameter_ids(older)}
+        self._live -= {older for older in self._live if taken.intersection(parameters_of(older))}
         self._live.add(optimizer)
         self.generation += 1
         return optimizer
@@ -48,21 +48,14 @@ class Optimizers:
         """Collective. A new optimizer that goes on where a closed one stopped."""
         earlier.consolidate_state_dict(to=-1)
         state = earlier.state_dict()
-        plain = _torch_private.bare_copy(earlier.local_optimizer)
-        plain.param_groups, plain.state = earlier.param_groups, defaultdict(dict)
-        _torch_private.move_optimizer_hooks(earlier, plain)
-        sharded = self.shard(plain)
+        sharded = self.shard(Controls(earlier).unshard())
         sharded.load_state_dict(state)
         return sharded
 
     def averager(self, params: Sequence[Tensor]) -> ShardedOptimizer:
         """Collective. An optimizer that is never stepped: it only averages these gradients."""
-        without_masters: dict[str, Any] = {
-            **self._options,
-            "master_weights": False,
-            "gather_dtype": None,
-        }
-        return ShardedOptimizer(params, SGD, **without_masters)
+        options: dict[str, Any] = {**self._options, "master_weights": False, "gather_dtype": None}
+        return ShardedOptimizer(params, SGD, **options)
 
 
 @cache
@@ -71,17 +64,20 @@ def _class_named(name: str) -> type[ShardedOptimizer]:
     return type(name, (ShardedOptimizer,), {"__module__": __package__})
 
 
-def parameter_ids(optimizer: Optimizer) -> set[int]:
-    return {id(param) for group in optimizer.param_groups for param in group["params"]}
+def for_clipping(optimizer: Optimizer) -> Optimizer:
+    """Lightning refuses to clip for an optimizer that unscales by itself, as fused ones do."""
+    if isinstance(optimizer, ShardedOptimizer):
+        Controls(optimizer).decline_loss_scale()
+    return optimizer
 
 
 def require_disjoint(optimizers: Sequence[Optimizer]) -> None:
-    owners: dict[int, int] = {}
+    owners: dict[Tensor, int] = {}
     for number, optimizer in enumerate(optimizers):
-        for identity in parameter_ids(optimizer):
-            if owners.setdefault(identity, number) != number:
+        for param in parameters_of(optimizer):
+            if owners.setdefault(param, number) != number:
                 raise ValueError(
-                    f"Optimizers {owners[identity]} and {number} share a parameter, but a sharded "
+                    f"Optimizers {owners[param]} and {number} share a parameter, but a sharded "
                     "parameter has one optimizer. Give the shared parameters an optimizer of "
                     "their own, or use strategy='ddp'."
                 )

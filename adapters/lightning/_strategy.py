@@ -11,16 +11,26 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise._messages import suggestion
-from shardwise._options import OPTION_NAMES, Options
+from shardwise.integration import OPTION_NAMES, Options, suggestion
 
 from ._optimizers import Optimizers
 from ._replica import Replica
 
 _BUFFER_SWITCHES = ("forward_sync_buffers", "broadcast_buffers")
+_STAGE_AND_START_METHOD = {
+    "shardwise": (2, "popen"),
+    "shardwise_stage_1": (1, "popen"),
+    "shardwise_stage_2": (2, "popen"),
+    "shardwise_spawn": (2, "spawn"),
+    "shardwise_notebook": (2, "fork"),
+    "ddp_sharded": (2, "popen"),
+    "ddp_sharded_spawn": (2, "spawn"),
+}
 
 
 class Sharding:
+    """A strategy's options, checked."""
+
     if TYPE_CHECKING:
         _ddp_kwargs: dict[str, Any]
 
@@ -94,19 +104,21 @@ class Sharding:
 
     def _replicate(self, module: nn.Module) -> Replica:
         switches = (self._ddp_kwargs.get(name) for name in _BUFFER_SWITCHES)
-        return Replica(
-            module,
-            self._sharded,
-            self._process_group,
-            syncs_buffers=next((switch for switch in switches if switch is not None), True),
-        )
+        syncs_buffers = next((switch for switch in switches if switch is not None), True)
+        return Replica(module, self._sharded, self._process_group, syncs_buffers)
 
     def _check_folder_can_be_saved(self, checkpoint_io: object, storage_options: Any) -> None:
-        if type(checkpoint_io).__name__ != "TorchCheckpointIO" or storage_options is not None:
-            culprit = (
-                "storage_options" if storage_options is not None else type(checkpoint_io).__name__
-            )
+        culprit = type(checkpoint_io).__name__ if storage_options is None else "storage_options"
+        if culprit != "TorchCheckpointIO":
             raise ValueError(
                 f"sharded_checkpoint=True writes its own files, and cannot use {culprit}. Remove "
                 "one of the two."
             )
+
+
+def register_names(registry: Any, strategy: type) -> None:
+    """A name that Lightning or another package has taken stays theirs."""
+    for name, (stage, start_method) in _STAGE_AND_START_METHOD.items():
+        if name not in registry:
+            description = f"Sharded optimizers at stage {stage}, with start_method={start_method!r}"
+            registry.register(name, strategy, description, stage=stage, start_method=start_method)

@@ -9,10 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardwise import ShardedOptimizer
-from shardwise._transport.rendezvous import meet
+from shardwise.integration import Ranks
 
 from . import _folder
-from ._optimizers import let_schedulers_watch, repoint, require_disjoint
+from ._optimizers import for_clipping, let_schedulers_watch, repoint, require_disjoint
 from ._replica import Replica, require_replicated
 from ._strategy import Sharding
 
@@ -29,6 +29,8 @@ _SUCCESSOR = "_sharded_by_trainer"
 
 
 class TrainerSharding(Sharding, Base):
+    """Replaces the optimizers of a fit by sharded ones, and at stage 2 DDP by a `Replica`."""
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         is_local_sgd = isinstance(self._ddp_comm_state, PostLocalSGDState)
@@ -80,6 +82,10 @@ class TrainerSharding(Sharding, Base):
         require_disjoint(self.optimizers)
         require_replicated(self.lightning_module, self.optimizers)
         self.optimizers = [self._replace(optimizer) for optimizer in self.optimizers]
+        module = self.lightning_module
+        is_stock = module.configure_gradient_clipping.__qualname__.startswith("LightningModule.")
+        if trainer.gradient_clip_val or not (is_stock and module.automatic_optimization):
+            self.optimizers = list(map(for_clipping, self.optimizers))
 
     def _replace(self, optimizer: Optimizer) -> Optimizer:
         if type(optimizer).__name__ == "_MockOptimizer":  # configure_optimizers returned None
@@ -122,7 +128,7 @@ class TrainerSharding(Sharding, Base):
         self._release_optimizers()
         self._under_ddp = set()
         if isinstance(self.model, Replica):
-            self.model.close()
+            self.model.averaging.close()
             self.model = self.lightning_module
         super().teardown()
 
@@ -131,7 +137,7 @@ class TrainerSharding(Sharding, Base):
         assert self.lightning_module is not None
         if self.lightning_module.trainer.interrupted:
             operation = "Saving a checkpoint after an exception"
-            meet(self._process_group, operation, SECONDS_AFTER_EXCEPTION)
+            Ranks(operation, self._process_group).rendezvous(SECONDS_AFTER_EXCEPTION)
         return super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from lightning_fabric.strategies import STRATEGY_REGISTRY, ddp
 from pytorch_lightning import strategies
 
 from ._fabric import FabricSharding
-from ._names import register_names
+from ._strategy import register_names
 from ._trainer import TrainerSharding
 
 __all__ = ["FabricShardedStrategy", "ShardedStrategy"]

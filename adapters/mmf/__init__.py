@@ -1,8 +1,8 @@
 """Optimizers and schedules from a config in MMF's format. One flag in it turns sharding on."""
 
-from shardwise._messages import require
+from shardwise.integration import require
 
-require("omegaconf", purpose="shardwise.adapters.mmf", install="'shardwise[mmf]'")
+require("omegaconf", purpose="shardwise.adapters.mmf")
 
 from ._build_optimizer import build_optimizer  # noqa: E402
 from ._build_scheduler import build_scheduler  # noqa: E402

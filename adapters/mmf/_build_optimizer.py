@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 import shardwise
-from shardwise._sync import describe, require_same
-from shardwise._transport.group import Group, named
+from shardwise.integration import OPTION_NAMES, DataParallel, Ranks, require, sync_module
 
-from . import _backends, _schema
+from . import _schema
 from ._arguments import arguments_for
 from ._clip import clip_in_step
-from ._groups import Groups, parameter_groups
-from ._registry import find_optimizer, import_user_dir
+from ._groups import Groups, is_under_ddp, parameter_groups
+from ._registry import find, import_user_dir
 from ._values import Config
 
 
@@ -42,26 +42,18 @@ def build_optimizer(model: nn.Module, config: Config) -> Any:
         return _finish(constructor(groups, **arguments), options)
 
     device = next((param.device for param in model.parameters()), None)
-    ranks = Group.resolve(options.get("process_group"), device)
+    ranks = Ranks("build_optimizer", options.get("process_group"), device)
     # A fault on one rank must raise on all, and before any takes rank 0's weights.
-    with named("build_optimizer"):
-        try:
-            constructor, arguments, groups = _ingredients(model, config, section)
-        except Exception as problem:
-            require_same(ranks, [], "models", problem)
-            raise
-        tensors = [*model.named_parameters(), *model.named_buffers()]
-        require_same(ranks, [_fact(*pair) for pair in tensors], "models")
+    with ranks.comparing("models") as facts:
+        constructor, arguments, groups = _ingredients(model, config, section)
+        facts += (_fact(*pair) for pair in (*model.named_parameters(), *model.named_buffers()))
     if backend == "shardwise":
-        optimizer = _backends.ours(model, groups, constructor, arguments, options)
+        optimizer = _our_backend(model, groups, constructor, arguments, options)
     else:
-        build: Callable[..., Optimizer] = _backends.theirs(backend, options)
-        optimizer = _finish(
-            build(groups, constructor, **arguments)
-            if ranks.process_group is not None
-            else constructor(groups, **arguments),
-            options,
-        )
+        build = partial(_their_backend(backend, options), groups, constructor)
+        if ranks.process_group is None:
+            build = partial(constructor, groups)
+        optimizer = _finish(build(**arguments), options)
     if ranks.size == 1:
         warnings.warn(
             f"optimizer.{_schema.FLAG} is true, but there is only one process, so nothing is "
@@ -78,7 +70,7 @@ def _ingredients(
     if not section.get("type"):
         raise ValueError("The config has no optimizer.type. Set it to a name such as AdamW.")
     import_user_dir(config)
-    constructor = find_optimizer(section["type"])
+    constructor = find("optimizer", section["type"])
     if "params" not in section:
         warnings.warn(
             f"The config has no optimizer.params, so {section['type']} uses its defaults.",
@@ -90,7 +82,8 @@ def _ingredients(
 
 def _fact(name: str, tensor: torch.Tensor) -> str:
     # A lazy tensor has no shape yet; the core says what to do about it.
-    return name if nn.parameter.is_lazy(tensor) else f"{name}: {describe(tensor)}"
+    is_lazy = nn.parameter.is_lazy(tensor)
+    return name if is_lazy else f"{name}: shape {tuple(tensor.shape)}, {tensor.dtype}"
 
 
 def _finish(optimizer: Optimizer, options: dict[str, Any]) -> Optimizer:
@@ -108,3 +101,54 @@ def _warn_of_lost_masters(groups: Groups, options: dict[str, Any]) -> None:
             "so 16-bit parameters are updated in 16 bits. Set it to true, even on one process.",
             stacklevel=3,
         )
+
+
+def _our_backend(
+    model: nn.Module,
+    groups: Groups,
+    constructor: Any,
+    arguments: dict[str, Any],
+    options: dict[str, Any],
+) -> Optimizer:
+    # The plain optimizer has no masters, and the flag must not change the numbers.
+    options = {"master_weights": False, **options}
+    options["max_grad_norm"] = options.get("max_grad_norm") or None
+    for key in options.keys() & {"reduce_dtype", "gather_dtype"}:
+        options[key] = _schema.as_dtype(options[key], key)
+    if isinstance(constructor, type) and arguments.keys().isdisjoint(OPTION_NAMES):
+        optimizer = shardwise.ShardedOptimizer(groups, constructor, **options, **arguments)
+    else:
+        # A factory function, or a class with an option named like one of ours, such as LAMB's
+        # max_grad_norm.
+        optimizer = shardwise.shard_optimizer(constructor(groups, **arguments), **options)
+    if not is_under_ddp(model):
+        # DDP also keeps equal what the optimizer does not hold: buffers and other parameters.
+        sync_module(model, optimizer.process_group)
+        DataParallel(model, [optimizer], optimizer.process_group, sync_buffers="step")
+    return optimizer
+
+
+def _their_backend(backend: str, options: dict[str, Any]) -> Callable[..., Optimizer]:
+    """torch's or fairscale's class, which takes the groups, a class and its keywords."""
+    group = options.get("process_group")
+    honoured: dict[str, list[Any]] = {
+        "stage": ["auto", 1],
+        "master_weights": [False],
+        "transport": ["auto"],
+    }
+    if backend == "fairscale":
+        honoured["gather_dtype"] = ["float16"]
+    for key, value in options.items():
+        if key not in ("process_group", "max_grad_norm") and value not in honoured.get(key, []):
+            raise ValueError(
+                f"The {backend} backend cannot honour optimizer.sharding.{key}: {value}. Remove "
+                "that option, or set optimizer.sharding.backend to shardwise."
+            )
+    if backend == "torch":
+        # Imported here because it takes seconds.
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return partial(ZeroRedundancyOptimizer, process_group=group)
+    purpose = "optimizer.sharding.backend: fairscale"
+    oss = require("fairscale", purpose=purpose).optim.OSS
+    return partial(oss, group=group, broadcast_fp16="gather_dtype" in options)

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from . import _schedules, _schema
 from ._arguments import arguments_for
-from ._registry import find_scheduler, import_user_dir
+from ._registry import find, import_user_dir
 from ._values import Config, as_bool, lookup
 
 
@@ -19,7 +19,7 @@ def build_scheduler(optimizer: Optimizer, config: Config) -> Any:
     """
     section = _schema.scheduler_section(config)
     import_user_dir(config)
-    constructor = find_scheduler(section.get("type") or "pythia")
+    constructor = find("scheduler", section.get("type") or "pythia")
     if not as_bool(lookup(config, "training.lr_scheduler", True), "training.lr_scheduler"):
         if section or lookup(config, "training.lr_steps") or lookup(config, "training.use_warmup"):
             warnings.warn(

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise.integration import parameters_of
+
 from ._values import Config, as_bool, as_number, literal, lookup
 
 _ABSENT = object()
@@ -50,7 +52,7 @@ def _clips_by_itself(model: nn.Module, optimizer: Optimizer, config: Config) -> 
         return False
     # The optimizer's method covers its own parameters. Where those are not the model's, it
     # would give another norm than the unsharded run does.
-    if _trainable(_held(optimizer)) == _trainable(model.parameters()):
+    if _trainable(parameters_of(optimizer)) == _trainable(model.parameters()):
         return True
     key = "optimizer.sharding.reduce_in_step"
     if as_bool(lookup(config, key, False), key):
@@ -73,7 +75,7 @@ def _before_step(
         # GradScaler leaves it to a fused optimizer to unscale the gradients.
         scale = getattr(optimizer, "grad_scale", None)
         # fairscale's own method scales only the gradients that this rank owns. The two cannot mix.
-        stock = partial(nn.utils.clip_grad_norm_, _held(optimizer))
+        stock = partial(nn.utils.clip_grad_norm_, parameters_of(optimizer))
         getattr(optimizer, "clip_grad_norm", stock)(limit * (1 if scale is None else float(scale)))
 
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -89,10 +91,6 @@ def _before_step(
     if len(args) > 1:
         return (args[0], closure_then_clip, *args[2:]), kwargs
     return args, {**kwargs, "closure": closure_then_clip}
-
-
-def _held(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _trainable(params: Iterable[torch.Tensor]) -> set[int]:

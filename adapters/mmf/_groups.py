@@ -53,11 +53,9 @@ def _requested(model: nn.Module, config: Config, section: dict[str, Any]) -> Any
         choose: Any = getattr(layer, "get_optimizer_parameters", None)
         if choose is not None:
             # Models written for MMF read `config.optimizer.params.lr` and expect a number.
-            return choose(
-                as_omegaconf({**config, "optimizer": section})
-                if isinstance(config, dict)
-                else config
-            )
+            if isinstance(config, dict):
+                config = as_omegaconf({**config, "optimizer": section})
+            return choose(config)
     return model.parameters()
 
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from shardwise._messages import nearest
+from shardwise.integration import nearest
 
 from . import _schema
 from ._interpolation import escape, resolve
@@ -46,12 +46,9 @@ def load_config(
     _apply_learning_rate(config)
     loaded: DictConfig = OmegaConf.create(escape(resolve(config)))
     _schema.warn_of_near_misses(loaded)
-    for name, read in [
-        ("optimizer", _schema.optimizer_section),
-        ("scheduler", _schema.scheduler_section),
-        ("training", _schema.training_section),
-    ]:
-        loaded[name] = escape(read(loaded))
+    loaded["optimizer"] = escape(_schema.optimizer_section(loaded))
+    loaded["scheduler"] = escape(_schema.scheduler_section(loaded))
+    loaded["training"] = escape(_schema.training_section(loaded))
     return loaded
 
 

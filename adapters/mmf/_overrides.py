@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardwise._messages import suggestion
+from shardwise.integration import suggestion
 
 from . import _yaml
 from ._schema import OPTIONAL_KEYS

@@ -3,14 +3,13 @@
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
-import shardwise
-from shardwise._messages import suggestion
+from shardwise.integration import suggestion
 
 from . import _adam_w, _schedules
 from ._values import Config, lookup
@@ -22,8 +21,6 @@ _TORCH_OPTIMIZERS = {
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
 }
-
-shardwise.register_elementwise(_adam_w.AdamW)
 
 _optimizers: dict[str, Any] = {
     "adam_w": _adam_w.AdamW,
@@ -80,15 +77,8 @@ def _decorator(table: dict[str, Any], name: str) -> Callable[[_Registered], _Reg
     return register
 
 
-def find_optimizer(name: Any) -> Any:
-    return _find(name, {**_optimizers, **_TORCH_OPTIMIZERS}, "optimizer")
-
-
-def find_scheduler(name: Any) -> Any:
-    return _find(name, _schedulers, "scheduler")
-
-
-def _find(name: Any, table: Mapping[str, Any], kind: str) -> Any:
+def find(kind: Literal["optimizer", "scheduler"], name: Any) -> Any:
+    table = _schedulers if kind == "scheduler" else {**_optimizers, **_TORCH_OPTIMIZERS}
     word = str(name).strip()
     if word in table:
         return table[word]

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from omegaconf import DictConfig, OmegaConf
 
-from shardwise._messages import nearest, suggestion
-from shardwise._options import OPTION_NAMES
+from shardwise.integration import OPTION_NAMES, nearest, suggestion
 
 from ._values import Config, as_bool, as_count, as_mapping, as_number, check_keys, literal, lookup
 

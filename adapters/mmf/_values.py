@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from shardwise._messages import suggestion
+from shardwise.integration import suggestion
 
 Config = DictConfig | Mapping[str, Any]
 

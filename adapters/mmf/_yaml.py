@@ -14,6 +14,7 @@ MAX_NODES = 10_000  # the same as OmegaConf's own limit, which also counts what 
 
 # Pasted from a web page, such a space in an indent or after a key would change the structure.
 _ODD_SPACE = re.compile(r"^[ -]*(\w+: *)?[\u00a0\u2000-\u200b\u202f\u3000\ufeff]", re.MULTILINE)
+_HINTS = {"\t": " Indent with spaces, not tabs.", "`": " Remove the Markdown fence (```)."}
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
@@ -40,7 +41,8 @@ def parse(text: str, source: str) -> Any:
         mark = error.problem_mark
         where = f"{source}, line {mark.line + 1}" if mark else source
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise ValueError(f"{where} is not valid YAML: {cause}") from None
+        hint = "".join(_HINTS[found] for found in _HINTS if repr(found) in cause)
+        raise ValueError(f"{where} is not valid YAML: {cause}.{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise ValueError(f"{source} is not a valid config: {error}") from None
 

@@ -1,11 +1,9 @@
 """Hugging Face's `Trainer` and `Accelerator`, with the optimizer's state split over the ranks."""
 
-from shardwise._messages import require
+from shardwise.integration import require
 
 for _package in ("transformers", "accelerate"):
-    require(
-        _package, purpose="shardwise.adapters.transformers", install="'shardwise[transformers]'"
-    )
+    require(_package, purpose="shardwise.adapters.transformers")
 
 from ._accelerator import ShardedAccelerator  # noqa: E402
 from ._trainer import ShardedTrainer  # noqa: E402

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise import ShardedOptimizer, shard_optimizer
-from shardwise._buffer_sync import keep_buffers_equal
-from shardwise._sync import sync_module
+from shardwise.integration import Controls, DataParallel, parameters_of, sync_module
 
 from . import _checks
 from ._prepared import PreparedOptimizer
@@ -102,7 +101,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
                 f"The optimizer is sharded already, so sharding[{name!r}] would be ignored. Give "
                 "that option to ShardedOptimizer, or pass a plain optimizer."
             )
-        options = vars(optimizer._engine.options)
+        options = vars(Controls(optimizer).options)
         _checks.read_options(options)
         if self._is_stage_2:
             _checks.check_can_replace_ddp(self, options)
@@ -123,8 +122,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         while self._new_bare_models:
             model = self._new_bare_models.pop()
             if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
-                for optimizer in self._optimizers_of(model):
-                    keep_buffers_equal(model, optimizer)
+                optimizers = self._optimizers_of(model)
+                DataParallel(model, optimizers, self._sharding.get("process_group"), "step")
         super().backward(loss, **kwargs)
 
     @contextmanager
@@ -136,8 +135,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             yield
 
     def _optimizers_of(self, model: nn.Module) -> list[ShardedOptimizer]:
-        own = set(map(id, model.parameters()))
-        return [each.optimizer for each in self._optimizers if own & _checks.identities(each)]
+        own = set(model.parameters())
+        return [each.optimizer for each in self._optimizers if own & set(parameters_of(each))]
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         on_each_node = self.project_configuration.save_on_each_node

@@ -7,8 +7,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise._messages import suggestion
-from shardwise._options import OPTION_NAMES, Options
+from shardwise.integration import OPTION_NAMES, Options, parameters_of, suggestion
 
 _UPDATES_IN_BACKWARD = "updates the weights during backward"
 _QUANTIZED = "keeps quantized state, which cannot be gathered for a checkpoint"
@@ -73,15 +72,11 @@ def check_can_replace_ddp(accelerator: Accelerator, options: Mapping[str, Any]) 
 
 
 def check_all_are_held(model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-    held = {identity for optimizer in optimizers for identity in identities(optimizer)}
+    held = {param for optimizer in optimizers for param in parameters_of(optimizer)}
     for name, param in model.named_parameters():
-        if param.requires_grad and id(param) not in held:
+        if param.requires_grad and param not in held:
             raise ValueError(
                 f"{name} requires a gradient, but no prepared optimizer holds it, so at stage 2 "
                 "nothing would average that gradient. Freeze it, pass its optimizer to prepare, "
                 "or use stage 1."
             )
-
-
-def identities(optimizer: Optimizer) -> set[int]:
-    return {id(param) for group in optimizer.param_groups for param in group["params"]}

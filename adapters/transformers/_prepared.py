@@ -8,12 +8,12 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch.optim import Optimizer
 
 from shardwise import MemoryReport, ShardedOptimizer
-from shardwise._transport.group import Group, named
-from shardwise._transport.rendezvous import meet
-from shardwise._zero_grad import resolve_set_to_none
+from shardwise.integration import Ranks, resolve_set_to_none
 
 
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    """What `prepare` returns: it takes both spellings of `zero_grad`, and gathers to save."""
+
     optimizer: ShardedOptimizer
 
     def __init__(self, sharded: ShardedOptimizer, given: Optimizer, scaler: Any) -> None:
@@ -47,14 +47,12 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     @contextmanager
     def saving(self, operation: str, writes: bool) -> Iterator[None]:
         """Collective. Inside, `state_dict()` is whole on each rank that writes, else empty."""
-        group = Group.resolve(self.optimizer.process_group, self.optimizer.join_device)
-        meet(group.process_group, operation)
-        with named(operation):
-            writers = [rank for rank, flag in enumerate(group.gather_objects(writes)) if flag]
+        ranks = Ranks(operation, self.optimizer.process_group).rendezvous()
+        writers = [rank for rank, flag in enumerate(ranks.gather(writes)) if flag]
         saved: dict[str, Any] = {}
         for rank in writers:
             self.optimizer.consolidate_state_dict(to=rank)
-            if rank == group.rank:
+            if rank == ranks.rank:
                 saved = self.optimizer.state_dict()
         self._being_saved = saved
         try:

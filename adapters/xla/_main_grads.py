@@ -9,17 +9,22 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._engine import Engine
+from shardwise import ShardedOptimizer
+from shardwise.integration import Controls
 
 
 class MainGrads:
+    """One optimizer's sums, and the hooks that fill them."""
+
     def __init__(self) -> None:
         self._hooks: list[RemovableHandle] = []
         self._sums: dict[Tensor, Tensor] = {}
         weakref.finalize(self, _release, self._hooks, self._sums).atexit = False
 
-    def watch(self, params: Iterable[Tensor], dtype: torch.dtype, engine: Engine) -> None:
-        hook = partial(_accumulate, self._sums, dtype, weakref.ref(engine))
+    def watch(
+        self, params: Iterable[Tensor], dtype: torch.dtype, optimizer: ShardedOptimizer
+    ) -> None:
+        hook = partial(_accumulate, self._sums, dtype, weakref.ref(optimizer))
         for param in params:
             if not (param.is_floating_point() or param.is_complex()):
                 continue
@@ -54,26 +59,19 @@ class MainGrads:
 
 
 def _accumulate(
-    sums: dict[Tensor, Tensor], dtype: torch.dtype, engine: "weakref.ref[Engine]", param: Tensor
+    sums: dict[Tensor, Tensor],
+    dtype: torch.dtype,
+    owner: "weakref.ref[ShardedOptimizer]",
+    param: Tensor,
 ) -> None:
     # Once a newer optimizer has taken the parameter over, the gradient is for that one.
-    if param.grad is None or not _is_open(engine()):
+    if param.grad is None or (optimizer := owner()) is None or Controls(optimizer).is_closed:
         return
     if param not in sums:
         wide = torch.promote_types(dtype, param.dtype)
         sums[param] = vars(param)["main_grad"] = torch.zeros_like(param, dtype=wide)
     sums[param].add_(param.grad.detach())
     param.grad = None
-
-
-def _is_open(engine: Engine | None) -> bool:
-    if engine is None:
-        return False
-    try:
-        engine.require_open()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _release(hooks: list[RemovableHandle], sums: dict[Tensor, Tensor]) -> None:

@@ -1,8 +1,7 @@
 """torch_xla's constructor, and its three phases of a step, which subclasses override."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,29 +9,29 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise import _torch_private
-from shardwise._engine import Engine
-from shardwise._gradients.norms import clip_factor
-from shardwise._options import SIXTEEN_BIT, check_clip_limit
-from shardwise._transport.group import Group
-from shardwise._transport.scheme import Scheme, own_subgroup, read_partition
-from shardwise._zero_grad import resolve_set_to_none
+from shardwise.integration import (
+    Controls,
+    DropIn,
+    Options,
+    build_optimizer,
+    combine_norms,
+    parameters_of,
+    resolve_set_to_none,
+    split_options,
+    subgroup,
+)
 
-from .._drop_in import DropIn, build, combined_norm, split_keywords
-from . import _rank_state
 from ._main_grads import MainGrads
-from ._pieces import ShownPieces
 
 RankLists = Sequence[Sequence[int]]
-
-
-class _NotInitialisedError(RuntimeError, AttributeError):
-    """Also an AttributeError, for `hasattr`."""
-
-
-@dataclass
-class _Consolidation:
-    at_step: int | None = None
+# torch_xla's keys in a rank's state dict, for the core's. Ours adds `shard_info`.
+_KEYS = {
+    "state": "base_state",
+    "param_groups": "param_groups",
+    "shapes": "shape_info",
+    "weights": "sharded_master_weights",
+    "shard_info": "shard_info",
+}
 
 
 class ZeroRedundancyOptimizer(DropIn):
@@ -53,7 +52,7 @@ class ZeroRedundancyOptimizer(DropIn):
             smaller of those that are set serves both directions.
         use_grad_acc_hook: Add gradients up in `param.main_grad`, in `optimizer_dtype`.
         save_master_weights: Put this rank's pieces of the weights into `state_dict()`.
-        higher_cc_precision: Gradients travel in `optimizer_dtype` either way; see `reduce_dtype`.
+        higher_cc_precision: Gradients are summed in `optimizer_dtype` either way.
         defaults: The arguments of `optimizer_class`, and `ShardedOptimizer`'s options.
     """
 
@@ -75,12 +74,12 @@ class ZeroRedundancyOptimizer(DropIn):
         higher_cc_precision: bool = False,
         **defaults: Any,
     ) -> None:
-        self._options, self._arguments = split_keywords(optimizer_class, defaults)
+        self._options, self._arguments = split_options(optimizer_class, defaults)
         if "max_grad_norm" in self._options:
             if max_norm is not None or not grad_clipping:
                 raise ValueError("Pass either max_grad_norm, or grad_clipping and max_norm.")
             max_norm = self._options.pop("max_grad_norm") or 0
-        check_clip_limit(max_norm)
+        Options(max_grad_norm=max_norm)  # raises on a bad limit
         self.optimizer_class = optimizer_class
         self.optimizer_dtype = optimizer_dtype or torch.float32
         self.grad_clipping, self.max_norm = grad_clipping, 1.0 if max_norm is None else max_norm
@@ -89,57 +88,44 @@ class ZeroRedundancyOptimizer(DropIn):
         self.bucket_cap_mb_reduce_scatter = bucket_cap_mb_reduce_scatter
         self.use_grad_acc_hook, self.save_master_weights = use_grad_acc_hook, save_master_weights
         self._sharding_groups, self._grad_norm_groups = sharding_groups, grad_norm_groups
-        self._main_grads = MainGrads()
+        self._main_grads, self._is_inited = MainGrads(), False
 
         # Until `init_zero`, this stands for a plain optimizer, so schedulers can attach to it.
-        plain = build(optimizer_class, params, self._arguments)
+        plain = build_optimizer(optimizer_class, params, self._arguments)
         self._plain: Optimizer | None = None
         Optimizer.__init__(self, [{"params": []}], plain.defaults)
         self._plain, self.param_groups = plain, plain.param_groups
         if not lazy_init:
             self.init_zero()
 
-    @cached_property
-    def _engine(self) -> Engine:  # type: ignore[override]
-        raise _NotInitialisedError("With lazy_init=True, call init_zero() first, on every rank.")
+    def _not_started_message(self) -> str:
+        return "With lazy_init=True, call init_zero() first, on every rank."
 
     @property
     def inited(self) -> bool:
-        return "_engine" in vars(self)
+        return self._is_inited
 
     def init_zero(self) -> None:
         """Collective over the whole job. Shard the parameters as they are now, with no state."""
-        options, groups = self._core_options(), self.param_groups
-        norm_groups = self._grad_norm_groups
-        self._norm_group = None
-        if norm_groups is not None:
-            self._norm_group = own_subgroup(read_partition(norm_groups, "grad_norm_groups"))
+        options, groups, lists = self._core_options(), self.param_groups, self._grad_norm_groups
+        self._norm_group = None if lists is None else subgroup(lists, "grad_norm_groups")
 
-        def build_checked() -> Optimizer:
-            self._check_parameters(param for group in groups for param in group["params"])
-            return build(self.optimizer_class, groups, self._arguments)
+        def build() -> Optimizer:
+            self._check_parameters(parameters_of(self))
+            self._plain, self._is_inited = None, False  # `Optimizer.__init__` adds an empty group
+            return build_optimizer(self.optimizer_class, groups, self._arguments)
 
-        # Starting runs Optimizer.__init__ again, which would forget the user's hooks.
-        before = dict(vars(self))
-        hooks = _torch_private.bare_copy(self)
-        _torch_private.move_optimizer_hooks(self, hooks)
-        vars(self).pop("_engine", None)
-        self._plain = None
-        try:
-            self._start(build_checked, options)
-        except BaseException:
-            vars(self).update(before)
-            raise
-        finally:
-            _torch_private.move_optimizer_hooks(hooks, self)
-        self._pieces, self._consolidation = ShownPieces(self._engine), _Consolidation()
+        super().__init__(build, **options)
+        self._is_inited = True
         self._main_grads.close()
-        self._watch(_rank_state.listed(self._engine))
+        self._watch(parameters_of(self))
 
     def _core_options(self) -> dict[str, Any]:
         options = dict(self._options)
         options.setdefault("reduce_in_step", options.get("stage") != 1)
-        options.setdefault("master_weights", self.optimizer_dtype not in SIXTEEN_BIT)
+        options.setdefault(
+            "master_weights", self.optimizer_dtype not in (torch.float16, torch.bfloat16)
+        )
         caps = (self.bucket_cap_mb_all_gather, self.bucket_cap_mb_reduce_scatter)
         options.setdefault("bucket_cap_mb", min(filter(None, caps), default=None))
         if self.use_grad_acc_hook and not options["reduce_in_step"]:
@@ -147,8 +133,7 @@ class ZeroRedundancyOptimizer(DropIn):
         if self._sharding_groups is not None:
             if options.get("process_group") is not None:
                 raise ValueError("sharding_groups and process_group set the same: pass only one.")
-            partition = read_partition(self._sharding_groups, "sharding_groups")
-            options["process_group"] = own_subgroup(partition)
+            options["process_group"] = subgroup(self._sharding_groups, "sharding_groups")
         return options
 
     def _check_parameters(self, params: Iterable[Tensor]) -> None:
@@ -167,14 +152,12 @@ class ZeroRedundancyOptimizer(DropIn):
 
     def _watch(self, params: list[Tensor]) -> None:
         if self.use_grad_acc_hook:
-            self._main_grads.watch(params, self.optimizer_dtype, self._engine)
+            self._main_grads.watch(params, self.optimizer_dtype, self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective, after `init_zero`."""
         if self.inited:
-            trial = _torch_private.bare_copy(self.base_optimizer)
-            trial.param_groups = []
-            Optimizer.add_param_group(trial, param_group)  # lists the parameters, in place
+            Optimizer([param_group], {})  # lists the parameters, in place
             self._check_parameters(param_group["params"])
             super().add_param_group(param_group)
             self._watch(self.param_groups[-1]["params"])
@@ -201,6 +184,15 @@ class ZeroRedundancyOptimizer(DropIn):
         return self.local_optimizer
 
     @property
+    def local_rank(self) -> int:
+        """This rank's place in its sharding group."""
+        return 0 if self.process_group is None else self.process_group.rank()
+
+    @property
+    def local_world_size(self) -> int:
+        return 1 if self.process_group is None else self.process_group.size()
+
+    @property
     def global_rank(self) -> int:
         return dist.get_rank() if dist.is_initialized() else 0
 
@@ -209,66 +201,49 @@ class ZeroRedundancyOptimizer(DropIn):
         return dist.get_world_size() if dist.is_initialized() else 1
 
     @property
-    def local_rank(self) -> int:
-        """This rank's place in its sharding group."""
-        return self._engine.group.rank
-
-    @property
-    def local_world_size(self) -> int:
-        return self._engine.group.size
-
-    @property
     def device(self) -> torch.device:
-        params = _rank_state.listed(self._engine)
-        return params[0].device if params else self.join_device
+        return next((param.device for param in parameters_of(self)), self.join_device)
 
-    @_torch_private.never_compiled
-    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """Collective. Keywords other than `sharding_scheme` go to the inner optimizer's `step`."""
-        self._engine.require_open()
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+    def _run_phases(self, **kwargs: Any) -> None:
+        controls, inner = Controls(self), self.base_optimizer
+        # A subclass's own update steps the inner optimizer, and expects the core's checks.
+        update = partial(ZeroRedundancyOptimizer._update_parameters, self)
+        vars(inner)["step"] = lambda closure=None, **kwargs: update(**kwargs)
         try:
-            with torch.no_grad():
-                self._reduce_gradients(**kwargs)
-                if self._is_subclass and not self._pieces.are_shown:
-                    # It did its own averaging, in `p.grad`, and the pieces have yet to get that.
-                    ZeroRedundancyOptimizer._reduce_gradients(self)
-                if self.grad_clipping:
-                    self._clip_grad_norm(max_norm=self.max_norm)
-                self._update_parameters(**kwargs)
+            self._reduce_gradients(**kwargs)
+            if self._is_subclass and not controls.are_gradients_exposed:
+                # It did its own averaging, in `p.grad`, and the pieces have yet to get that.
+                ZeroRedundancyOptimizer._reduce_gradients(self)
+            if self.grad_clipping:
+                self._clip_grad_norm(max_norm=self.max_norm)
+            self._update_parameters(**kwargs)
         finally:
-            self._pieces.hide()
-        return loss
+            del vars(inner)["step"]
+            controls.hide_gradients()
 
     def _reduce_gradients(self, **kwargs: Any) -> None:
-        self._pieces.hide()
+        Controls(self).hide_gradients()
         with self._main_grads.as_grads():
             super()._reduce_gradients(**kwargs)
-            self._show_pieces()
+            if self._is_subclass:  # it costs a pass over the gradients, which others are spared
+                Controls(self).expose_gradients()
 
     def _calc_grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm over the sharding group, and then over `grad_norm_groups`."""
-        norm = self._own_norm(norm_type)
-        return combined_norm(norm, float(norm_type), Group(self._norm_group, norm.device))
+        with self._main_grads.as_grads():
+            norm = Controls(self).norm(norm_type)
+        if self._norm_group is None:
+            return norm
+        return combine_norms(norm, float(norm_type), self._norm_group)
 
     @property
     def _grad_norm(self) -> Tensor | None:
-        return self._engine.grad_norm
+        return self.grad_norm
 
     @_grad_norm.setter
     def _grad_norm(self, norm: Tensor) -> None:
         """Where torch_xla's subclasses put the norm for `grad_norm` to show."""
-        self._engine.grad_norm = norm
-
-    def _own_norm(self, norm_type: float) -> Tensor:
-        self._pieces.keep_assignments()
-        if self._pieces.are_copies:
-            return self._pieces.norm(float(norm_type), self.device)
-        with self._main_grads.as_grads():
-            return super().clip_grad_norm(None, norm_type)
+        Controls(self).set_grad_norm(norm)
 
     def _clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor | None:
         self.clip_grad_norm(max_norm, norm_type)
@@ -277,40 +252,20 @@ class ZeroRedundancyOptimizer(DropIn):
     @torch.no_grad()
     def clip_grad_norm(self, max_norm: float | None, norm_type: float | str = 2.0) -> Tensor:
         """Collective. Returns the norm before clipping, which spans `grad_norm_groups` too."""
-        if self._norm_group is None and not self._is_subclass:
+        limit = Options(max_grad_norm=None if max_norm is None else float(max_norm)).max_grad_norm
+        norm = self._grad_norm = self._calc_grad_norm(float(norm_type))
+        if limit:
             with self._main_grads.as_grads():
-                return super().clip_grad_norm(max_norm, norm_type)
-        limit, order = None if max_norm is None else float(max_norm), float(norm_type)
-        check_clip_limit(limit)
-        norm = self._calc_grad_norm(order)
-        self._multiply(clip_factor(limit, float(norm)) if limit else 1.0, order)
-        self._grad_norm = norm
+                Controls(self).scale((limit / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
-    def _multiply(self, factor: float, order: float) -> None:
-        if factor == 1:
-            return
-        if self._pieces.are_copies:
-            self._pieces.keep_assignments()
-            self._pieces.multiply(factor)
-            return
-        with self._main_grads.as_grads():
-            # The limit at which the sharding group's own norm gives that factor.
-            self._engine.clip(factor * (float(self._own_norm(order)) + 1e-6), order)
-        if self._pieces.are_shown:
-            self._show_pieces()
-
     def _update_parameters(self, **kwargs: Any) -> None:
-        with self._pieces.updating(), self._main_grads.as_grads():
+        with self._main_grads.as_grads():
             super()._update_parameters(**kwargs)
 
-    def allgather_weights_and_update_full_parameter(
-        self, sharding_scheme: Scheme | None = None
-    ) -> None:
+    def allgather_weights_and_update_full_parameter(self, sharding_scheme: Any = None) -> None:
         """Collective. Put `base_optimizer`'s pieces, from all ranks, into the model."""
-        self._engine.scheme_factor(sharding_scheme)
-        self._engine.gather_weights()
-        self._consolidation.at_step = None
+        Controls(self).gather_weights(sharding_scheme)
 
     def _get_sharding_scheme(self, kwargs: Mapping[str, Any]) -> Any:
         if kwargs.get("sharding_scheme") is not None:
@@ -331,11 +286,6 @@ class ZeroRedundancyOptimizer(DropIn):
     def _is_subclass(self) -> bool:
         return type(self) is not ZeroRedundancyOptimizer
 
-    def _show_pieces(self) -> None:
-        if self._is_subclass:
-            self._pieces.show(partial(ZeroRedundancyOptimizer._update_parameters, self))
-
-    @_torch_private.never_compiled
     def zero_grad(
         self, set_to_none: bool | None = None, *, set_grads_to_None: bool | None = None
     ) -> None:
@@ -360,41 +310,21 @@ class ZeroRedundancyOptimizer(DropIn):
         super().close()
 
     def get_shape_info(self) -> dict[int, torch.Size]:
-        params = (param for group in self.param_groups for param in group["params"])
-        return {number: param.shape for number, param in enumerate(params)}
+        return {number: param.shape for number, param in enumerate(parameters_of(self))}
 
-    def consolidate_state_dict(
-        self, to: int | None = None, *, recipient_rank: int | None = None
-    ) -> None:
-        """Collective. Until the next step, the recipient's `state_dict()` is in plain format."""
-        super().consolidate_state_dict(to, recipient_rank=recipient_rank)
-        is_recipient = (to or recipient_rank or 0) in (-1, self.local_rank)
-        self._consolidation.at_step = self._engine.steps if is_recipient else None
+    def _export_state(self) -> dict[str, Any]:
+        """This rank's pieces; but plain format on a consolidation's recipient, until a step."""
+        if Controls(self).is_consolidated:
+            return super()._export_state()
+        saved = Controls(self).local_state_dict(self.save_master_weights)
+        return {"state": {}, **{_KEYS[key]: value for key, value in saved.items()}}
 
-    def state_dict(self) -> dict[str, Any]:
-        """This rank's pieces; never collective. Every rank saves its own."""
-        if self._consolidation.at_step == self._engine.steps:
-            return super().state_dict()
-        for hook in _torch_private.optimizer_hooks(self, "state_dict_pre"):
-            hook(self)
-        with torch.no_grad():
-            saved = _rank_state.save(self._engine, self.save_master_weights)
-        for hook in _torch_private.optimizer_hooks(self, "state_dict_post"):
-            saved = hook(self, saved) or saved
-        return saved
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Call it on every rank, with that rank's own state or with a state in plain format."""
+    def _import_state(self, state_dict: dict[str, Any]) -> None:
+        """On every rank, with that rank's own state or with a state in plain format."""
         if not self.inited:
             self.init_zero()
-        self._consolidation.at_step = None
-        if not isinstance(state_dict, Mapping) or "base_state" not in state_dict:
-            super().load_state_dict(state_dict)
-            return
-        for hook in _torch_private.optimizer_hooks(self, "load_state_dict_pre"):
-            state_dict = dict(state_dict)
-            state_dict = hook(self, state_dict) or state_dict
-        with torch.no_grad():
-            _rank_state.load(self._engine, state_dict)
-        for hook in _torch_private.optimizer_hooks(self, "load_state_dict_post"):
-            hook(self)
+        if isinstance(state_dict, Mapping) and "base_state" in state_dict:
+            renamed = {ours: state_dict[key] for ours, key in _KEYS.items() if key in state_dict}
+            Controls(self).load_local_state_dict(renamed)
+        else:
+            super()._import_state(state_dict)

@@ -1,11 +1,29 @@
 """A sharded (ZeRO) optimizer for PyTorch that keeps your training loop and its numbers."""
 
-from shardwise._checkpoint import CheckpointError, load_checkpoint, save_checkpoint
-from shardwise._memory import MemoryReport, estimate_memory
-from shardwise._normalize import normalize_optimizer
-from shardwise._optimizer import ShardedOptimizer, shard_optimizer
-from shardwise._optimizer_kinds import is_elementwise, register_elementwise
-from shardwise._sync import sync_buffers
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+from shardwise._checkpoint.files import CheckpointError
+from shardwise._model import sync_buffers
+from shardwise._optim import zero_grad as _zero_grad
+from shardwise._optim.classes import is_elementwise, register_elementwise
+from shardwise._optim.memory import MemoryReport, estimate_memory
+from shardwise._optim.optimizer import ShardedOptimizer, shard_optimizer
+from shardwise._optim.zero_grad import normalize_optimizer
+
+if TYPE_CHECKING:
+    from shardwise._checkpoint.load import load_checkpoint
+    from shardwise._checkpoint.save import save_checkpoint
+else:
+
+    def __getattr__(name):  # on first use, as torch.distributed.checkpoint takes seconds to import
+        if name not in ("load_checkpoint", "save_checkpoint"):
+            raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"shardwise._checkpoint.{name.split('_')[0]}"), name)
+
+
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",
@@ -20,3 +38,6 @@ __all__ = [
     "shard_optimizer",
     "sync_buffers",
 ]
+
+# A normalized optimizer that version 0.1 pickled whole names this module.
+sys.modules["shardwise._normalize"] = _zero_grad

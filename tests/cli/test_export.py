@@ -122,5 +122,5 @@ def test_what_cannot_be_exported_leaves_no_file(cli, tmp_path, monkeypatch):
     flip_byte(data_file(run), 300)
     cli("export", run, out, error=f"{data_file(run)} was altered")
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    cli("export", run, out, error="pip install 'shardwise[cli]'")
+    cli("export", run, out, error="pip install safetensors")
     assert list(tmp_path.iterdir()) == [run]

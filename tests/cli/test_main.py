@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from shardwise.adapters.cli import _output, _plan
+from shardwise.adapters.cli import _plan, _shared
 from tests.support import launch
 
 PLAN = ("plan", "--params", "1B", "--ranks", "8")
@@ -54,15 +54,15 @@ def test_an_interrupt(cli, monkeypatch):
 
 @pytest.mark.parametrize(
     ("is_terminal", "has_tqdm", "shown"),
-    [(True, True, "%|"), (True, False, "shardwise[cli]"), (False, True, ""), (False, False, "")],
+    [(True, True, "%|"), (True, False, "pip install tqdm"), (False, True, ""), (False, False, "")],
 )
 def test_progress_is_shown_on_a_terminal_only(monkeypatch, is_terminal, has_tqdm, shown):
     screen = io.StringIO()
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(_output, "_BAR_DELAY_SECONDS", 0)
+    monkeypatch.setattr(_shared, "_BAR_DELAY_SECONDS", 0)
     if not has_tqdm:
         monkeypatch.setitem(sys.modules, "tqdm", None)
-    with _output.progress("Checking", 10, "B") as advance:
+    with _shared.progress("Checking", 10, "B") as advance:
         advance(10)
     assert shown in screen.getvalue() if shown else screen.getvalue() == ""

@@ -173,6 +173,7 @@ def run_read_in_backward():
     )
     with pytest.raises(RuntimeError, match="inside a backward pass"):
         pair.backward()
+    torch.distributed.barrier()  # or the first to raise takes its optimizer from under the other
 
 
 def test_a_gradient_cannot_be_read_while_it_is_being_reduced(pool2):

@@ -24,7 +24,9 @@ BOTH_STAGES = pytest.mark.parametrize("ddp", [None, {}], ids=["2", "ddp"])
 
 def run_scaler(ddp, unscale, poison, device="cpu"):
     pair = Pair(optim.Adam, ddp=ddp, model=make_model().to(device))
-    scalers = [torch.amp.GradScaler(device, growth_interval=2) for _ in pair.sides]
+    scalers = [
+        torch.amp.GradScaler(torch.device(device).type, growth_interval=2) for _ in pair.sides
+    ]
 
     def loss(model, step, rank):
         value = square_loss(model, step, rank)
@@ -52,6 +54,36 @@ def run_scaler(ddp, unscale, poison, device="cpu"):
 @pytest.mark.parametrize("poison", [float("inf"), float("nan")])
 def test_all_ranks_skip_an_overflow_on_one(pool, ddp, unscale, poison):
     pool.run(run_scaler, ddp, unscale, poison)
+
+
+def run_fused_scaler(ddp, optimizer_class, hyperparameters, device="cpu"):
+    """The scaler leaves unscaling and skipping to the step. The reference's kernel is not fused."""
+    model = make_model().to(device)
+    pair = Pair(optimizer_class, ddp=ddp, model=model, fused=True, **hyperparameters)
+    pair.plain = optimizer_class(
+        pair.reference.parameters(), pair.plain.defaults["lr"], **hyperparameters
+    )
+    scaler = torch.amp.GradScaler(torch.device(device).type)
+    assert pair.optimizer._step_supports_amp_scaling
+    for step in range(6):
+        pair.zero_grad()
+        poison = float("inf") if step in (0, 3) and this_rank() == 0 else 0.0
+        loss = square_loss(pair.wrapped, step, this_rank()) + poison * model[0].weight[0, 0]
+        scaler.scale(loss).backward()
+        scaler.step(pair.optimizer)
+        scaler.update()
+        if step not in (0, 3):
+            reference_backward(pair.reference, step)
+            pair.plain.step()
+    pair.check()
+    assert scaler.get_scale() == 2**14
+
+
+@BOTH_STAGES
+@pytest.mark.parametrize("case", [(optim.Adam, {}), (optim.SGD, {"momentum": 0.9})])
+def test_a_fused_optimizer_skips_an_overflow_by_itself(pool, ddp, case):
+    run_fused_scaler(None, *case)
+    pool.run(run_fused_scaler, ddp, *case)
 
 
 def run_huge_scale():

@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 
-from shardwise._layout import ALIGNMENT_BYTES, Entry, flat_layout, whole_layout
+from shardwise._params.layout import ALIGNMENT_BYTES, Entry, flat_layout, whole_layout
 from tests.core.pair import Pair, clip_by_value
 from tests.core.test_parameters import Branches, routed
 

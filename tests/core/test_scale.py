@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import scale, two_hosts
-from benchmarks.models import gpt2_shapes
+from benchmarks.models import gpt2_shapes, gpt_1_4b_shapes
 
 
 def test_gpt2_is_balanced_on_eight_ranks():
@@ -15,12 +15,20 @@ def test_collectives_do_not_grow_with_the_ranks():
     few, many = (
         scale.step_counts([(64, 64)] * 8, ranks, bucket_cap_mb=0.04) for ranks in (2, 1024)
     )
-    # A reduce-scatter and an all-gather for each of four buckets, two roll calls and the summary.
-    assert few == many == scale.StepCounts(collectives=2 * 4 + 3, host_reads=5)
+    # A reduce-scatter and an all-gather for each of four buckets; two meetings and the summary; the
+    # sums of squares, and the comparison of the clip factors.
+    assert few.collectives == many.collectives == 2 * 4 + 3 + 2
+    assert few.host_reads == many.host_reads == 0
 
 
 def test_host_reads_do_not_grow_with_parameters_or_buckets():
-    assert scale.step_counts([(64, 64)] * 100, 4, bucket_cap_mb=1e-9).host_reads == 5
+    assert scale.step_counts([(64, 64)] * 100, 4, bucket_cap_mb=1e-9).host_reads == 0
+
+
+def test_a_large_model_takes_few_collectives_and_ddps_bytes():
+    counts = scale.shrunk_step_counts(gpt_1_4b_shapes(), 8, torch.bfloat16)
+    assert counts.collectives <= 64
+    assert counts.bytes_a_parameter == pytest.approx(3.5, abs=0.005)
 
 
 def test_two_hosts_give_the_reference_and_spare_the_link():

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from shardwise._transport import host_links
+from shardwise._comm import host_links
 from tests.core.pair import Pair
 from tests.support.pool import Pool
 from tests.support.reference import this_rank
@@ -17,7 +17,7 @@ from tests.support.reference import this_rank
 
 def chosen(**options):
     pair = Pair(options={"process_group": dist.new_group(), **options}).train(1)
-    return pair.optimizer._engine.sharded.route.transports[0].name
+    return pair.optimizer._engine.route.transports[0].name
 
 
 def run_with_free_space(megabytes):

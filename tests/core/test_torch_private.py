@@ -10,8 +10,8 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from shardwise import _torch_private
-from shardwise._transport.group import Group
+from shardwise._comm.group import Group
+from shardwise._utils import torch_private
 from tests.support.launch import ROOT
 from tests.support.pool import GROUP_TIMEOUT
 
@@ -19,9 +19,7 @@ from tests.support.pool import GROUP_TIMEOUT
 def test_no_other_file_of_the_core_uses_a_private_torch_name():
     private = re.compile(r"\b(torch|dist)(\.\w+)*\._[a-zA-Z]")
     files = (ROOT / "src").rglob("*.py")
-    assert [file.name for file in files if private.search(file.read_text())] == [
-        "_torch_private.py"
-    ]
+    assert [file.name for file in files if private.search(file.read_text())] == ["torch_private.py"]
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2])
@@ -34,7 +32,7 @@ def test_the_callback_waits_for_the_outermost_backward(depth):
         return checkpoint(nested, value, depth - 1, use_reentrant=True)
 
     inner.register_post_accumulate_grad_hook(
-        lambda _: _torch_private.after_outermost_backward(lambda: events.append("end"))
+        lambda _: torch_private.after_outermost_backward(lambda: events.append("end"))
     )
     outer.register_post_accumulate_grad_hook(lambda _: events.append("outer"))
     nested(outer * 2, depth).backward()
@@ -49,7 +47,7 @@ def test_the_callback_is_freed_if_backward_raises():
             pytest.fail("called")
 
         callbacks.append(weakref.ref(callback))
-        _torch_private.after_outermost_backward(callback)
+        torch_private.after_outermost_backward(callback)
         del callback
         raise KeyError
 
@@ -62,24 +60,24 @@ def test_the_callback_is_freed_if_backward_raises():
 def test_accumulation_can_be_told_from_other_calls():
     weight, seen = nn.Parameter(torch.ones(1)), []
     weight.register_post_accumulate_grad_hook(
-        lambda _: seen.append(_torch_private.is_accumulating_gradient())
+        lambda _: seen.append(torch_private.is_accumulating_gradient())
     )
     hidden = weight * 2
-    hidden.register_hook(lambda _: seen.append(_torch_private.is_accumulating_gradient()))
+    hidden.register_hook(lambda _: seen.append(torch_private.is_accumulating_gradient()))
     hidden.backward()
-    assert [*seen, _torch_private.is_accumulating_gradient()] == [False, True, False]
+    assert [*seen, torch_private.is_accumulating_gradient()] == [False, True, False]
 
 
 def test_every_kind_of_optimizer_hook_is_known():
     optimizer = optim.SGD([nn.Parameter(torch.ones(1))])
     hooks = {name for name in vars(optimizer) if name.endswith("_hooks")}
-    assert hooks == set(_torch_private._OPTIMIZER_HOOKS)
+    assert hooks == set(torch_private._OPTIMIZER_HOOKS)
 
 
 def run_distributed_facts():
     model = nn.Linear(2, 2)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
-    averaged = _torch_private.averaged_parameters(DistributedDataParallel(model))
+    averaged = torch_private.averaged_parameters(DistributedDataParallel(model))
     gc.collect()
     assert len(averaged) == 1 and averaged[0] is model.weight
     return Group.resolve(None).timeout

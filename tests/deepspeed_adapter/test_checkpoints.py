@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from shardwise import CheckpointError
-from shardwise.adapters.deepspeed._saved import DeepSpeedCheckpoint
+from shardwise.adapters.deepspeed._saved.checkpoint import DeepSpeedCheckpoint
 from shardwise.adapters.deepspeed.utils import zero_to_fp32
 from tests.deepspeed_adapter import script
 from tests.deepspeed_adapter.script import OURS, REAL, SGD, assert_same, config_of, share_of_six

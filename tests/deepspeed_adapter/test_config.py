@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from shardwise.adapters.deepspeed._config import DeepSpeedConfigError, check_config, settle
+from shardwise.adapters.deepspeed._config import DeepSpeedConfigError, Settings, check_config
 from shardwise.adapters.deepspeed._config.keys import KEYS, Key
 from tests.support.launch import ROOT
 
@@ -38,13 +38,13 @@ def verdict_on(path, value, **options):
 )
 def test_a_file_in_any_dress(tmp_path, content):
     (tmp_path / "ds.json").write_bytes(content)
-    settings = settle(tmp_path / "ds.json", 2, on_gpu=True)
+    settings = Settings(tmp_path / "ds.json", 2, on_gpu=True)
     assert (settings[MICRO], settings["zero_optimization.stage"]) == (100, 2)
     assert type(settings[TOTAL]) is int
 
 
 def test_base64():
-    assert settle(base64.urlsafe_b64encode(TEXT.encode()).decode(), 1, True)[TOTAL] == 200
+    assert Settings(base64.urlsafe_b64encode(TEXT.encode()).decode(), 1, True)[TOTAL] == 200
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_file_that_cannot_be_read(tmp_path, text, message):
     ],
 )
 def test_batch_sizes_follow_from_one_another(given, expected):
-    settings = settle(dict(zip((TOTAL, MICRO, STEPS), given, strict=True)), 2, True)
+    settings = Settings(dict(zip((TOTAL, MICRO, STEPS), given, strict=True)), 2, True)
     assert (settings[TOTAL], settings[MICRO], settings[STEPS]) == expected
 
 
@@ -89,7 +89,7 @@ def test_batch_sizes_follow_from_one_another(given, expected):
 )
 def test_batch_sizes_that_do_not_fit(given):
     with pytest.raises(DeepSpeedConfigError, match=TOTAL):
-        settle(dict(zip((TOTAL, MICRO, STEPS), given, strict=True)), 2, True)
+        Settings(dict(zip((TOTAL, MICRO, STEPS), given, strict=True)), 2, True)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_what_changes_nothing_is_a_hint():
 def test_one_error_lists_every_refusal():
     with pytest.raises(DeepSpeedConfigError, match=r"(?s)stage = 3.*typo.*fp16\.enabled"):
         both = {"fp16": {"enabled": True}, "bf16": {"enabled": True}}
-        settle({MICRO: 1, "zero_optimization": {"stage": 3}, "typo": 1, **both}, 1, True)
+        Settings({MICRO: 1, "zero_optimization": {"stage": 3}, "typo": 1, **both}, 1, True)
 
 
 def every_path(block=KEYS, prefix=""):
@@ -160,11 +160,11 @@ def every_path(block=KEYS, prefix=""):
 
 
 def test_auto_is_the_default_and_never_true():
-    defaults = settle({MICRO: 4}, 1, True).values
+    defaults = Settings({MICRO: 4}, 1, True).values
     for path in set(every_path()) - {MICRO}:
-        assert settle(with_key(path, "auto"), 1, True).values == defaults, path
+        assert Settings(with_key(path, "auto"), 1, True).values == defaults, path
     adam = {"type": "Adam", "params": {"lr": "auto", "betas": "auto", "torch_adam": "auto"}}
-    built = settle(with_key("optimizer", adam), 1, True).optimizer.build([torch.zeros(1)])
+    built = Settings(with_key("optimizer", adam), 1, True).optimizer.build([torch.zeros(1)])
     assert (type(built), built.defaults["lr"], built.defaults["weight_decay"]) == (
         torch.optim.AdamW,
         1e-3,

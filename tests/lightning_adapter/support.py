@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shardwise.adapters.lightning  # noqa: F401
+from shardwise._comm.group import Group
 from tests.support.reference import assert_close, make_model, this_rank, world_size
 
 NAMES = {1: "shardwise_stage_1", 2: "shardwise"}
@@ -178,5 +179,7 @@ def assert_fits_as_ddp(strategy, make_module, make_options=dict, ddp="ddp", **fi
 
 
 def collectives_so_far():
-    """The process group's own count, which misses only what goes through shared memory."""
-    return dist.group.WORLD._get_sequence_number_for_group()
+    """The backends' own counts, which miss only what goes through shared memory."""
+    group = Group(dist.group.WORLD)
+    ours = [channel._backend for channel in (group.control, group.data(torch.device("cpu")))]
+    return sum(each._get_sequence_number_for_group() for each in (dist.group.WORLD, *ours))

@@ -13,10 +13,10 @@ from lightning_fabric.strategies import STRATEGY_REGISTRY as STANDALONE_FABRIC_R
 from pytorch_lightning.strategies import StrategyRegistry as StandaloneRegistry
 from torch import nn
 
-from shardwise._options import OPTION_NAMES
 from shardwise.adapters import lightning as adapter
 from shardwise.adapters.lightning import standalone, unified
-from shardwise.adapters.lightning._names import register_names
+from shardwise.adapters.lightning._strategy import register_names
+from shardwise.integration import OPTION_NAMES
 from tests.lightning_adapter.support import NAMES, Net, both_stages, fit, make_fabric, sgd
 from tests.support.launch import run
 from tests.support.reference import this_rank
@@ -79,7 +79,7 @@ def test_without_lightning_the_error_names_the_extra():
         "import shardwise.adapters.lightning"
     )
     last_line = run([sys.executable, "-c", code], check=False).stdout.splitlines()[-1]
-    assert last_line.startswith("ImportError") and "shardwise[lightning]" in last_line
+    assert last_line.startswith("ImportError") and "pip install lightning" in last_line
 
 
 @both_classes

@@ -229,10 +229,10 @@ BAD_FILES = {
     "recursive aliases": "a: &a [*a]\n",
     "a cannot be resolved.*ecursive": "a: ${b}\nb: ${a}\n",
     "a cannot be resolved.*'nowhere'": "a: ${nowhere}\n",
-    r"line 2 .*'\\t' that cannot start": "optimizer:\n\ttype: SGD\n",
+    "line 2 .*not tabs": "optimizer:\n\ttype: SGD\n",
     "line 2 .*U\\+00A0": "optimizer:\n\u00a0\u00a0type: SGD\n",
     "line 3 .*U\\+00A0": "a:\n  b:\n  - type:\u00a0hinge\n",
-    "line 1 .*'`' that cannot start": "```yaml\na: 1\n```\n",
+    "line 1 .*Markdown fence": "```yaml\na: 1\n```\n",
     "(?s)not UTF-8 .*#x00e9.*position 11": "a: 1\nb: caf\xe9\n".encode("latin-1"),
     "not UTF-8 or UTF-16": CLEAN.encode("utf-32"),
     "line 3 .*duplicate key optimizer": "optimizer:\n  type: SGD\noptimizer:\n  type: Adam\n",
@@ -261,5 +261,5 @@ def test_includes_that_multiply_are_refused(write):
 def test_without_omegaconf_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "omegaconf", None)
     monkeypatch.delitem(sys.modules, "shardwise.adapters.mmf")
-    with pytest.raises(ImportError, match=r"pip install 'shardwise\[mmf\]'"):
+    with pytest.raises(ImportError, match=r"pip install omegaconf"):
         importlib.import_module("shardwise.adapters.mmf")

@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from tests.support import simulated_device
+
 GROUP_TIMEOUT = timedelta(seconds=120)
 
 
@@ -30,7 +32,11 @@ def _receive(pipe):
 
 def _serve(rank, size, store_path, backend, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # NCCL takes two ranks on one card if it believes them to be on two hosts.
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    if "simccl" in backend:
+        simulated_device.install()
     store = dist.FileStore(store_path, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=GROUP_TIMEOUT)
     gc.freeze()  # collections then skip what the imports made
@@ -60,6 +66,8 @@ class Pool:
         self._folder = None
 
     def _start(self):
+        if "simccl" in self._backend:
+            simulated_device.build()
         # Ranks fork from a server that has imported torch, which makes a restart cheap.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])

@@ -16,7 +16,7 @@ from accelerate.utils import (
 from torch import nn
 
 import shardwise
-from shardwise._transport import rendezvous
+from shardwise._comm import ranks as rare_calls
 from shardwise.adapters.transformers import ShardedAccelerator
 from tests.support.reference import (
     assert_close,
@@ -158,7 +158,7 @@ def saves_alone(folder):
     loop = Loop(start(1)).run(range(2))
     if dist.get_rank() == 0:
         with (
-            mock.patch.object(rendezvous, "FIRST_RANK_SECONDS", 0.2),
+            mock.patch.object(rare_calls, "FIRST_RANK_SECONDS", 0.2),
             pytest.raises(RuntimeError, match="save_state is collective"),
         ):
             loop.accelerator.save_state(folder)

@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .components import Component
-from .review import Review, Verdict, model_dtype
+from .review import Review, Verdict
 from .source import ConfigSource, DeepSpeedConfigError, read_config
 
-__all__ = ["ConfigSource", "DeepSpeedConfigError", "Settings", "Verdict", "check_config", "settle"]
+__all__ = ["ConfigSource", "DeepSpeedConfigError", "Settings", "Verdict", "check_config"]
 
 
 def check_config(
@@ -27,23 +25,22 @@ def check_config(
     return Review(read_config(config), world_size, on_gpu).verdicts
 
 
-@dataclass
-class Settings:
+class Settings(Review):
     """An accepted config. `settings["fp16.enabled"]` is a key's value, or else its default."""
 
-    written: dict[str, Any]
-    values: dict[str, Any]
-    verdicts: list[Verdict]
-    optimizer: Component | None
-    scheduler: Component | None
+    def __init__(
+        self, config: ConfigSource, world_size: int, on_gpu: bool, replaced: Collection[str] = ()
+    ) -> None:
+        """Raises one error that lists every refused key."""
+        self.written = read_config(config)
+        super().__init__(self.written, world_size, on_gpu, replaced)
+        if refused := [verdict for verdict in self.verdicts if verdict.kind == "refused"]:
+            lines = "".join(f"\n  {verdict}" for verdict in refused)
+            raise DeepSpeedConfigError(f"The DeepSpeed config cannot be honoured:{lines}")
+        self.optimizer, self.scheduler = map(self.components.get, ("optimizer", "scheduler"))
 
     def __getitem__(self, path: str) -> Any:
         return self.values[path]
-
-    @property
-    def dtype(self) -> torch.dtype | None:
-        """What the parameters are cast to; None leaves them as they are."""
-        return model_dtype(self.values)
 
     @property
     def accumulates_locally(self) -> bool:
@@ -56,18 +53,3 @@ class Settings:
         honoured = sorted(each.path for each in self.verdicts if each.kind == "honoured")
         texts = [f"{path} = {self.values[path]}" for path in honoured if path in self.values]
         return [re.sub(r" at 0x\w+", "", text) for text in texts]  # a function's address differs
-
-
-def settle(
-    config: ConfigSource, world_size: int, on_gpu: bool, replaced: Collection[str] = ()
-) -> Settings:
-    """Raise one error that lists every refused key, or give the values to train with."""
-    written = read_config(config)
-    review = Review(written, world_size, on_gpu, replaced)
-    if refused := [verdict for verdict in review.verdicts if verdict.kind == "refused"]:
-        lines = "".join(f"\n  {verdict}" for verdict in refused)
-        raise DeepSpeedConfigError(f"The DeepSpeed config cannot be honoured:{lines}")
-    built = review.components
-    return Settings(
-        written, review.values, review.verdicts, built.get("optimizer"), built.get("scheduler")
-    )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from shardwise._messages import suggestion
+from shardwise.integration import suggestion
 
 from .._muon import Muon
 from ..ops.adam import FusedAdam

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwise._messages import nearest
+from shardwise.integration import nearest
 
 from . import components, values
 from .components import REQUIRED, Component
@@ -75,6 +75,12 @@ class Review:
     @property
     def verdicts(self) -> list[Verdict]:
         return list(self._verdicts.values())
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What the parameters are cast to; None leaves them as they are."""
+        is_bf16 = self.values["bf16.enabled"]
+        return torch.float16 if self.values["fp16.enabled"] else torch.bfloat16 if is_bf16 else None
 
     def _judge(self, path: str, value: Any, kind: Kind, reason: str = "") -> None:
         self._verdicts[path] = Verdict(path, value, kind, reason)
@@ -200,20 +206,13 @@ class Review:
         # 2**127 is the largest power of two in fp32.
         if self.values["fp16.initial_scale_power"] > 127:
             self._refuse("fp16.initial_scale_power", "It is the scale's exponent: 16 means 65536.")
-        dtype = model_dtype(self.values) or torch.float32
+        dtype = self.dtype or torch.float32
         if self.values["data_types.param_dtype"] not in (None, dtype):
             self._refuse("data_types.param_dtype", 'It must agree with the "fp16" or "bf16" block.')
         if self.values["data_types.grad_accum_dtype"] not in (None, dtype, torch.float32):
             self._refuse("data_types.grad_accum_dtype", 'It must be "fp32" or the model\'s type.')
         if self.values["torch_autocast.dtype"] == torch.float32:
             self._refuse("torch_autocast.dtype", 'It must be "fp16" or "bf16".')
-
-
-def model_dtype(settled: Mapping[str, Any]) -> torch.dtype | None:
-    """What the parameters are cast to; None leaves them as they are."""
-    if settled["fp16.enabled"]:
-        return torch.float16
-    return torch.bfloat16 if settled["bf16.enabled"] else None
 
 
 def _flatten(block: Block, prefix: str = "") -> Iterator[tuple[str, Key]]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardwise._messages import require
+from shardwise.integration import require
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -64,11 +64,7 @@ def _parse(text: str) -> Any:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError:
         pass
-    hjson = require(
-        "hjson",
-        purpose="A DeepSpeed config that is not strict JSON",
-        install="'shardwise[deepspeed]'",
-    )
+    hjson = require("hjson", purpose="A DeepSpeed config that is not strict JSON")
     return hjson.loads(text, object_pairs_hook=_without_duplicates)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardwise._messages import suggestion
+from shardwise.integration import suggestion
 
 Reader = Callable[[Any], Any]
 

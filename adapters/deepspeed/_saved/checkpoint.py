@@ -156,31 +156,13 @@ class DeepSpeedCheckpoint:
         return dict(fields) if isinstance(fields, dict) else {}
 
     @cached_property
-    def _named_groups(self) -> list[SavedGroup]:
+    def named_groups(self) -> list[SavedGroup]:
         return self.saved_groups() if self.has_optimizer else []
-
-    @cached_property
-    def _parameters(self) -> dict[str, SavedParameter]:
-        every = (parameter for group in self._named_groups for parameter in group.parameters)
-        return {p.name or f"#{index}": p for index, p in enumerate(every)}
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
         entries = self.module.items()
         return {name: value.shape for name, value in entries if isinstance(value, Tensor | Spread)}
-
-    @property
-    def groups(self) -> list[list[str]]:
-        """An fp32 run at stage 0 saves no names, so its parameters are "#0", "#1" and so on."""
-        names = iter(self._parameters)
-        return [[next(names) for _ in group.parameters] for group in self._named_groups]
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return [copy.deepcopy(group.options) for group in self._named_groups]
-
-    def state_keys(self, name: str) -> list[str]:
-        return list(self._parameters[name].state) if name in self._parameters else []
 
     def weights(self, exclude_frozen: bool = False) -> dict[str, Any]:
         """The model's state dict with nothing below fp32. Tied names share one tensor."""
@@ -190,7 +172,7 @@ class DeepSpeedCheckpoint:
                 "the fp32 masters.",
                 stacklevel=2,
             )
-        masters = {name: p.master for name, p in self._parameters.items() if p.master}
+        masters = {p.name: p.master for g in self.named_groups for p in g.parameters if p.master}
         buffers = self._model.get("buffer_names") or ()
         if exclude_frozen and not masters:
             raise CheckpointError(f"{self.path} does not record which parameters were frozen.")
@@ -207,7 +189,7 @@ class DeepSpeedCheckpoint:
         if not self.has_optimizer:
             return None
         state, described, index = {}, [], 0
-        for group in self._named_groups:
+        for group in self.named_groups:
             options = {key: value for key, value in group.options.items() if key != "step"}
             options["params"] = list(range(index, index + len(group.parameters)))
             if all(parameter.name for parameter in group.parameters):

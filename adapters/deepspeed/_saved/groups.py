@@ -69,14 +69,12 @@ def _is_per_element(value: Any) -> TypeGuard[Tensor]:
 
 def _groups_of(state_dict: File) -> Iterator[tuple[SavedGroup, list[int]]]:
     for options in state_dict["param_groups"]:
-        kept = {
-            key: value for key, value in options.items() if key not in ("params", "param_names")
-        }
+        kept = {k: v for k, v in options.items() if k not in ("params", "param_names")}
         yield SavedGroup(kept), options["params"]
 
 
 def _cut(
-    masters: list[Tensor], states: list[File], shapes: Shapes, gaps: Sequence[int] | None = None
+    masters: list[Tensor], states: Sequence[File], shapes: Shapes, gaps: Sequence[int] | None = None
 ) -> list[SavedParameter]:
     """A flat group: its parameters lie end to end, across the ranks' equal slices."""
     parameters, start = [], 0
@@ -85,9 +83,8 @@ def _cut(
         state = dict(states[0])
         for key in [key for key, value in state.items() if _is_per_element(value)]:
             state[key] = Spread(_overlaps([each[key] for each in states], start, stop), shape)
-        parameters.append(
-            SavedParameter(name, Spread(_overlaps(masters, start, stop), shape), state)
-        )
+        master = Spread(_overlaps(masters, start, stop), shape)
+        parameters.append(SavedParameter(name, master, state))
         start = stop + gap
     return parameters
 
@@ -143,11 +140,8 @@ def of_stage_3(ranks: Sequence[File], param_shapes: Sequence[Shapes]) -> list[Sa
         start = 0
         for name, shape in shapes.items():
             piece = slice(start, start + -(-shape.numel() // len(ranks)))
-            state = dict(states[0])
-            for entry in [entry for entry, value in state.items() if _is_per_element(value)]:
-                state[entry] = Spread([each[entry][piece] for each in states], shape)
-            master = Spread([flat[piece] for flat in masters], shape)
-            group.parameters.append(SavedParameter(name, master, state))
+            cut = [{k: v[piece] if _is_per_element(v) else v for k, v in s.items()} for s in states]
+            group.parameters += _cut([flat[piece] for flat in masters], cut, {name: shape})
             start = piece.stop
     return [group for group, _ in described]
 

@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 
 import shardwise
 
-from ._base import BaseOptimizer, Group, refuse_amsgrad
+from ..._base_optimizer import BaseOptimizer, Group, arguments, refuse_amsgrad
 
 __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
 
@@ -18,6 +18,7 @@ __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
 _ENDLESS_STEPS = 1e30
 
 
+@shardwise.register_elementwise
 class FusedAdam(BaseOptimizer):
     """AdamW with no decay by default; `adam_w_mode=False` adds the decay to the gradient."""
 
@@ -34,20 +35,14 @@ class FusedAdam(BaseOptimizer):
         set_grad_none: bool = True,
     ) -> None:
         refuse_amsgrad(amsgrad)
-        defaults = {
-            "lr": lr,
-            "bias_correction": bias_correction,
-            "betas": betas,
-            "eps": eps,
-            "adam_w_mode": adam_w_mode,
-            "weight_decay": weight_decay,
-        }
+        defaults = arguments(locals(), but=("amsgrad", "set_grad_none"))
         super().__init__(params, defaults, set_grad_none)
 
     def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:
         adam_update(self, group, pairs)
 
 
+@shardwise.register_elementwise
 class DeepSpeedCPUAdam(FusedAdam):
     """The same update under the signature of DeepSpeed's CPU class. It runs on any device."""
 
@@ -104,7 +99,3 @@ def adam_update(optimizer: BaseOptimizer, group: Group, pairs: list[tuple[Tensor
             eps=group["eps"],
             maximize=False,
         )
-
-
-shardwise.register_elementwise(FusedAdam)
-shardwise.register_elementwise(DeepSpeedCPUAdam)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._base import BaseOptimizer, Group, refuse_amsgrad
+from ..._base_optimizer import BaseOptimizer, Group, arguments, refuse_amsgrad
 
 __all__ = ["FusedLamb"]
 
@@ -34,17 +34,7 @@ class FusedLamb(BaseOptimizer):
         refuse_amsgrad(amsgrad)
         if max_grad_norm:
             raise ValueError('FusedLamb does not clip. Set "gradient_clipping" in the config.')
-        defaults = {
-            "lr": lr,
-            "bias_correction": bias_correction,
-            "betas": betas,
-            "eps": eps,
-            "eps_inside_sqrt": eps_inside_sqrt,
-            "weight_decay": weight_decay,
-            "max_coeff": max_coeff,
-            "min_coeff": min_coeff,
-        }
-        super().__init__(params, defaults)
+        super().__init__(params, arguments(locals(), but=("amsgrad", "max_grad_norm")))
 
     def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:
         beta1, beta2 = group["betas"]

@@ -6,11 +6,12 @@ from torch import Tensor
 
 import shardwise
 
-from ._base import BaseOptimizer, Group
+from ..._base_optimizer import BaseOptimizer, Group
 
 __all__ = ["FusedLion"]
 
 
+@shardwise.register_elementwise
 class FusedLion(BaseOptimizer):
     """Lion: each weight moves by the rate, against the sign of its smoothed gradient."""
 
@@ -33,6 +34,3 @@ class FusedLion(BaseOptimizer):
             param.mul_(1 - rate * group["weight_decay"])
             param.sub_(average.lerp(grad, 1 - beta1).sign_(), alpha=rate)
             average.lerp_(grad, 1 - beta2)
-
-
-shardwise.register_elementwise(FusedLion)

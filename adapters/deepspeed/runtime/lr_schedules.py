@@ -47,7 +47,7 @@ class _Schedule:
         """As in DeepSpeed, this sets no rate: the optimizer's own state brings that."""
         self.last_batch_iteration = sd["last_batch_iteration"]
 
-    def _start(self) -> None:
+    def _set_first_rate(self) -> None:
         if self.last_batch_iteration == -1:
             self._apply()
 
@@ -123,7 +123,7 @@ class WarmupLR(_Warmup):
             warmup_max_lr = self.get_last_lr()
         self.min_lrs = self._per_group("warmup_min_lr", warmup_min_lr)
         self.max_lrs = self._per_group("warmup_max_lr", warmup_max_lr)
-        self._start()
+        self._set_first_rate()
 
     def get_lr(self) -> list[float]:
         return _between(self.min_lrs, self.max_lrs, self._ramp())
@@ -180,7 +180,7 @@ class WarmupCosineLR(_Warmup):
         self.warmup_min_ratio = warmup_min_ratio
         self.cos_min_ratio = cos_min_ratio
         self.org_lrs = self.get_last_lr()
-        self._start()
+        self._set_first_rate()
 
     def get_lr_ratio(self) -> float:
         """The share of the optimizer's own rate at the current iteration."""
@@ -241,7 +241,7 @@ class OneCycle(_Schedule):
         self.decay_lr_rate = decay_lr_rate
         self.decay_mom_rate = decay_mom_rate
         self.cycle_momentum = cycle_momentum and "betas" in optimizer.defaults
-        self._start()
+        self._set_first_rate()
 
     def get_lr(self) -> list[float]:
         if self.last_batch_iteration < self.total_size:
@@ -303,7 +303,7 @@ class LRRangeTest(_Schedule):
         self.step_size = lr_range_test_step_size
         self.step_rate = lr_range_test_step_rate
         self.staircase = lr_range_test_staircase
-        self._start()
+        self._set_first_rate()
 
     def get_lr(self) -> list[float]:
         intervals = (self.last_batch_iteration + 1) / self.step_size

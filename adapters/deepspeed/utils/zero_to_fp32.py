@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise import CheckpointError
-from shardwise._messages import require
+from shardwise.integration import is_checkpoint, open_checkpoint, write_atomically
 
+from ..._safetensors import write_safetensors
 from .._checkpoints import write_weights
-from .._saved import DeepSpeedCheckpoint, tag_folder
+from .._saved.checkpoint import DeepSpeedCheckpoint
+from .._saved.folder import tag_folder
 
 __all__ = [
     "convert_zero_checkpoint_to_fp32_state_dict",
@@ -30,8 +32,6 @@ def get_fp32_state_dict_from_zero_checkpoint(
     lazy_mode: bool = False,
 ) -> dict[str, Any]:
     """The model's state dict on the CPU, with the master weights. It needs no process group."""
-    from shardwise._checkpoint.reader import Checkpoint, is_checkpoint
-
     if lazy_mode:
         raise NotImplementedError(
             "lazy_mode is not supported. Leave it out: only the weights are read, once."
@@ -39,7 +39,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
     folder = tag_folder(checkpoint_dir, tag)
     if not is_checkpoint(folder):
         return DeepSpeedCheckpoint(folder).weights(exclude_frozen_parameters)
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     checkpoint.verify()
     weights = checkpoint.weights()
     if not exclude_frozen_parameters:
@@ -126,16 +126,5 @@ def _split(state: dict[str, Any], limit: float) -> list[dict[str, Any]]:
 
 
 def _write_safetensors(state: dict[str, Any], file: Path) -> None:
-    from shardwise._checkpoint.folder import write_atomically
-
-    safetensors = require(
-        "safetensors.torch", purpose="safe_serialization", install="'shardwise[cli]'"
-    )
-    # safetensors refuses tied tensors, and a strict load needs every name.
-    first_names = {id(value): name for name, value in reversed(state.items())}
-    separate = {
-        name: (value if first_names[id(value)] == name else value.clone()).contiguous()
-        for name, value in state.items()
-    }
     with write_atomically(file) as partial:
-        safetensors.save_file(separate, partial, metadata={"format": "pt"})
+        write_safetensors(state, partial)

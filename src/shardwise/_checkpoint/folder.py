@@ -5,7 +5,6 @@ points at that sub-folder, or for a first save of the whole folder. Only then is
 """
 
 import contextlib
-import errno
 import io
 import json
 import os
@@ -20,19 +19,11 @@ from typing import IO, Any
 import torch
 
 from . import metadata
-from .errors import CheckpointError
+from .files import INDEX_NAME, CheckpointError, sync_folder
 from .items import Blob, Item, to_cpu
 from .metadata import Record
 
 _DATA_FOLDER = re.compile(r"save-[0-9a-f]{16}")
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """An absolute path, since the working directory may change while a save runs."""
-    text = os.fspath(path)
-    if not text or "://" in text:
-        raise ValueError(f"A checkpoint's path must be a local or mounted folder, not {text!r}.")
-    return Path(os.path.abspath(os.path.expanduser(text)))
 
 
 @contextlib.contextmanager
@@ -51,41 +42,16 @@ def _create(file: Path) -> Iterator[IO[bytes]]:
         os.fsync(stream.fileno())
 
 
-def _sync_folder(folder: Path) -> None:
-    if os.name == "nt":  # Windows cannot open a folder
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems
-            raise
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def write_atomically(file: Path) -> Iterator[Path]:
-    """Gives a path to write, which then replaces `file` in one step, or not at all."""
-    partial = file.with_name(f".{file.name}.{os.urandom(4).hex()}.partial")
-    try:
-        partial.touch()
-        mode = partial.stat().st_mode
-        yield partial
-        if partial.stat().st_mode != mode:  # safetensors makes its file private
-            partial.chmod(mode)
-        with partial.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        os.replace(partial, file)
-    finally:
-        partial.unlink(missing_ok=True)
-    _sync_folder(file.parent)
-
-
 def _remove_data(folder: Path, keep: str | None) -> None:
     for child in folder.iterdir():
         if _DATA_FOLDER.fullmatch(child.name) and child.name != keep:
             shutil.rmtree(child, ignore_errors=True)
+
+
+def _committed_data(path: Path) -> str | None:
+    with contextlib.suppress(CheckpointError, FileNotFoundError):
+        return str(metadata.read(path)[1]["folder"])
+    return None
 
 
 def _serialize(tensor: torch.Tensor) -> bytes:
@@ -110,20 +76,19 @@ class Draft:
         if any(path.glob("*.distcp")):
             raise CheckpointError(
                 f"Cannot save to {path}: it holds another program's checkpoint, whose "
-                f"{metadata.FILE_NAME} would be lost. Choose another folder."
+                f"{INDEX_NAME} would be lost. Choose another folder."
             )
         sibling = path.with_name(f".{path.name}.partial")
         shutil.rmtree(sibling, ignore_errors=True)
-        if path.exists():
-            # Without a readable index there is no telling which data matters, so all of it stays.
-            with contextlib.suppress(CheckpointError, FileNotFoundError):
-                _remove_data(path, keep=metadata.read(path)[1]["folder"])
+        # Without a readable index there is no telling which data matters, so all of it stays.
+        if committed := _committed_data(path):
+            _remove_data(path, keep=committed)
         draft = cls(path, path if path.exists() else sibling, f"save-{os.urandom(8).hex()}")
         new_parents = [parent for parent in path.parents if not parent.exists()]
         with _writing(path):
             draft._data.mkdir(parents=True)
             for parent in new_parents:
-                _sync_folder(parent.parent)
+                sync_folder(parent.parent)
         return draft
 
     @property
@@ -170,11 +135,11 @@ class Draft:
                     "save to one folder on a file system that they share."
                 ) from None
             self._receipt(rank).unlink()
-        index = self._data / metadata.FILE_NAME
+        index = self._data / INDEX_NAME
         with _create(index) as stream:
             stream.write(metadata.dump(records, {**manifest, "folder": self.name}))
         with _writing(self.path):
-            _sync_folder(self._data)
+            sync_folder(self._data)
             if self.home != self.path and self.path.exists():  # made while the ranks were writing
                 os.rename(self._data, self.path / self.name)
                 self.home.rmdir()
@@ -183,22 +148,17 @@ class Draft:
                 self._publish()
 
     def _publish(self) -> None:
-        _sync_folder(self.home)
-        os.replace(self._data / metadata.FILE_NAME, self.home / metadata.FILE_NAME)
-        _sync_folder(self.home)
+        sync_folder(self.home)
+        os.replace(self._data / INDEX_NAME, self.home / INDEX_NAME)
+        sync_folder(self.home)
         if self.home != self.path:
             os.rename(self.home, self.path)
-            _sync_folder(self.path.parent)
+            sync_folder(self.path.parent)
         _remove_data(self.path, keep=self.name)
 
     def discard(self) -> None:
         """On rank 0, after a failure: give the space back, unless the save was committed."""
         if self.home != self.path:
             shutil.rmtree(self.home, ignore_errors=True)
-            return
-        try:
-            committed = metadata.read(self.path)[1]["folder"] == self.name
-        except (CheckpointError, FileNotFoundError):
-            committed = False
-        if not committed:
+        elif _committed_data(self.path) != self.name:
             shutil.rmtree(self._data, ignore_errors=True)

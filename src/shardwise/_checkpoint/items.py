@@ -1,14 +1,14 @@
-"""What a rank writes: boxes of tensors, and small objects."""
+"""What a rank writes: small objects, and tensors cut into boxes, which is what DCP stores."""
 
 import hashlib
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from . import objects
-from .boxes import Box, boxes_of_whole
 
 KeyPath = tuple[str, ...]
 Progress = Callable[[int], object]
@@ -17,6 +17,68 @@ _SMALLEST_BOX_BYTES = 256 << 10  # each box costs an archive's header and an ent
 _LARGEST_BOX_BYTES = 8 << 20  # caps the extra memory of a save or load, whatever the model
 _BOXES_A_RANK = 64  # two copies of a box are then about 3% of a rank's share
 _SAMPLE_ELEMENTS = 1024  # enough to see drift, and cheap to copy off a device
+
+
+class Box(NamedTuple):
+    """A block of some whole tensor: `view` holds the elements from `offsets` on."""
+
+    offsets: tuple[int, ...]
+    view: torch.Tensor
+
+
+def _split(
+    shape: Sequence[int], start: int, stop: int, limit: int
+) -> Iterator[tuple[int, list[int], list[int]]]:
+    """Cut a row-major range into boxes of at most `limit` elements: (start, offsets, sizes)."""
+    if not shape:
+        yield start, [], []
+        return
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    while start < stop:
+        room = min(stop - start, limit)
+        offsets = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
+        dim = next(d for d, stride in enumerate(strides) if start % stride == 0 and stride <= room)
+        count = min(room // strides[dim], shape[dim] - offsets[dim])
+        yield start, offsets, [*[1] * dim, count, *shape[dim + 1 :]]
+        start += count * strides[dim]
+
+
+def boxes_of_whole(tensor: torch.Tensor, limit: int | None = None) -> list[Box]:
+    """Views that tile a tensor, each of at most `limit` elements."""
+    tensor = tensor.detach()
+    if limit is None or tensor.numel() <= limit:
+        return [Box((0,) * tensor.dim(), tensor)]
+    blocks = _split(tensor.shape, 0, tensor.numel(), limit)
+    return [Box(tuple(at), narrowed(tensor, at, sizes)) for _, at, sizes in blocks]
+
+
+def narrowed(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+    return tensor[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))]
+
+
+def boxes_of_range(
+    flat: torch.Tensor,
+    shape: Sequence[int],
+    order: Sequence[int],
+    start: int,
+    limit: int | None = None,
+) -> list[Box]:
+    """Views that tile `flat`, the elements from `start` on of a tensor laid out in `order`.
+
+    `order` lists the tensor's dimensions from the slowest in memory to the fastest.
+    """
+    in_memory = [shape[dim] for dim in order]
+    to_logical = [order.index(dim) for dim in range(len(shape))]
+    flat = flat.detach()
+    return [
+        Box(
+            tuple(offsets[dim] for dim in to_logical),
+            flat.narrow(0, first - start, math.prod(sizes)).view(sizes).permute(to_logical),
+        )
+        for first, offsets, sizes in _split(
+            in_memory, start, start + flat.numel(), limit or flat.numel()
+        )
+    ]
 
 
 class Piece(NamedTuple):

@@ -8,22 +8,18 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from . import background, extras, items, matching
-from .api import Models, Optimizers
-from .boxes import boxes_of_whole
-from .errors import CheckpointError
-from .folder import local_path
-from .models import ModelState
+from . import background, items, matching, objects
+from .files import CheckpointError, local_path
+from .items import boxes_of_whole
+from .models import Models, ModelState
 from .optimizer_load import OptimizerLoad
-from .optimizers import named_optimizers
+from .optimizers import Optimizers, named_optimizers, ranks_of
 from .reader import Checkpoint
-from .team import Team, placement
 
 
 def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]) -> None:
     """Tensors are read into the model's own memory, a box at a time."""
-    handed = {}
-    filled = set()
+    handed, filled = {}, set()
     for name in names:
         live = models.entries[name]
         path: items.KeyPath = ("model", checkpoint.manifest["aliases"].get(name, name))
@@ -38,30 +34,57 @@ def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]
 
 
 @torch.inference_mode(False)  # or the loaded state could never be updated
-def load(
+def load_checkpoint(
     path: str | os.PathLike[str],
-    model: Models,
-    optimizer: Optimizers,
-    extra: Mapping[str, Any] | None,
-    strict: bool,
-    random_state: bool | None,
-    process_group: ProcessGroup | None,
-    timeout: float | None,
+    *,
+    model: Models = None,
+    optimizer: Optimizers = None,
+    extra: Mapping[str, Any] | None = None,
+    strict: bool = True,
+    random_state: bool | None = None,
+    process_group: ProcessGroup | None = None,
+    timeout: float | None = None,
 ) -> dict[str, Any]:
+    """Load what `save_checkpoint` wrote, on any number of ranks. Every rank must call this.
+
+    Only what is passed is loaded. The files, names and shapes are checked before anything is
+    changed, and no code from the files is run.
+
+    Args:
+        path: The checkpoint's folder.
+        model: A module, or a dict of some or all of the saved modules.
+        optimizer: As it was saved. A dict may leave names out and a list may hold None.
+        extra: Objects that have `load_state_dict()`, under the keys they were saved under. They
+            are restored in place. Any other value is a default for a key that was not saved.
+        strict: Whether the model must have exactly the saved entries, each optimizer the saved
+            class, and each object in `extra` a saved state. Shapes must always agree.
+        random_state: Whether to restore the random generators; by default, if an optimizer is
+            loaded. They are left alone on another number of ranks than saved them.
+        process_group: By default the sharded optimizer's, or else the default group.
+        timeout: Seconds to wait for the other ranks to call this too. By default rank 0 waits 60.
+
+    Returns:
+        The saved `extra`, with each object in it as its state dict.
+
+    Raises:
+        FileNotFoundError: If there is no checkpoint at `path`.
+        CheckpointError: On every rank, if the checkpoint is damaged or does not fit.
+    """
     optimizers = named_optimizers(optimizer)
-    team = Team("load_checkpoint", *placement(model, optimizers, process_group), timeout)
-    with team.together():
+    ranks, device = ranks_of("load_checkpoint", model, optimizers, process_group)
+    ranks.rendezvous(timeout)
+    with ranks.together():
         background.finish()
-    with team.together():
-        checkpoint = Checkpoint(local_path(path), team.rank, team.size)
-    if len(set(team.gather(checkpoint.manifest["folder"]))) > 1:
+    with ranks.together():
+        checkpoint = Checkpoint(local_path(path), ranks.rank, ranks.size)
+    if len(set(ranks.gather(checkpoint.manifest["folder"]))) > 1:
         raise CheckpointError(
-            f"The ranks found different checkpoints (rank {team.rank} at {checkpoint.path}). All "
+            f"The ranks found different checkpoints (rank {ranks.rank} at {checkpoint.path}). All "
             "must load one path on a file system that they share."
         )
 
-    with team.together():
-        models, extra = ModelState(model), extras.checked(extra)
+    with ranks.together():
+        models, extra = ModelState(model), objects.checked_extra(extra)
         names = [] if model is None else matching.match_model(checkpoint, models, strict)
         alone = isinstance(optimizer, Optimizer)
         loads = [
@@ -69,24 +92,22 @@ def load(
             for name, each in matching.match_names(checkpoint, optimizers, alone=alone).items()
         ]
         saved_extra = checkpoint.extra()
-        objects = extras.pair_objects(extra, saved_extra, strict)
+        stateful = objects.pair_objects(extra, saved_extra, strict)
         generators = None
-        if checkpoint.ranks == team.size and (
-            bool(loads) if random_state is None else random_state
-        ):
+        if (loads if random_state is None else random_state) and checkpoint.ranks == ranks.size:
             generators = {path[1]: checkpoint.read(path) for path in checkpoint.under("random")}
     # Ranks share the reading, so all of them verify if any of them loads tensors.
-    if any(team.gather(bool(names or loads))):
-        with team.together():
-            checkpoint.verify(team.rank, team.size)
+    if any(ranks.gather(bool(names or loads))):
+        with ranks.together():
+            checkpoint.verify(ranks.rank, ranks.size)
 
-    with team.together(), torch.no_grad():
+    with ranks.together(), torch.no_grad():
         # The user's objects come first: only they can still refuse what they are given.
-        for live, state in objects:
+        for live, state in stateful:
             live.load_state_dict(state)
         _load_model(checkpoint, models, names)
         for each in loads:
             each.run(with_model=set(names))
         if generators is not None:
-            extras.set_random_state(generators)
-    return {**extras.defaults(extra), **saved_extra}
+            objects.set_random_state(generators, device)
+    return {**objects.defaults(extra), **saved_extra}

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._messages import suggestion
+from shardwise._utils import suggestion
 
 from . import items
-from .errors import CheckpointError
+from .files import CheckpointError
 from .models import ModelState
 from .optimizers import UNNAMED, lineage
 from .reader import Checkpoint
@@ -31,12 +31,10 @@ def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> lis
         if name in saved:
             found.append(name)
             stored = checkpoint.template(("model", name))
-            fits = stored is None or not items.is_dense(value) or stored.shape == value.shape
-            if stored is not None and not fits and not models.is_resizable(name):
-                cause = (
-                    f"{name!r} has shape {list(stored.shape)} there and {list(value.shape)} here."
-                )
-                raise _misfit(checkpoint, "the model", cause)
+            if stored is not None and items.is_dense(value) and stored.shape != value.shape:
+                shapes = f"{list(stored.shape)} there and {list(value.shape)} here"
+                if not models.is_resizable(name):
+                    raise _misfit(checkpoint, "the model", f"{name!r} has shape {shapes}.")
         elif name not in excluded:
             missing.append(name)
             if strict:
@@ -55,14 +53,10 @@ def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> lis
             f"its {checkpoint.ranks} ranks held different values of {uneven[0]!r}. Load it on "
             f"{checkpoint.ranks} ranks, or pass strict=False to give every rank rank 0's.",
         )
-    for names, fate in (
-        (missing, "are not in the checkpoint"),
-        (unexpected, "are not in the model"),
-    ):
+    for names, lacking in ((missing, "checkpoint"), (unexpected, "model")):
         if names:
-            _log.warning(
-                "%s: %d entries %s, such as %r.", checkpoint.path, len(names), fate, names[0]
-            )
+            message = "%s: %d entries are not in the %s, such as %r."
+            _log.warning(message, checkpoint.path, len(names), lacking, names[0])
     return found
 
 

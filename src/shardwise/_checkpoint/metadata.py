@@ -17,39 +17,26 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from .. import _torch_private
-from .errors import CheckpointError
+from shardwise._utils import torch_private
+
+from .files import INDEX_NAME, CheckpointError
 
 FORMAT_VERSION = 1
-FILE_NAME = ".metadata"
 
 # Every version starts its last line this way, so that an older release can refuse it by name.
 _VERSION = re.compile(rb"\nshardwise-checkpoint (\d{1,9}) [^\n]*\n\Z")
 _SEAL = re.compile(rb" (\d{1,18}) ([0-9a-f]{64})\n\Z")
 _DCP_VERSION = "1.0.0"
-
+_DCP_CLASSES = (
+    *("BytesStorageMetadata", "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta"),
+    *("TensorProperties", "TensorStorageMetadata", "_MEM_FORMAT_ENCODING"),
+)
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("torch", "Size"): torch.Size,
-    ("torch.serialization", "_get_layout"): _torch_private.LAYOUT_BY_NAME,
+    ("torch.serialization", "_get_layout"): torch_private.LAYOUT_BY_NAME,
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): _StorageInfo,
-    **{
-        ("torch.distributed.checkpoint.metadata", name): getattr(dcp, name)
-        for name in (
-            "BytesStorageMetadata",
-            "ChunkStorageMetadata",
-            "Metadata",
-            "MetadataIndex",
-            "StorageMeta",
-            "TensorProperties",
-            "TensorStorageMetadata",
-            "_MEM_FORMAT_ENCODING",
-        )
-    },
-    **{
-        ("torch", name): value
-        for name, value in vars(torch).items()
-        if isinstance(value, torch.dtype)
-    },
+    **{(dcp.__name__, name): getattr(dcp, name) for name in _DCP_CLASSES},
+    **{("torch", name): each for name, each in vars(torch).items() if type(each) is torch.dtype},
 }
 
 
@@ -137,7 +124,7 @@ class _AllowListUnpickler(pickle.Unpickler):
 
 def read(folder: Path) -> tuple[dcp.Metadata, dict[str, Any]]:
     """DCP's index and the manifest, which gains `version`."""
-    file = folder / FILE_NAME
+    file = folder / INDEX_NAME
     try:
         data = file.read_bytes()
     except (FileNotFoundError, NotADirectoryError):

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .api import Models
-from .errors import CheckpointError
+from .files import CheckpointError
+
+Models = nn.Module | Mapping[str, nn.Module] | None
 
 
 def _bare_key(root: nn.Module, key: str) -> str:
@@ -33,15 +34,13 @@ def _check_storable(name: str, value: Any) -> None:
 
 
 class ModelState:
-    """`entries` are the live state-dict values of one or several modules."""
+    """One or several modules. `entries` are their live state-dict values."""
 
     def __init__(self, model: Models) -> None:
         named = dict(model) if isinstance(model, Mapping) else {}
         for name, module in named.items():
             if not (isinstance(name, str) and name and isinstance(module, nn.Module)):
-                raise TypeError(
-                    f"model must map names to modules, but has {name!r}: {type(module)}"
-                )
+                raise TypeError(f"model must map names to modules, not {name!r} to {type(module)}")
         if not (model is None or isinstance(model, Mapping | nn.Module)):
             raise TypeError(f"model must be a module or a dict of modules, not {type(model)}")
         self.module_names = list(named)

@@ -1,10 +1,11 @@
-"""Values other than big tensors, as bytes that load without running code."""
+"""The user's `extra`, the random generators and other small values. Loading runs no code."""
 
 import io
 import pickle
+import random
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from .errors import CheckpointError
+from .files import CheckpointError
 
 # Common types that torch's safe loader refuses are stored as {tag: plain data}.
 _REBUILD: dict[str, Callable[[Any], Any]] = {
@@ -121,3 +122,70 @@ def decode(data: bytes, where: str) -> Any:
 
 def refusal(where: str) -> CheckpointError:
     return CheckpointError(f"Refusing to load {where}: it holds more than plain data and tensors.")
+
+
+def checked_extra(extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    if extra is None:
+        return {}
+    if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
+        raise TypeError("extra must be a dict whose keys are strings")
+    return dict(extra)
+
+
+def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, list | tuple):
+        yield from enumerate(value)
+
+
+def _holds_stateful(value: Any) -> bool:
+    return is_stateful(value) or any(_holds_stateful(child) for _, child in _children(value))
+
+
+def defaults(extra: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in extra.items() if not _holds_stateful(value)}
+
+
+def pair_objects(
+    live: Any, saved: Any, strict: bool, where: str = "extra"
+) -> list[tuple[Any, Any]]:
+    """Each object in `live` that has a state dict, with the state that was saved in its place."""
+    if is_stateful(live):
+        if not callable(getattr(live, "load_state_dict", None)):
+            raise TypeError(f"{where} has state_dict() but no load_state_dict() to restore it.")
+        return [(live, saved)]
+    pairs = []
+    saved_children = dict(_children(saved))
+    for key, child in _children(live):
+        if not _holds_stateful(child):
+            continue
+        if key in saved_children:
+            pairs += pair_objects(child, saved_children[key], strict, f"{where}[{key!r}]")
+        elif strict:
+            raise CheckpointError(
+                f"The checkpoint has no {where}[{key!r}]; {where} has {list(saved_children)}."
+            )
+    return pairs
+
+
+def random_state(device: torch.device | None) -> dict[str, Any]:
+    """`device` is the model's, which the script need not have made current."""
+    state = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+    }
+    if device is not None or torch.cuda.is_initialized():
+        device = device or torch.device("cuda")
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device | None) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    device = device or torch.device("cuda")
+    if device.type in state and (module := torch.get_device_module(device)).is_available():
+        module.set_rng_state(state[device.type], device)

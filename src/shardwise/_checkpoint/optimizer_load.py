@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._local_optimizer import start_missing_state
-from shardwise._state import Region, ShardedState
+from shardwise._optim.inner import start_missing_state
+from shardwise._optim.state import Region
+from shardwise._params import parameters_of
 
 from . import matching
-from .boxes import Box, boxes_of_range, boxes_of_whole
-from .items import KeyPath
+from .items import Box, KeyPath, boxes_of_range, boxes_of_whole
 from .models import ModelState
-from .optimizers import parameters_of, sharded_state
+from .optimizers import sharded_state
 from .reader import Checkpoint
 
 # These describe the run that loads, and a saved choice may not even work on its device.
@@ -48,7 +48,7 @@ def _boxes(piece: Tensor, region: Region | None) -> list[Box]:
 
 
 class OptimizerLoad:
-    """Construction checks that the checkpoint fits; only `run` changes the optimizer."""
+    """One optimizer's load. Construction checks that the checkpoint fits; only `run` changes it."""
 
     def __init__(
         self,
@@ -73,14 +73,6 @@ class OptimizerLoad:
             for key in self._keys.get(name, ())
         }
 
-    def run(self, with_model: Collection[str]) -> None:
-        """`with_model` names the weights that have just been loaded."""
-        sharded = sharded_state(self._optimizer)
-        if sharded is None:
-            self._run_plain()
-        else:
-            self._run_sharded(sharded, with_model)
-
     def _master_source(self, param: Tensor, with_model: Collection[str]) -> KeyPath | None:
         """The saved master, or else a loaded weight that was saved more precisely than `param`."""
         name = self._names[param]
@@ -92,7 +84,11 @@ class OptimizerLoad:
         stored = self._checkpoint.template(path)
         return path if stored is not None and stored.dtype != param.dtype else None
 
-    def _run_sharded(self, sharded: ShardedState, with_model: Collection[str]) -> None:
+    def run(self, with_model: Collection[str]) -> None:
+        """`with_model` names the weights that have just been loaded."""
+        if (sharded := sharded_state(self._optimizer)) is None:
+            self._run_plain()
+            return
         sources = {param: self._master_source(param, with_model) for param in self._names}
         held = [param for param in sources if sources[param] or self._paths(param)]
         # The old state is dropped before its successor is read, so that it is never held twice.

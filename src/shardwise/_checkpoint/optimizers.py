@@ -3,22 +3,24 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from shardwise._state import Region, ShardedState
+from shardwise._comm import Ranks
+from shardwise._optim.state import Region, ShardedState
+from shardwise._params import parameters_of
 
 from . import items
-from .api import Optimizers
-from .boxes import boxes_of_range
-from .errors import CheckpointError
-from .items import Item, KeyPath
-from .models import ModelState
+from .files import CheckpointError
+from .items import Item, KeyPath, boxes_of_range
+from .models import Models, ModelState
 
 # Starts the name of a parameter that is known only by its place in the optimizer.
 UNNAMED = "#"
 
+Optimizers = Optimizer | Sequence[Optimizer | None] | Mapping[str, Optimizer] | None
 Range = tuple[str, int, int]
 
 
@@ -69,7 +71,7 @@ def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
     return named
 
 
-def common_group(optimizers: Iterable[Optimizer]) -> ProcessGroup | None:
+def _common_group(optimizers: Iterable[Optimizer]) -> ProcessGroup | None:
     """The process group that the sharded ones among `optimizers` run on."""
     groups: list[ProcessGroup | None] = [
         _unwrapped(each).process_group for each in optimizers if sharded_state(each) is not None
@@ -82,8 +84,19 @@ def common_group(optimizers: Iterable[Optimizer]) -> ProcessGroup | None:
     return groups[0] if groups else None
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+def ranks_of(
+    operation: str,
+    model: Models,
+    optimizers: Mapping[str, Optimizer],
+    process_group: ProcessGroup | None,
+) -> tuple[Ranks, torch.device | None]:
+    """Who takes part in a save or a load, and this rank's accelerator, if it uses one."""
+    modules = model.values() if isinstance(model, Mapping) else [model]
+    params = [param for each in optimizers.values() for param in parameters_of(each)]
+    params += (p for each in modules if isinstance(each, nn.Module) for p in each.parameters())
+    device = next((p.device for p in params if p.device.type not in ("cpu", "meta")), None)
+    group = _common_group(optimizers.values()) if process_group is None else process_group
+    return Ranks(operation, group, device, CheckpointError), device
 
 
 class OptimizerState:
@@ -104,7 +117,7 @@ class OptimizerState:
         if sharded is not None:
             self._pieces, self._shared = sharded.local(), sharded.shared()
             self._groups = optimizer.param_groups
-            self._other = _unwrapped(optimizer)._engine.parameters.local.extra_state()
+            self._other = sharded.extra()
             return
         self._other = dict(optimizer.state_dict())
         if not {"state", "param_groups"} <= self._other.keys():
@@ -157,20 +170,11 @@ class OptimizerState:
             own = found[self.names[param], region.start, region.stop] = []
             for key, value in state.items():
                 path = (*prefix, *self._path(param, key))
-                if _is_slice(value, region):
-                    own += _slice_items(path, value, region, box_bytes)
+                is_flat = items.is_dense(value) and value.shape == (region.stop - region.start,)
+                if is_flat and not region.whole:
+                    limit = box_bytes // value.itemsize
+                    boxes = boxes_of_range(value, region.shape, region.order, region.start, limit)
+                    own += items.pieces(path, region.shape, boxes)
                 elif region.start == 0:  # such as a step count, which every holder has
                     own += items.items_of(path, value, box_bytes)
         return found
-
-
-def _is_slice(value: Any, region: Region) -> bool:
-    return (
-        not region.whole and items.is_dense(value) and value.shape == (region.stop - region.start,)
-    )
-
-
-def _slice_items(path: KeyPath, flat: Tensor, region: Region, box_bytes: int) -> Sequence[Item]:
-    limit = box_bytes // flat.element_size()
-    boxes = boxes_of_range(flat, region.shape, region.order, region.start, limit)
-    return items.pieces(path, region.shape, boxes)

@@ -17,19 +17,13 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from shardwise._state import MASTER_KEY
+from shardwise._optim.state import MASTER_KEY
 
 from . import metadata, objects
-from .boxes import Box, boxes_of_whole
-from .errors import CheckpointError
-from .items import KeyPath, Progress
+from .files import CheckpointError
+from .items import Box, KeyPath, Progress, boxes_of_whole, narrowed
 
-_VERIFY_BLOCK_BYTES = 256 << 10
-
-
-def is_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether a save was ever committed at `path`. It may still be damaged."""
-    return (Path(path) / metadata.FILE_NAME).is_file()
+_VERIFY_BLOCK_BYTES = 256 << 10  # stays in the cache between the read and the checksum
 
 
 class _BoxPlanner:
@@ -40,9 +34,7 @@ class _BoxPlanner:
 
     def resolve_tensor(self, item: ReadItem) -> torch.Tensor:
         view = self._views[tuple(item.dest_index.offset or ())]
-        for dim, (start, length) in enumerate(zip(item.dest_offsets, item.lengths, strict=True)):
-            view = view.narrow(dim, start, length)
-        return view
+        return narrowed(view, item.dest_offsets, item.lengths)
 
     def commit_tensor(self, item: ReadItem, tensor: torch.Tensor) -> None:
         """The tensor is a view of its destination already."""
@@ -82,20 +74,14 @@ class Checkpoint:
         files = self.manifest["files"]
         return {file: sum(length for _, length, _ in items) for file, items in files.items()}
 
-    def _size_problem(self, name: str, expected: int) -> str | None:
-        file = self.path / name
+    def _problem(
+        self, file: Path, size: int, items: Sequence[Sequence[int]], progress: Progress | None
+    ) -> str | None:
         if not file.is_file():
             return f"{file} is missing"
-        found = file.stat().st_size
-        if found == expected:
-            return None
-        fault = "is truncated" if found < expected else "was altered"
-        return f"{file} {fault}: it has {found} bytes, not {expected}"
-
-    def _content_problem(
-        self, name: str, items: Sequence[Sequence[int]], progress: Progress | None
-    ) -> str | None:
-        file = self.path / name
+        if (found := file.stat().st_size) != size:
+            fault = "is truncated" if found < size else "was altered"
+            return f"{file} {fault}: it has {found} bytes, not {size}"
         with file.open("rb") as stream:
             for offset, length, expected in items:
                 stream.seek(offset)
@@ -112,24 +98,21 @@ class Checkpoint:
         self, part: int = 0, parts: int = 1, progress: Progress | None = None
     ) -> list[str]:
         """Every file that is not as it was written. Of the contents, one of `parts` is read."""
-        found = []
-        before = 0
+        found, before = [], 0
         for name, size in self.file_sizes().items():
             items = self.manifest["files"][name]
             mine = items[(part - before) % parts :: parts]
             before += len(items)
             try:
-                problem = self._size_problem(name, size)
-                problem = problem or self._content_problem(name, mine, progress)
+                problem = self._problem(self.path / name, size, mine, progress)
             except OSError as error:
                 problem = f"{self.path / name} cannot be read: {error.strerror}"
             if problem:
                 found.append(problem)
         return found
 
-    def verify(self, part: int = 0, parts: int = 1, progress: Progress | None = None) -> None:
-        problems = self.problems(part, parts, progress)
-        if problems:
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        if problems := self.problems(part, parts):
             more = f" (and {len(problems) - 1} more files)" if len(problems) > 1 else ""
             raise CheckpointError(f"The checkpoint is damaged: {problems[0]}{more}.")
 

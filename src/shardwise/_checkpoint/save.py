@@ -12,16 +12,16 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from . import background, extras, items, objects
-from .api import Models, Optimizers
-from .errors import CheckpointError
-from .folder import Draft, local_path
-from .items import Blob, Item, KeyPath
-from .models import ModelState
-from .optimizers import OptimizerState, Range, named_optimizers
-from .team import BackgroundTeam, Team, placement
+from shardwise._comm import Ranks
 
-_STATE_BYTES_AN_ELEMENT = 8
+from . import background, items, objects
+from .files import CheckpointError, local_path
+from .folder import Draft
+from .items import Blob, Item, KeyPath
+from .models import Models, ModelState
+from .optimizers import Optimizers, OptimizerState, Range, named_optimizers, ranks_of
+
+_STATE_BYTES_AN_ELEMENT = 8  # Adam's; it only sizes the boxes
 
 
 class _Contents:
@@ -34,8 +34,9 @@ class _Contents:
         extra: Mapping[str, Any] | None,
         exclude_frozen: bool,
         ranks: int,
+        device: torch.device | None,
     ) -> None:
-        models, extra = ModelState(model), extras.checked(extra)
+        models, extra = ModelState(model), objects.checked_extra(extra)
         states = {name: OptimizerState(each, models) for name, each in optimizers.items()}
         # Ranks must cut replicas alike, so this counts only what they agree on: parameters.
         weights = [value for value in models.entries.values() if models.name_of(value)]
@@ -64,7 +65,7 @@ class _Contents:
         self.extra_keys = list(extra)
         for key, value in extra.items():
             self._add_object(("extra", key), value, f"extra[{key!r}]")
-        for key, value in extras.random_state().items():
+        for key, value in objects.random_state(device).items():
             self._add_object(("random", key), value, f"the random state of {key}")
 
     def _add_model(self, models: ModelState, exclude_frozen: bool) -> None:
@@ -105,83 +106,102 @@ def _outline(manifest: Mapping[str, Any], path: Path, async_save: bool) -> list[
     return lines
 
 
-def _divide(team: Team, contents: _Contents, outline: list[str]) -> list[Item]:
+def _divide(ranks: Ranks, contents: _Contents, outline: list[str]) -> list[Item]:
     """This rank's items: its pieces, its share of the replicas, and whatever it alone has."""
-    first_outline, first_prints = team.from_first((outline, contents.fingerprints))
-    with team.together():
+    first_outline, first_prints = ranks.broadcast((outline, contents.fingerprints))
+    with ranks.together():
         for ours, theirs in zip_longest(outline, first_outline, fillvalue="nothing"):
             if ours != theirs:
                 raise CheckpointError(
-                    f"All ranks must save the same things, but rank {team.rank} has {ours} where "
+                    f"All ranks must save the same things, but rank {ranks.rank} has {ours} where "
                     f"rank 0 has {theirs}."
                 )
     own = [path for path, mark in contents.fingerprints.items() if first_prints.get(path) != mark]
     lacking = [path for path in first_prints if path not in contents.fingerprints]
-    everyone = team.gather((own + lacking, list(contents.pieces)))
+    everyone = ranks.gather((own + lacking, list(contents.pieces)))
 
     uneven = {path for paths, _ in everyone for path in paths}
     equal = [item for p in first_prints if p not in uneven for item in contents.replicas[p]]
-    mine = items.share_of(equal, team.rank, team.size)
-    if team.rank == 0:
+    mine = items.share_of(equal, ranks.rank, ranks.size)
+    if ranks.rank == 0:
         mine += (item for p in first_prints if p in uneven for item in contents.replicas[p])
     for path in own:
-        under_rank = ("ranks", str(team.rank), *path)
+        under_rank = ("ranks", str(ranks.rank), *path)
         mine += (item._replace(path=under_rank) for item in contents.replicas[path])
     # Where shards are replicated, the first rank that holds a piece writes it.
-    earlier = {held for _, ranges in everyone[: team.rank] for held in ranges}
+    earlier = {held for _, ranges in everyone[: ranks.rank] for held in ranges}
     mine += (item for held, own in contents.pieces.items() if held not in earlier for item in own)
     return mine
 
 
-def save(
+def save_checkpoint(
     path: str | os.PathLike[str],
-    model: Models,
-    optimizer: Optimizers,
-    extra: Mapping[str, Any] | None,
-    async_save: bool,
-    exclude_frozen: bool,
-    process_group: ProcessGroup | None,
-    timeout: float | None,
+    *,
+    model: Models = None,
+    optimizer: Optimizers = None,
+    extra: Mapping[str, Any] | None = None,
+    async_save: bool = False,
+    exclude_frozen: bool = False,
+    process_group: ProcessGroup | None = None,
+    timeout: float | None = None,
 ) -> Future[None] | None:
+    """Save a run to the folder `path`. Every rank must call this.
+
+    Each rank writes its own pieces and nothing is gathered. A checkpoint already at `path` stays
+    whole until the new one is, whatever happens to the ranks or the disk.
+
+    Args:
+        path: A folder on a file system that all ranks share.
+        model: A module (bare, under DDP or compiled), or a dict of named modules.
+        optimizer: One optimizer, sharded or plain, or a list or dict of them.
+        extra: Plain data, tensors, and objects that have `state_dict()`, such as schedulers and
+            scalers. Each rank's random state is saved without being asked for.
+        async_save: Return once the state is copied to the CPU, and write it in a thread.
+        exclude_frozen: Leave out parameters that do not require gradients.
+        process_group: By default the sharded optimizer's, or else the default group.
+        timeout: Seconds to wait for the other ranks to call this too. By default rank 0 waits 60.
+
+    Returns:
+        With `async_save`, a future whose `result()` waits for the commit or raises its failure.
+
+    Raises:
+        CheckpointError: On every rank, if any rank could not do its part.
+    """
     optimizers = named_optimizers(optimizer)
-    team = Team("save_checkpoint", *placement(model, optimizers, process_group), timeout)
-    with team.together():
+    ranks, device = ranks_of("save_checkpoint", model, optimizers, process_group)
+    ranks.rendezvous(timeout)
+    with ranks.together():
         background.finish()
         folder = local_path(path)
-        contents = _Contents(model, optimizers, extra, exclude_frozen, team.size)
-    mine = _divide(team, contents, _outline(contents.manifest, folder, async_save))
+        contents = _Contents(model, optimizers, extra, exclude_frozen, ranks.size, device)
+    mine = _divide(ranks, contents, _outline(contents.manifest, folder, async_save))
     manifest = {
         **contents.manifest,
         "extra": contents.extra_keys,
-        "ranks": team.size,
+        "ranks": ranks.size,
         "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "torch": str(torch.__version__),
     }
-    with team.together():
+    with ranks.together():
         if async_save:
             mine = [items.snapshot(item) for item in mine]
-        begun = Draft.begin(folder) if team.rank == 0 else None
-    draft = team.from_first(begun)
+        begun = Draft.begin(folder) if ranks.rank == 0 else None
+    draft = ranks.broadcast(begun)
     assert draft is not None
 
+    def write_and_commit(ranks: Ranks) -> None:
+        try:
+            with ranks.together():
+                draft.write(ranks.rank, mine)
+            with ranks.together():
+                if ranks.rank == 0:
+                    draft.commit(ranks.size, manifest)
+        except Exception:
+            if ranks.rank == 0:
+                draft.discard()
+            raise
+
     if async_save:
-        helpers = BackgroundTeam(team, draft.name)
-        return background.start(
-            folder,
-            lambda: helpers.run(
-                write=lambda: draft.write(team.rank, mine),
-                commit=lambda: draft.commit(team.size, manifest),
-                discard=draft.discard,
-            ),
-        )
-    try:
-        with team.together():
-            draft.write(team.rank, mine)
-        with team.together():
-            if team.rank == 0:
-                draft.commit(team.size, manifest)
-    except Exception:
-        if team.rank == 0:
-            draft.discard()
-        raise
+        return background.start(ranks, draft, write_and_commit)
+    write_and_commit(ranks)
     return None

@@ -1,0 +1,1 @@
+"""Gradients: backward hooks, their reduction, and what `p.grad` stands for."""

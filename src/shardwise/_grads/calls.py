@@ -1,0 +1,182 @@
+"""What a rank comes to a meeting for, which call goes first, and what to do if they differ."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from shardwise._comm import Group, Meeting, OutOfStepError, gather_objects, out_of_step
+from shardwise._grads import edits
+from shardwise._grads.edits import Note
+from shardwise._grads.member import Member
+from shardwise._params import hyperparameters
+
+NOT_AVERAGED = (
+    "At stage 1 the optimizer expects gradients that are already averaged. Use stage=2 without "
+    "DistributedDataParallel to let it average them; or run every trainable parameter under "
+    "DistributedDataParallel, wrapped after the last change to requires_grad."
+)
+_STRAY_PARAMETER = (
+    "If clip_grad_norm_ did this, it was given a trainable parameter that no sharded optimizer "
+    "holds, whose gradient nobody averages. Give that parameter to the optimizer, or freeze it."
+)
+_EDIT_ALIKE = (
+    "so each shard would get another update. Edit param_groups and step schedulers alike on every "
+    "rank; give ReduceLROnPlateau a metric that is averaged over the ranks."
+)
+SCALED_DIFFERENTLY = f"The ranks have scaled gradients by different factors. {_STRAY_PARAMETER}"
+DEVICE_HYPERPARAMETERS = f"In step, a tensor in param_groups differs between ranks, {_EDIT_ALIKE}"
+DROPPED = "This optimizer was dropped or closed on another rank. Every rank must keep it."
+LAYOUTS = (
+    "The ranks' optimizers no longer hold the same parameters. Every rank must make the same "
+    "calls to add_param_group, load_state_dict and model.to(...)."
+)
+
+
+class Operation(Enum):
+    """A collective operation of the training loop, and its name in errors."""
+
+    NORM = "a gradient norm"
+    BACKWARD = "backward"
+    STEP = "step"
+    CLIP = "clip_grad_norm"
+    FULL_GRAD = "full_grad"
+    SET_GRAD = "set_full_grad"
+    EXPOSE = "_reduce_gradients"
+    SCHEME = "step with a new sharding_scheme"
+    GATHER = "gathering the weights"
+    ADD_GROUP = "add_param_group"
+    IDLE = "a forward pass in Join"
+    END_JOIN = "the end of Join"
+
+
+_OPERATIONS = list(Operation)
+_KINDS = {Operation.NORM: "norm", Operation.BACKWARD: "backward"}
+_FIELDS = [
+    f"{kind}_{part}" for kind in (*_KINDS.values(), "other") for part in ("serial", "argument")
+]
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operation of the optimizer with that `serial` number."""
+
+    operation: Operation
+    serial: int
+    argument: float = 0.0
+
+
+def fields_of(call: Call | None, rank: int) -> dict[str, float | None]:
+    """None is a rank that has run out of inputs in Join."""
+    fields: dict[str, float | None] = dict.fromkeys([*_FIELDS, "other_operation", "norm_rank"])
+    fields |= {"joined": None if call else rank, "active_rank": rank if call else None}
+    if call is not None:
+        kind = _KINDS.get(call.operation, "other")
+        fields |= {f"{kind}_serial": call.serial, f"{kind}_argument": call.argument}
+        if kind == "norm":
+            fields["norm_rank"] = rank
+        elif kind == "other":
+            fields["other_operation"] = _OPERATIONS.index(call.operation)
+    return fields
+
+
+def first_to_serve(meeting: Meeting) -> Call | None:
+    """None if the ranks' calls cannot be reconciled.
+
+    A norm or a reduction goes first, and a rank that came for something else takes part in it. That
+    serves a rank that logs alone, and one whose backward pass reached no parameter.
+    """
+    if meeting.has("norm_serial"):
+        operation, agreed = Operation.NORM, not meeting.differs("norm_serial", "norm_argument")
+    elif meeting.has("backward_serial"):
+        operation, agreed = Operation.BACKWARD, True
+    else:
+        operation = _OPERATIONS[int(meeting.lowest("other_operation"))]
+        agreed = not meeting.differs("other_operation", "other_serial", "other_argument")
+    kind = _KINDS.get(operation, "other")
+    serial, argument = int(meeting.lowest(f"{kind}_serial")), meeting.highest(f"{kind}_argument")
+    return Call(operation, serial, argument) if agreed else None
+
+
+def sparse_message(label: str) -> str:
+    return (
+        f"The gradient of {label} is sparse, and sparse gradients cannot be sharded. Build the "
+        "embedding with sparse=False, or give it a plain optimizer of its own."
+    )
+
+
+def mismatch(group: Group, own: Call | None) -> OutOfStepError:
+    calls = [pair for pair in enumerate(gather_objects(group, own)) if pair[1] is not None]
+    if any(call.operation is Operation.NORM for _, call in calls):
+        calls = [pair for pair in calls if pair[1].operation is Operation.NORM]
+    first_rank, first = calls[0]
+    rank, other = next(pair for pair in calls if pair[1] != first)
+    theirs = other.operation.value
+    if other.operation is first.operation and other.serial != first.serial:
+        theirs += " of another optimizer"
+    elif other.operation is first.operation is Operation.STEP:
+        return OutOfStepError(
+            f"In step, ranks {first_rank} and {rank} have gradients for different parameters, or "
+            f"train different ones. {NOT_AVERAGED}"
+        )
+    elif other.operation is first.operation:
+        theirs += " with other arguments"
+    return out_of_step((first_rank, first.operation.value), (rank, theirs))
+
+
+def hyperparameter_mismatch(group: Group, member: Member, joined: bool) -> OutOfStepError:
+    own = None if joined else hyperparameters.read(member.parameters)
+    (first_rank, first), *others = (
+        pair for pair in enumerate(gather_objects(group, own)) if pair[1] is not None
+    )
+    differences = (
+        f"{name} of group {number} is {value} on rank {first_rank} and {theirs.get(name)} on "
+        f"rank {rank}"
+        for rank, groups in others
+        for number, (ours, theirs) in enumerate(zip(first, groups, strict=False))
+        for name, value in ours.items()
+        if str(value) != str(theirs.get(name))
+    )
+    first_difference = next(differences, "the ranks have different parameter groups")
+    return OutOfStepError(f"In step, {first_difference}, {_EDIT_ALIKE}")
+
+
+def reconcile_notes(
+    group: Group, members: Mapping[int, Member], lateness: int, joined: bool
+) -> None:
+    """Ranks that came late to a reduction copy the others' edits. Any other difference raises.
+
+    This waits for the device, and so is for steps that are out of the ordinary.
+    """
+    own = {serial: member.local.shards.notes_on_host() for serial, member in members.items()}
+    everyone = gather_objects(group, (lateness, joined, own))
+    leader = min(range(group.size), key=lambda rank: everyone[rank][0])
+    least, _, agreed = everyone[leader]
+    for rank, (late, has_joined, notes) in enumerate(everyone):
+        for serial, member in () if has_joined else members.items():
+            ranks = f"Ranks {leader} and {rank}"
+            _require_equal(member, agreed[serial], notes[serial], ranks, with_edits=late == least)
+    for serial, member in members.items():
+        member.local.copy_notes(agreed[serial], member.has_handles)
+
+
+def _require_equal(
+    member: Member, ours: Sequence[Note], theirs: Sequence[Note], ranks: str, with_edits: bool
+) -> None:
+    for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
+        have_data = isinstance(one, tuple) and isinstance(other, tuple)
+        if (have_data and not with_edits) or edits.outline(one) == edits.outline(other):
+            continue
+        gradient = f"the gradient of {member.parameters.label(index)}"
+        if not have_data:
+            raise OutOfStepError(
+                f"{ranks} have not both cleared {gradient}. Every rank must run the same number of "
+                "backward passes outside no_sync, and the same calls to zero_grad. For uneven "
+                "inputs, use torch.distributed.algorithms.Join."
+            )
+        if str(edits.scale_of(one)) != str(edits.scale_of(other)):
+            raise OutOfStepError(
+                f"{ranks} have scaled {gradient} by different factors. {_STRAY_PARAMETER}"
+            )
+        raise OutOfStepError(
+            f"{ranks} have clamped {gradient} differently. Clip alike on every rank."
+        )

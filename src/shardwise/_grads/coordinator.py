@@ -1,0 +1,319 @@
+"""Keeps the ranks of a process group in step, for all the optimizers on it.
+
+One backward pass can reach several optimizers, in another order on each rank. So they share one
+reduction, and the ranks meet on the control channel before anything collective.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm import Group, Meeting, OutOfStepError, Transports, control, fingerprint, named
+from shardwise._grads import calls
+from shardwise._grads.calls import Call, Operation
+from shardwise._grads.edits import ABSENT
+from shardwise._grads.member import Member
+from shardwise._grads.reduction import Reduction
+from shardwise._params import hyperparameters
+from shardwise._utils import torch_private
+
+# A hook on a CPU waits this long for another rank, which may be blocked in a collective of the
+# model's own that needs this one. It then goes on, and leaves its gradients to the end of backward.
+PATIENCE_SECONDS = 2.0
+# An infinite argument would read as no argument at all in a meeting.
+_LARGEST_ORDER = 1e300
+
+_by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" = (
+    weakref.WeakValueDictionary()
+)
+
+
+def coordinator_for(group: Group) -> "Coordinator":
+    """Collective. A rank may have collected the last one already; then all start afresh."""
+    known = _by_group.get(group.process_group)
+    serial = known.next_serial if known and known.members and not known.failure else -1
+    if not control.meet(group, "a new optimizer", serial=serial).differs("serial") and serial >= 0:
+        assert known is not None
+        return known
+    for member in list(known.members.values()) if known else ():
+        member.close("was dropped, or failed, on another rank")
+    fresh = _by_group[group.process_group] = Coordinator(group)
+    return fresh
+
+
+@dataclass
+class BackwardPass:
+    """A backward pass that has reached one of our hooks, until its reduction ends."""
+
+    call: Call
+    meeting: Meeting
+    patience: float | None
+    # Its callback, which autograd frees if the pass raises.
+    end: Callable[[], object] = lambda: None
+    # None while some rank has not come to the meeting.
+    reduction: Reduction | None = None
+
+
+class Coordinator:
+    """The meetings and reductions of one process group."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.transports: Transports = {}
+        self._members: dict[int, Member] = {}
+        self.next_serial = 0
+        self.failure: str | None = None
+        # Autograd has a thread for each device.
+        self.lock = threading.RLock()
+        self.backward: BackwardPass | None = None
+        # Inside torch's Join, one of these tells the joined ranks of each meeting.
+        self.join_notices: list[weakref.WeakMethod[Callable[[], bool]]] = []
+        self.counts_joined_ranks = True
+        # This rank took part in the last reduction late, so it may have missed edits.
+        self._came_late = False
+
+    def enrol(self, member: Member) -> None:
+        member.serial, self._members[self.next_serial] = self.next_serial, member
+        self.next_serial += 1
+
+    def close(self, member: Member, reason: str) -> None:
+        self._members.pop(member.serial, None)
+        member.close(reason)
+
+    @property
+    def members(self) -> dict[int, Member]:
+        """A copy, since the collector may drop an optimizer at any time."""
+        return dict(self._members)
+
+    @contextmanager
+    def exchanging(self, operation: Operation) -> Iterator[None]:
+        """After a failure in here, nobody knows which messages are still under way."""
+        if self.failure is not None:
+            raise RuntimeError(
+                f"{operation.value} cannot run, because an earlier exchange between the ranks "
+                f"failed ({self.failure}). Restart the job from a checkpoint."
+            )
+        try:
+            with self.lock, named(operation.value):
+                yield
+        except OutOfStepError:
+            raise
+        except BaseException as error:
+            self.failure, self.backward = f"{type(error).__name__} in {operation.value}", None
+            for transport in self.transports.values():
+                transport.abandon()
+            raise
+
+    # Meetings.
+
+    def meet(self, call: Call, is_fresh: bool = False, skips: bool = False) -> Meeting:
+        """Return once all ranks have come for `call`. Meanwhile, serve the others' calls.
+
+        `is_fresh` spares the caller's optimizer a second look at its parameters. `skips` says that
+        this rank's step has a flag which may cancel it.
+        """
+        self.require_idle(call.operation.value)
+        self._refresh(but=call.serial if is_fresh else None)
+        return self._see_through(call, self._open(call, skips), skips)
+
+    def serve(self, follow: Callable[[Meeting, Call], None]) -> None:
+        """One meeting, for a rank that has run out of inputs in Join."""
+        self._refresh()
+        meeting = self._open(None)
+        with self.exchanging(Operation.IDLE):
+            meeting, first = self._agree(None, meeting)
+            if not self._take_part(meeting, first, joined=True):
+                follow(meeting, first)
+
+    def _refresh(self, but: int | None = None) -> None:
+        for serial, member in self.members.items():
+            if serial != but:
+                member.refresh()
+
+    def _open(self, call: Call | None, skips: bool = False) -> Meeting:
+        notices = [notice for notice in (each() for each in self.join_notices) if notice]
+        if call and notices and not any(notice() for notice in notices):
+            raise RuntimeError(
+                "Without DistributedDataParallel, a sharded optimizer must come first in Join's "
+                "list. To join with DistributedDataParallel, put all parameters under it."
+            )
+        with self.exchanging(call.operation if call else Operation.IDLE):
+            return self._announce(call, skips)
+
+    def _announce(self, call: Call | None, skips: bool) -> Meeting:
+        members, operation = self.members, call.operation if call else Operation.IDLE
+        shards = [member.local.shards for member in members.values()]
+        notes: list[object] = [each.fingerprint() for each in shards]
+        if any(each.has_device_factors() for each in shards):
+            # A late rank's factors are wrong, though the host cannot see that.
+            notes += [self._came_late, operation]
+        is_step = call is not None and operation is Operation.STEP and call.serial in members
+        stepping = call and is_step and hyperparameters.read(members[call.serial].parameters)
+        layouts = [
+            (each.parameters.signature, len(each.parameters.params)) for each in members.values()
+        ]
+        fields = {
+            **calls.fields_of(call, self.group.rank),
+            "members": fingerprint(list(members)),
+            "layouts": fingerprint(layouts),
+            "notes": fingerprint(notes),
+            "hyperparameters": fingerprint(stepping) if is_step else None,
+            "skips": skips,
+        }
+        return Meeting(self.group, "training", fields, operation.value)
+
+    def _see_through(self, call: Call, meeting: Meeting, skips: bool = False) -> Meeting:
+        while True:
+            with self.exchanging(call.operation):
+                meeting, first = self._agree(call, meeting, skips)
+                if first.operation is call.operation:
+                    return meeting
+                self._take_part(meeting, first, joined=False)
+            meeting = self._open(call, skips)
+
+    def _agree(
+        self, call: Call | None, meeting: Meeting, skips: bool = False
+    ) -> tuple[Meeting, Call]:
+        """The call that all ranks serve now. Raises on all if they differ in anything else."""
+        while meeting.wait() and meeting.differs("members"):
+            lists = control.gather_objects(self.group, list(self._members))
+            for serial in self._members.keys() - set.intersection(*map(set, lists)):
+                self.close(self._members[serial], "was dropped or closed on another rank")
+            if not self._members:
+                raise OutOfStepError(calls.DROPPED)
+            meeting = self._announce(call, skips)
+        first, members = calls.first_to_serve(meeting), self.members
+        if first is None:
+            raise calls.mismatch(self.group, call)
+        if meeting.differs("layouts"):
+            raise OutOfStepError(calls.LAYOUTS)
+        if first.serial not in members:
+            raise OutOfStepError(calls.DROPPED)
+        if first.operation is Operation.NORM:
+            return meeting, first
+        if first.operation is Operation.STEP and meeting.differs("hyperparameters"):
+            raise calls.hyperparameter_mismatch(self.group, members[first.serial], call is None)
+        if meeting.differs("notes"):
+            is_waiting = call is not None and call.operation is not first.operation
+            lateness = 3 if call is None else 2 if is_waiting else int(self._came_late)
+            calls.reconcile_notes(self.group, members, lateness, joined=call is None)
+        self._came_late = False
+        for member in members.values():
+            if (device := member.parameters.device) not in (None, member.route.device):
+                member.route.connect(device)
+        return meeting, first
+
+    def _take_part(self, meeting: Meeting, first: Call, joined: bool) -> bool:
+        """In a reduction or a norm that other ranks have begun. False for any other call."""
+        if first.operation is Operation.BACKWARD:
+            self._finish(self._start_reduction(meeting, joined))
+            self._came_late = True
+        elif first.operation is Operation.NORM:
+            self._exchange_powers(meeting, first)
+        return first.operation in (Operation.BACKWARD, Operation.NORM)
+
+    # Norms other than the 2-norm of unclamped gradients.
+
+    def exchange_powers(self, member: Member, order: float, with_edits: bool) -> Tensor:
+        """Every gradient's `norms.powers`. Other ranks answer at their next meeting."""
+        argument = min(order, _LARGEST_ORDER) * (-1 if with_edits else 1)
+        call = Call(Operation.NORM, member.serial, argument)
+        meeting = self.meet(call)
+        with self.exchanging(Operation.NORM):
+            return self._exchange_powers(meeting, call)
+
+    def _exchange_powers(self, meeting: Meeting, call: Call) -> Tensor:
+        shards, order = self._members[call.serial].local.shards, abs(call.argument)
+        notes = shards.notes if call.argument < 0 else None
+        if notes is not None and meeting.differs("notes"):
+            asker = int(meeting.lowest("norm_rank"))
+            notes = control.broadcast_object(self.group, shards.notes_on_host(), asker)
+        order = math.inf if order == _LARGEST_ORDER else order
+        return shards.exchange_powers(self.group, order, notes)
+
+    # Reductions.
+
+    def reduce_now(self, member: Member, widens: bool = False) -> None:
+        meeting = self.meet(Call(Operation.BACKWARD, member.serial, widens))
+        with self.exchanging(Operation.BACKWARD):
+            self._finish(self._start_reduction(meeting))
+
+    def begin_backward(self, member: Member) -> BackwardPass:
+        """From the first hook of a backward pass."""
+        self._refresh()
+        member.local.make_room(member.parameters)
+        call = Call(Operation.BACKWARD, member.serial)
+        blocks = self.group.is_gloo_on_cpu(member.route.device)
+        backward = BackwardPass(call, self._open(call), PATIENCE_SECONDS if blocks else None)
+        with self.exchanging(Operation.BACKWARD):
+            have_all_come = backward.meeting.wait(backward.patience)
+        if have_all_come:
+            self._reduction_of(backward)
+
+        def end() -> None:
+            with self.lock:
+                if self.backward is backward:
+                    self._end_backward(backward, has_raised=False)
+
+        self.backward, backward.end = backward, weakref.ref(end)
+        torch_private.after_outermost_backward(end)
+        return backward
+
+    def running_backward(self) -> BackwardPass | None:
+        """First ends the reduction of a pass that raised, in which other ranks are waiting."""
+        with self.lock:
+            backward = self.backward
+            if backward and not (backward.end() and torch_private.is_in_backward()):
+                self._end_backward(backward, has_raised=True)
+            return self.backward
+
+    def require_idle(self, what: str) -> None:
+        if self.backward is not None and self.running_backward() is not None:
+            raise RuntimeError(
+                f"At stage 2, {what} cannot run inside a backward pass: the gradients are still "
+                "being reduced. Do it after backward, or use stage=1 under DistributedDataParallel."
+            )
+
+    def _end_backward(self, backward: BackwardPass, has_raised: bool) -> None:
+        self.backward = None
+        reduction = self._reduction_of(backward)
+        with self.exchanging(Operation.BACKWARD):
+            self._finish(reduction, has_raised)
+
+    def _reduction_of(self, backward: BackwardPass) -> Reduction:
+        if backward.reduction is None:
+            meeting = self._see_through(backward.call, backward.meeting)
+            with self.exchanging(Operation.BACKWARD):
+                backward.reduction = self._start_reduction(meeting)
+        return backward.reduction
+
+    def _start_reduction(self, meeting: Meeting, joined: bool = False) -> Reduction:
+        ranks = self.group.size
+        if meeting.has("joined") and not self.counts_joined_ranks:
+            ranks -= int(self.group.all_reduce_(torch.tensor([int(joined)], device="cpu"), "sum"))
+        lead, widens = int(meeting.lowest("backward_serial")), meeting.highest("backward_argument")
+        return Reduction(self.group, self.members, lead, ranks, bool(widens))
+
+    def _finish(self, reduction: Reduction, has_raised: bool = False) -> None:
+        for serial, used in reduction.finish().items():
+            member = reduction.members[serial]
+            local = member.local
+            if member.is_syncing:
+                local.withdraw_absent()
+            if not used or member.parameters.options.reduce_in_step:
+                continue
+            if not member.choice.is_decided:
+                member.choice.stage, member.choice.is_decided = 2, True
+            if member.closed_because:
+                local.clear()
+            elif has_raised:  # the user may have cleared the gradients since
+                local.shards.mark([index for index in used if local.handles[index] is None], ABSENT)
+            else:
+                local.show(used)

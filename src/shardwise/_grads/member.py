@@ -1,0 +1,135 @@
+"""One optimizer, as the reductions and meetings of its process group see it."""
+
+import gc
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from shardwise._comm import Route
+from shardwise._grads.checks import DeviceChecks
+from shardwise._grads.local import LocalGradients
+from shardwise._params import Parameters, Stage
+from shardwise._utils import torch_private
+
+# A member's serial number, and the number of one of its buckets.
+BucketKey = tuple[int, int]
+Flags = npt.NDArray[np.bool_]
+
+
+class StageChoice:
+    """1 if DDP averages the gradients, else 2. DDP may wrap the model until the first backward."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters, options = parameters, parameters.options
+        self._needs_stage_2 = options.reduce_in_step or options.reduce_dtype is not None
+        self.stage: Stage = 2 if self._needs_stage_2 else options.stage
+        self.is_decided = self.stage == 1
+
+    def decide(self) -> Stage:
+        if not self.is_decided:
+            under_ddp = bool(find_ddp(self._parameters))
+            if under_ddp and self.stage == 2:
+                options = " reduce_dtype and reduce_in_step need stage 2." * self._needs_stage_2
+                raise RuntimeError(
+                    "At stage 2 the optimizer averages the gradients itself, but these parameters "
+                    "run under DistributedDataParallel. Remove that wrapper, or use stage=1."
+                    + options
+                )
+            self.stage, self.is_decided = 1 if under_ddp else 2, True
+        return self.stage
+
+
+def find_ddp(parameters: Parameters) -> list[DistributedDataParallel]:
+    """The live DDP modules that average any of these parameters.
+
+    DDP leaves no mark on a parameter, but every instance refers to its class.
+    """
+    classes: list[type] = [DistributedDataParallel]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    for is_collected in (False, True):
+        found = [
+            each
+            for each in gc.get_referrers(*classes)
+            if issubclass(type(each), DistributedDataParallel)
+            and any(id(p) in parameters.index_of for p in torch_private.averaged_parameters(each))
+        ]
+        if found and not is_collected:  # a wrapper that the user has dropped must not count
+            found.clear()
+            gc.collect()
+        else:
+            break
+    return found
+
+
+@dataclass
+class Schedule:
+    """What recent backward passes that began with one optimizer did. The same on every rank."""
+
+    order: list[BucketKey] | None = None
+    # Two passes, so that a loop which alternates between two heads waits for both.
+    used: deque[dict[int, Flags]] = field(default_factory=lambda: deque(maxlen=2))
+
+    def expected(self, serial: int, count: int) -> Flags:
+        flags = np.zeros(count, dtype=bool)
+        for used in (each[serial] for each in self.used if serial in each):
+            flags[: len(used)] |= used
+        return flags
+
+
+@dataclass(eq=False)
+class Member:
+    """An optimizer on a process group. At stage 1 it has no gradients of ours, and only meets."""
+
+    parameters: Parameters
+    local: LocalGradients
+    route: Route
+    choice: StageChoice
+    checks: DeviceChecks
+    # Tells the optimizers of a process group apart.
+    serial: int = -1
+    schedule: Schedule = field(default_factory=Schedule)
+    is_syncing: bool = True
+    closed_because: str | None = None
+    _hooks: list[RemovableHandle] = field(default_factory=list)
+
+    @property
+    def has_handles(self) -> bool:
+        is_hooked = self.local.owner is not None and not self.parameters.options.reduce_in_step
+        return is_hooked and self.choice.stage == 2
+
+    def watch(self, first: int = 0) -> None:
+        """Hook the parameters from that index on."""
+        owner = self.local.owner
+        if owner is None or self.choice.stage == 1 or self.parameters.options.reduce_in_step:
+            return
+        for index, param in enumerate(self.parameters.params[first:], first):
+            if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
+                # A frozen parameter gets its hook too, so unfreezing it needs no call.
+                was_trainable, hook = param.requires_grad, partial(owner.on_gradient, index)
+                self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
+                param.requires_grad_(was_trainable)
+
+    def unwatch(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def refresh(self, rebind: bool = False) -> None:
+        """Catch up with what the user has done to the groups, the weights and the gradients."""
+        self.parameters.refresh(rebind)
+        if (known := len(self.local.handles)) < len(self.parameters.params):
+            self.local.grow()
+            self.watch(known)
+        if self.has_handles:
+            self.local.notice_changes()
+
+    def close(self, reason: str) -> None:
+        self.closed_because = self.closed_because or reason
+        self.unwatch()
+        self.local.clear()
+        self.local.owner = None  # it refers to this, and would keep it alive

@@ -1,0 +1,84 @@
+"""Norms of many tensors, in parts that ranks can add up. All of it stays on the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm import Group, meet, named
+from shardwise._utils import as_real, on_device, torch_private, widest_float
+
+# From this size on, a CPU's dot product is faster than its norm kernel, and far more accurate.
+_DOT_FROM = 1 << 14
+
+
+def check_order(order: Any) -> float:
+    if not float(order) > 0:
+        raise ValueError(f"norm_type must be a positive number or 'inf', not {order!r}.")
+    return float(order)
+
+
+def powers(tensors: Sequence[Tensor], order: float = 2.0, exact: bool = False) -> Tensor:
+    """Each tensor's sum of |x| ** order, or its largest |x|. They share a dtype; none is empty.
+
+    `exact` works in float64, where no square of a float32 overflows.
+    """
+    first = tensors[0]
+    wide = widest_float(first.device)
+    dtype = torch.promote_types(first.dtype, wide if exact else torch.float32)
+    is_large = [tensor.numel() >= _DOT_FROM for tensor in tensors] if first.is_cpu else []
+    if order == 2 and first.dtype == dtype and any(is_large):
+        flats = [as_real(tensor).reshape(-1) for tensor in tensors]
+        return torch.stack([flat.dot(flat) for flat in flats]).to(wide)
+    norms = torch.stack(torch_private.foreach_norm(list(tensors), order, dtype=dtype)).to(wide)
+    return norms if order == math.inf else norms.pow_(order)
+
+
+def over_ranks_(own: Tensor, order: float, group: Group) -> Tensor:
+    """Collective. From this rank's `powers` to all ranks' together."""
+    if order != math.inf:
+        return group.all_reduce_(own, "sum")
+    # Backends differ on the maximum of a NaN.
+    is_nan = own.isnan()
+    both = group.all_reduce_(torch.stack([own.masked_fill(is_nan, 0), is_nan.to(own.dtype)]), "max")
+    return both[0].masked_fill(both[1] > 0, math.nan)
+
+
+def root(sums: Tensor, order: float) -> Tensor:
+    return sums if order == math.inf else sums ** (1 / order)
+
+
+def total_power(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
+    """Of tensors of any dtypes and sizes, as if they were one."""
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel():
+            by_dtype.setdefault(tensor.dtype, []).append(tensor)
+    nothing = torch.zeros(1, dtype=widest_float(device), device=device)
+    parts = torch.cat([nothing, *(powers(alike, order) for alike in by_dtype.values())])
+    return parts.max() if order == math.inf else parts.sum()
+
+
+def combine_norms(
+    norm: Tensor, order: float, process_group: dist.ProcessGroup | None = None, replicas: int = 1
+) -> Tensor:
+    """Collective. The norm of a model whose parts lie on different ranks, from each part's.
+
+    `replicas` ranks hold each part. The host does not wait for the result.
+    """
+    group = Group.resolve(process_group, norm.device)
+    if group.size == 1:
+        return norm
+    own = norm.to(widest_float(norm.device), copy=True)
+    with named("Combining the gradient norms"), on_device(norm.device):
+        meet(group, "a norm over several groups")
+        total = over_ranks_(own if order == math.inf else own**order / replicas, order, group)
+    return root(total, order).to(norm.dtype)
+
+
+def clip_factor(max_norm: float, norm: Tensor) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`: a NaN norm spreads to every gradient."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)

@@ -1,0 +1,120 @@
+"""What needs a module: weights and buffers kept equal, and a wrapper where DDP would stand."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise._comm import Group, broadcast_tensors, comparing, describe, named
+from shardwise._optim.optimizer import ShardedOptimizer
+from shardwise._utils import torch_private
+
+
+def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = None) -> None:
+    """Give every rank rank 0's buffers, such as BatchNorm's statistics. Collective.
+
+    DDP does this before each forward pass. Without DDP, call it before you evaluate or save.
+    """
+    _broadcast(model, process_group, ())
+
+
+def sync_module(
+    model: nn.Module, process_group: dist.ProcessGroup | None = None, ignored: Collection[str] = ()
+) -> None:
+    """Give every rank rank 0's parameters and buffers, but those named in `ignored`. Collective."""
+    _broadcast(model, process_group, ignored, with_parameters=True)
+
+
+def _broadcast(
+    model: nn.Module,
+    process_group: dist.ProcessGroup | None,
+    ignored: Collection[str],
+    source: int = 0,
+    with_parameters: bool = False,
+) -> None:
+    tensors = [*(model.named_parameters() if with_parameters else ()), *model.named_buffers()]
+    if shared := {name: tensor for name, tensor in tensors if name not in ignored}:
+        group = Group.resolve(process_group, next(iter(shared.values())).device)
+        with named("Copying rank 0's model" if with_parameters else "sync_buffers"):
+            with comparing(group, "models") as facts:
+                facts += (f"{name}: {describe(tensor)}" for name, tensor in shared.items())
+            broadcast_tensors(group, list(shared.values()), source)
+
+
+class DataParallel(nn.Module):
+    """Stands where DDP would at stage 2: it has `no_sync`, and keeps the buffers equal.
+
+    The optimizers average the gradients. Building this communicates nothing; see `sync_module`.
+
+    Args:
+        module: The model.
+        optimizers: The sharded optimizers that train it.
+        process_group: The ranks that hold copies of it. By default, all.
+        sync_buffers: When all ranks take rank 0's buffers. "forward" is when DDP does: before each
+            forward pass that follows one which led to an average. "step" is after each optimizer's
+            step at stage 2; it lets one rank evaluate alone, and works without calling the wrapper.
+            Inside torch's `Join` those steps leave the buffers alone, and at its end all take those
+            of the rank that trained longest. None is never.
+        ignored: The names of buffers that are each rank's own.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[ShardedOptimizer] = (),
+        process_group: dist.ProcessGroup | None = None,
+        sync_buffers: Literal["forward", "step"] | None = "forward",
+        ignored: Collection[str] = (),
+    ) -> None:
+        if sync_buffers not in ("forward", "step", None):
+            raise ValueError(
+                f"sync_buffers must be 'forward', 'step' or None, not {sync_buffers!r}."
+            )
+        super().__init__()
+        self.module = module
+        # False inside `no_sync`.
+        self.is_syncing = True
+        # Whether the next forward pass begins with a broadcast.
+        self.buffers_are_due = True
+        self._given_optimizers, self._syncs_in_forward = list(optimizers), sync_buffers == "forward"
+        # Not a method, since the optimizers hold it and must not be held by it.
+        self._copy_buffers = partial(_broadcast, module, process_group, ignored)
+        for optimizer in optimizers if sync_buffers == "step" else ():
+            optimizer.register_step_post_hook(partial(_after_step, self._copy_buffers))
+            if optimizer.stage != 1:
+                optimizer._engine.after_join.append(self._copy_buffers)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_forward()
+        return self.module(*args, **kwargs)
+
+    @torch_private.never_compiled
+    def _before_forward(self) -> None:
+        if self.buffers_are_due and self._syncs_in_forward:
+            self._copy_buffers()
+        self.buffers_are_due = torch.is_grad_enabled() and self.is_syncing
+
+    def sharded_optimizers(self) -> Sequence[ShardedOptimizer]:
+        """Those that `no_sync` holds back. Override it if they change."""
+        return self._given_optimizers
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside only accumulate; the next one outside, or `step`, averages."""
+        with ExitStack() as stack:
+            for optimizer in self.sharded_optimizers():
+                stack.enter_context(optimizer.no_sync())
+            before, self.is_syncing = self.is_syncing, False
+            try:
+                yield
+            finally:
+                self.is_syncing = before
+
+
+def _after_step(copy_buffers: partial[None], optimizer: Any, *_: Any) -> None:
+    if optimizer.stage == 2 and not optimizer._engine.joins:
+        copy_buffers()

@@ -1,0 +1,1 @@
+"""The optimizer. Start at `step.py`."""

@@ -1,0 +1,158 @@
+"""What an adapter may do to a sharded optimizer, beyond what a user may."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._comm import Scheme
+from shardwise._grads.member import find_ddp
+from shardwise._grads.norms import check_order
+from shardwise._grads.sharded import ShardedInStep
+from shardwise._optim import local_state, step
+from shardwise._optim.optimizer import ShardedOptimizer
+from shardwise._params import Options
+from shardwise._utils import torch_private
+
+
+class Controls:
+    """The controls of one sharded optimizer. Cheap to make, and with no state of their own."""
+
+    def __init__(self, optimizer: ShardedOptimizer) -> None:
+        self._optimizer, self._engine = optimizer, optimizer._engine
+
+    @property
+    def options(self) -> Options:
+        return self._engine.options
+
+    @property
+    def is_closed(self) -> bool:
+        """Also true once a newer optimizer has taken any of its parameters."""
+        return self._engine.member.closed_because is not None
+
+    def decline_loss_scale(self) -> None:
+        """Have `GradScaler` unscale before `step`, as it otherwise does not for `fused=True`."""
+        self._engine.takes_loss_scale = False
+
+    def replicas(self) -> int:
+        """How many ranks have these same gradients. DDP may span more than the optimizer's."""
+        sizes = (
+            dist.get_world_size(ddp.process_group) for ddp in find_ddp(self._engine.parameters)
+        )
+        return max([self._engine.group.size, *sizes])
+
+    def partition(self) -> list[set[Tensor]]:
+        """For each rank, the parameters that it holds a piece of."""
+        parameters = self._engine.parameters
+        parameters.refresh()
+        layouts = [bucket.layout for bucket in parameters.buckets]
+        return [
+            {parameters.params[piece.index] for each in layouts for piece in each.pieces(position)}
+            for position in self._engine.route.positions
+        ]
+
+    # Gradients.
+
+    def take_over_averaging(self, reduce_dtype: torch.dtype | None = None) -> None:
+        """Move to stage 2, for a model wrapper that is built after the optimizer."""
+        engine, reduce_dtype = self._engine, reduce_dtype or self.options.reduce_dtype
+        engine.require_open()
+        engine.parameters.options = replace(self.options, stage=2, reduce_dtype=reduce_dtype)
+        engine.choice.stage, engine.choice.is_decided = 2, False
+        engine.member.unwatch()
+        engine.member.watch()
+
+    def reduce(self) -> None:
+        """Collective. Average what has accumulated inside `no_sync`."""
+        step.reduce(self._engine)
+
+    def average_in_place(self) -> None:
+        """Collective. With `reduce_in_step`, make each `p.grad` the average, as DDP would."""
+        with self._engine.working():
+            if isinstance(gradients := self._engine.gradients(), ShardedInStep):
+                gradients.average_in_place()
+
+    def norm(self, norm_type: float | str = 2.0) -> Tensor:
+        """Collective. Of all the averaged gradients, on their device."""
+        return step.clip(self._engine, None, check_order(norm_type))
+
+    def set_grad_norm(self, norm: Tensor) -> None:
+        """What the optimizer's `grad_norm` shows, after a clip of the adapter's own."""
+        self._engine.grad_norm = norm
+
+    def scale(self, factor: float | Tensor) -> None:
+        """Multiply all gradients; every rank passes the same. The host does not read a tensor."""
+        with self._engine.working():
+            self._engine.gradients().multiply(factor)
+
+    # A step of the adapter's own.
+
+    def expose_gradients(self) -> None:
+        """Collective, after the reduction. Give the parameters of `local_optimizer` their `.grad`.
+
+        `norm`, `scale` and the update then see edits to those, until the update ends.
+        """
+        with self._engine.working():
+            self._engine.parameters.refresh(rebind=True)
+            for bucket in self._engine.parameters.buckets:
+                bucket.absorb_outside_writes()
+            self._engine.gradients().expose()
+            self._engine.inner.follow_outer()
+
+    @property
+    def are_gradients_exposed(self) -> bool:
+        return self._engine.gradients().exposed is not None
+
+    def hide_gradients(self) -> None:
+        self._engine.gradients().hide()
+
+    def gather_weights(self, sharding_scheme: Scheme | None = None) -> None:
+        """Collective. Put the parameters of every rank's `local_optimizer` into the model."""
+        self._engine.scheme_factor(sharding_scheme)
+        step.gather(self._engine)
+
+    # State.
+
+    @property
+    def is_consolidated(self) -> bool:
+        """Whether `consolidate_state_dict` has gathered to this rank since the last change."""
+        return self._engine.state.consolidated is not None
+
+    @torch.no_grad()
+    def local_state_dict(self, with_weights: bool = False) -> dict[str, Any]:
+        """This rank's pieces: `state`, `param_groups`, `shapes`, `shard_info` and any `weights`."""
+        return local_state.save(self._engine, with_weights)
+
+    @torch.no_grad()
+    def load_local_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Collective if it has `weights`, or pieces that are not cut like the present ones.
+
+        Without `shard_info`, its pieces are equal blocks of rows, padded at the end.
+        """
+        local_state.load(self._engine, saved)
+
+    @torch.no_grad()
+    def load_whole_state(
+        self,
+        params: Sequence[Tensor],
+        read: Callable[[Tensor], Mapping[str, Any]],
+        groups: Sequence[Mapping[str, Any]],
+    ) -> None:
+        """Replace all state, one parameter at a time. Every rank lists the same `params`.
+
+        `read` gives one parameter's whole state, with any master as "master_weight". It is called
+        only for those that this rank holds a piece of. `groups` are the hyperparameters.
+        """
+        self._engine.state.load_whole(params, read, groups, {}, {})
+
+    def unshard(self) -> Optimizer:
+        """A plain optimizer with no state, which shares the groups and takes over the hooks."""
+        plain = torch_private.bare_copy(self._optimizer.local_optimizer)
+        plain.param_groups, plain.state = self._optimizer.param_groups, defaultdict(dict)
+        torch_private.move_optimizer_hooks(self._optimizer, plain)
+        return plain

@@ -1,0 +1,156 @@
+"""One optimizer's parts, put together. `step.py` drives them."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._comm import (
+    Group,
+    Level,
+    Route,
+    Scheme,
+    broadcast_tensors,
+    control,
+    named,
+    position_of,
+    read_scheme,
+    rendezvous,
+)
+from shardwise._grads.calls import Call, Operation
+from shardwise._grads.checks import DeviceChecks
+from shardwise._grads.coordinator import Coordinator, coordinator_for
+from shardwise._grads.gradients import Gradients, ReplicatedGradients
+from shardwise._grads.local import LocalGradients
+from shardwise._grads.member import Member, StageChoice
+from shardwise._grads.owner import HandleOwner
+from shardwise._grads.sharded import ShardedGradients, ShardedInStep
+from shardwise._optim.classes import is_elementwise
+from shardwise._optim.inner import InnerOptimizer
+from shardwise._optim.state import ShardedState
+from shardwise._params import Options, Parameters, listed, memory_order
+from shardwise._utils import CPU, on_device
+
+live_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Engine:
+    """An optimizer's mutable state. Frameworks subclass the optimizer, and forward only reads."""
+
+    def __init__(self, outer: Optimizer, built: Optimizer, options: Options, group: Group) -> None:
+        """Collective. The ranks have agreed that they build the same."""
+        params, _ = listed(built.param_groups)
+        self.group, self._levels = group, read_scheme(options.sharding_scheme, group)
+        self.coordinator = coordinator_for(group) if group.size > 1 else Coordinator(group)
+        device = group.device or CPU
+        transports = self.coordinator.transports
+        self.route = Route(self._levels, group, transports, options.transport, device)
+        position, sliced = self.route.positions[group.rank], is_elementwise(type(built))
+        self.parameters = Parameters(outer, options, position, group.size, sliced)
+        self.adopt(params)
+
+        self.choice, checks = StageChoice(self.parameters), DeviceChecks(group)
+        local = LocalGradients(self.parameters)
+        self.member = Member(self.parameters, local, self.route, self.choice, checks)
+        self.owner = HandleOwner(self.member, self.coordinator)
+        local.owner = self.owner if group.size > 1 else None
+        self._replicated = ReplicatedGradients(self.member, self.coordinator)
+        sharded = ShardedInStep if options.reduce_in_step else ShardedGradients
+        self.sharded = sharded(self.member, self.coordinator, self.owner)
+        self.inner = InnerOptimizer(built, self.parameters, is_pipelined=group.size > 1)
+        self.state = ShardedState(self.parameters, self.inner, group, checks)
+
+        self.steps = 0
+        self.grad_norm: Tensor | None = None
+        # Whether GradScaler leaves unscaling and skipping to `step`, as it does for fused kernels.
+        self.takes_loss_scale = self.inner.is_fused_by_user and not options.reduce_in_step
+        # What `shard_optimizer` was given; its schedulers still look at it.
+        self.plain: Optimizer | None = None
+        # Weakly, since Join skips its last hook when it is disabled or left by an exception.
+        self.joins: weakref.WeakSet[object] = weakref.WeakSet()
+        # Called at the end of a Join, with the rank that trained longest.
+        self.after_join: list[Callable[[int], None]] = []
+        self._fitting_schemes: set[tuple[Level, ...]] = set()
+        self.coordinator.enrol(self.member)
+        self.member.refresh()
+        live_engines.add(self)
+
+    @property
+    def options(self) -> Options:
+        return self.parameters.options
+
+    def adopt(self, params: list[Tensor]) -> None:
+        """Collective. Start on parameters that have just entered the groups."""
+        for other in list(live_engines):
+            if other is not self and any(id(p) in other.parameters.index_of for p in params):
+                other.close("was replaced by a newer optimizer on the same parameters")
+        self.parameters.refresh()
+        self.parameters.place(self.parameters.index(p) for p in params if p.requires_grad)
+        # Permuted, so that a tensor in another memory format needs no packed copy.
+        broadcast_tensors(self.group, [p.data.permute(memory_order(p)) for p in params], source=0)
+        for bucket in self.parameters.buckets:
+            bucket.absorb_outside_writes()
+
+    def close(self, reason: str) -> None:
+        live_engines.discard(self)
+        self.coordinator.close(self.member, reason)
+
+    def require_open(self) -> None:
+        if reason := self.member.closed_because:
+            raise RuntimeError(f"This optimizer {reason}, and cannot be used any more.")
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around every call that touches tensors."""
+        self.require_open()
+        with torch.no_grad(), on_device(self.parameters.device):
+            yield
+
+    def gradients(self) -> Gradients:
+        """Of the stage in force. Asking decides "auto"."""
+        if self.group.size > 1 and self.choice.decide() == 2:
+            return self.sharded
+        self.member.unwatch()
+        self.parameters.follow_groups()
+        return self._replicated
+
+    def meet(self, operation: Operation) -> None:
+        if self.group.size > 1:
+            self.coordinator.meet(Call(operation, self.member.serial))
+
+    def exchanging(self, operation: Operation) -> AbstractContextManager[None]:
+        return self.coordinator.exchanging(operation) if self.group.size > 1 else nullcontext()
+
+    @contextmanager
+    def rare_collective(self, operation: str) -> Iterator[None]:
+        """Around a call that scripts tend to make on rank 0 alone. It works after `close`, too."""
+        rendezvous(self.group, operation)
+        with named(operation), torch.no_grad(), on_device(self.parameters.device):
+            yield
+
+    def scheme_factor(self, scheme: Scheme | None) -> float:
+        """How a scheme given to `step` scales the gradients, beside the constructor's."""
+        levels = self._levels if scheme is None else read_scheme(scheme, self.group)
+        if scheme is not None and self.group.size > 1 and levels not in self._fitting_schemes:
+            self._require_same_shards(levels)
+        factor = math.prod(level.scale_factor for level in levels)
+        is_applied = self.group.size > 1 and self.choice.stage != 1
+        return factor / self.route.scale_factor if is_applied else factor
+
+    def _require_same_shards(self, levels: tuple[Level, ...]) -> None:
+        """Collective. The state has its owners, whatever the scheme says now."""
+        self.meet(Operation.SCHEME)
+        rank, members = self.group.rank, [level.members for level in levels]
+        differs = position_of(self.group.global_ranks[rank], members) != self.route.positions[rank]
+        with self.exchanging(Operation.SCHEME):
+            meeting = control.meet(self.group, Operation.SCHEME.value, differs=differs)
+        if meeting.highest("differs"):
+            raise ValueError(
+                "This sharding_scheme does not fit the shards: it would give ranks other shards "
+                "than they hold. Give the scheme to the constructor."
+            )
+        self._fitting_schemes.add(levels)

@@ -1,0 +1,252 @@
+"""The user's own optimizer class, stepping this rank's pieces. The outer groups and state rule."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shardwise._optim.classes import FUSED_ON, PER_PARAMETER, STOCK_ELEMENTWISE, may_choose_fused
+from shardwise._params import Groups, Parameters, Slot, State
+from shardwise._utils import CPU, torch_private
+
+# Each call to `step` costs the host half a millisecond, and only the first delays the gather.
+# A CPU gains less from more of them, since the same cores do the gather.
+_MOST_CPU_CALLS, _MOST_GPU_CALLS = 3, 12
+
+
+class PieceState(MutableMapping[Any, Any]):
+    """The inner optimizer's `state`: the outer one's very entries, with pieces for keys."""
+
+    def __init__(self, outer: State, pieces: Sequence[tuple[Slot, Tensor]]) -> None:
+        self.outer = outer
+        self._param_of = {id(piece): slot.param for slot, piece in pieces}
+        self._piece_of = {id(slot.param): piece for slot, piece in pieces}
+
+    def _outer_key(self, key: Any) -> Any:
+        return self._param_of.get(id(key), key)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.outer[self._param_of.get(id(key), key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.outer[self._outer_key(key)] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.outer[self._outer_key(key)]
+
+    def __iter__(self) -> Iterator[Any]:
+        keys = [key for key in self.outer if id(key) in self._piece_of or not torch.is_tensor(key)]
+        return (self._piece_of.get(id(key), key) for key in keys)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    # Indexing makes an entry, as in any optimizer's state, and these must not.
+
+    def __contains__(self, key: Any) -> bool:
+        return self._outer_key(key) in self.outer
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self.outer.get(self._outer_key(key), default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return self.outer.setdefault(self._outer_key(key), default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return self.outer.pop(self._outer_key(key), *default)
+
+
+class InnerOptimizer:
+    """An instance of the user's class, with one tensor for each piece that this rank owns.
+
+    That keeps step counts, and `grad is None`, apart for each parameter.
+    """
+
+    def __init__(self, built: Optimizer, parameters: Parameters, is_pipelined: bool) -> None:
+        self.optimizer = torch_private.bare_copy(built)
+        self.optimizer.param_groups = []
+        self.is_fused_by_user = type(built) in FUSED_ON and bool(built.defaults.get("fused"))
+        # Any other class may count its calls.
+        self._is_pipelined = is_pipelined and type(built) in STOCK_ELEMENTWISE
+        self._parameters, self._generation = parameters, -1
+        # For each group: the places in it that this rank has a piece of, their slots, and those.
+        self._places: list[list[int]] = []
+        self._slots: list[list[Slot]] = []
+        self._pieces: list[list[Tensor]] = []
+        # For each bucket: its pieces, by the number of their group.
+        self._by_bucket: list[dict[int, list[Tensor]]] = []
+        self._has_fused_kernel: list[bool] = []
+        # Of the step under way.
+        self._by_buckets = self.can_scale = False
+        self._state = PieceState(parameters.state, [])
+
+    def pieces(self) -> list[tuple[Slot, Tensor]]:
+        self._arrange()
+        return self._arranged()
+
+    def _arranged(self) -> list[tuple[Slot, Tensor]]:
+        groups = zip(self._slots, self._pieces, strict=True)
+        return [pair for slots, pieces in groups for pair in zip(slots, pieces, strict=True)]
+
+    def _arrange(self) -> None:
+        """Follow the groups' members and the buckets' memory."""
+        parameters = self._parameters
+        if self._generation == parameters.generation:
+            return
+        self._generation, before = parameters.generation, dict(self._arranged())
+        owned = {
+            slot.index: piece
+            for bucket in parameters.buckets
+            for slot, piece in zip(bucket.owned, bucket.pieces, strict=True)
+        }
+        self._places, self._slots, self._pieces = [], [], []
+        self._by_bucket = [{} for _ in parameters.buckets]
+        for number, members in enumerate(parameters.membership):
+            self._places.append([place for place, index in enumerate(members) if index in owned])
+            self._slots.append([parameters.slots[index] for index in members if index in owned])
+            self._pieces.append([owned[slot.index] for slot in self._slots[-1]])
+            for slot, piece in zip(self._slots[-1], self._pieces[-1], strict=True):
+                by_group = self._by_bucket[parameters.bucket_of[slot.index]]
+                by_group.setdefault(number, []).append(piece)
+                if slot.whole:
+                    # Some optimizers skip frozen tensors, or read marks that the user put on them.
+                    vars(piece).update(vars(slot.param))
+                piece.requires_grad_()
+                old = before.get(slot, piece)
+                if (old.dtype, old.device) != (piece.dtype, piece.device):
+                    _convert(parameters.state.get(slot.param, {}), old, piece)
+        devices = FUSED_ON.get(type(self.optimizer), ())
+        self._has_fused_kernel = [
+            bool(pieces)
+            and all(p.dtype in (torch.float32, torch.float64) for p in pieces)
+            and pieces[0].device.type in devices
+            for pieces in self._pieces
+        ]
+        self._state = PieceState(parameters.state, self._arranged())
+
+    def follow_outer(self, groups: Groups | None = None) -> Optimizer:
+        """Give the inner optimizer the present hyperparameters, or those of `groups`."""
+        self._arrange()
+        inner, groups = self.optimizer, self._parameters.groups if groups is None else groups
+        del inner.param_groups[len(groups) :]
+        inner.param_groups.extend({} for _ in groups[len(inner.param_groups) :])
+        for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
+            own.clear()
+            own.update(outer, params=self._pieces[number])
+            if len(outer.get("param_names", ())) == len(outer["params"]) > 0:
+                own["param_names"] = [outer["param_names"][at] for at in self._places[number]]
+            if self._has_fused_kernel[number] and may_choose_fused(outer):
+                own["fused"] = True
+        self._state.outer = self._parameters.state
+        vars(inner)["state"] = self._state
+        return inner
+
+    def update_outer(self, groups: Groups | None = None) -> None:
+        """Keep what the inner optimizer wrote into its groups, and a state that it replaced."""
+        inner, groups = self.optimizer, self._parameters.groups if groups is None else groups
+        for outer, own in zip(groups, inner.param_groups, strict=True):
+            outer.update(item for item in own.items() if item[0] not in (*PER_PARAMETER, "fused"))
+        if (replaced := vars(inner)["state"]) is not self._state:
+            self._state.outer.clear()
+            self._state.update(replaced)
+            vars(inner)["state"] = self._state
+
+    def begin_step(self, numbers: Collection[int], kwargs: Mapping[str, Any]) -> list[list[int]]:
+        """Over these buckets. Gives those of each call to `step`, in forward order."""
+        inner = self.follow_outer()
+        start_missing_state(inner)
+        hooks = (torch_private.optimizer_hooks(inner, kind) for kind in ("step_pre", "step_post"))
+        self._by_buckets = self._is_pipelined and not kwargs and not any(hooks)
+        # Adam's fused kernel applies a factor on its way, which saves a pass over the gradients.
+        self.can_scale = (
+            self._by_buckets
+            and type(inner) in (optim.Adam, optim.AdamW)
+            and all(group["fused"] for group in inner.param_groups if group["params"])
+            and self._parameters.real_dtype == torch.float32
+        )
+        order = sorted(numbers)
+        if not self._by_buckets:
+            return [order]
+        calls = _MOST_CPU_CALLS if self._parameters.device == CPU else _MOST_GPU_CALLS
+        width = max(1, -(-len(order) // calls))
+        return [order[start : start + width] for start in range(0, len(order), width)]
+
+    def step(
+        self, numbers: list[int], kwargs: Mapping[str, Any], scale: float, found_inf: Tensor | None
+    ) -> None:
+        """Update these buckets' pieces from their `.grad`, which is then cleared."""
+        inner, groups = self.optimizer, self.optimizer.param_groups
+        buckets = [self._parameters.buckets[number] for number in numbers]
+        if self._by_buckets:
+            owned: dict[int, list[Tensor]] = {}
+            for number, pieces in (item for n in numbers for item in self._by_bucket[n].items()):
+                owned.setdefault(number, []).extend(pieces)
+            inner.param_groups = [{**groups[n], "params": pieces} for n, pieces in owned.items()]
+        for each in inner.param_groups if type(inner) is optim.SGD else ():
+            # The fused kernel starts all of a group's momentum at once or none, and on a skipped
+            # step leaves it uninitialised.
+            entries = (inner.state.get(p, {}) for p in each["params"] if p.grad is not None)
+            if each["momentum"] and any(entry.get("momentum_buffer") is None for entry in entries):
+                each["fused"] = None
+        if scale != 1:
+            inverse = torch.full((), 1 / scale, dtype=torch.float32, device=buckets[0].device)
+            vars(inner)["grad_scale"] = inverse
+        try:
+            if found_inf is not None and all(group["fused"] for group in inner.param_groups):
+                vars(inner)["found_inf"] = found_inf
+            elif found_inf:  # no kernel can skip, so the host must wait for the flag
+                return
+            if self._by_buckets:
+                torch_private.step_without_hooks(inner)
+            else:
+                type(inner).step(inner, **kwargs)
+                self.update_outer()
+        finally:
+            vars(inner).pop("grad_scale", None)
+            vars(inner).pop("found_inf", None)
+            if self._by_buckets:
+                inner.param_groups = groups
+            for piece in (piece for bucket in buckets for piece in bucket.pieces):
+                piece.grad = None
+
+    def load(
+        self, groups: Groups, entries: Mapping[int, dict[str, Any]], extra: Mapping[str, Any]
+    ) -> None:
+        """Replace the state by what the class's own loader, which casts and migrates, makes."""
+        inner = self.follow_outer(groups)
+        numbered = [
+            {**own, "params": [slot.index for slot in slots]}
+            for own, slots in zip(inner.param_groups, self._slots, strict=True)
+        ]
+        own = {
+            slot.index: entries[slot.index] for slot, _ in self.pieces() if slot.index in entries
+        }
+        inner.state = defaultdict(dict)
+        inner.load_state_dict({**extra, "state": own, "param_groups": numbered})
+        self.update_outer(groups)
+
+    def extra_state(self) -> dict[str, Any]:
+        """What a class with a `state_dict` of its own adds to torch's format."""
+        if type(self.optimizer).state_dict is Optimizer.state_dict:
+            return {}
+        saved = self.follow_outer().state_dict()
+        return {key: saved[key] for key in saved.keys() - {"state", "param_groups"}}
+
+
+def start_missing_state(optimizer: Optimizer) -> None:
+    """Adagrad makes its state in its constructor; in older versions, never in a step."""
+    for group in optimizer.param_groups if type(optimizer) is optim.Adagrad else ():
+        if new := [weight for weight in group["params"] if not optimizer.state.get(weight)]:
+            start = optimizer.defaults["initial_accumulator_value"]
+            fresh = optim.Adagrad(new, initial_accumulator_value=start, fused=group.get("fused"))
+            optimizer.state.update(fresh.state)
+
+
+def _convert(entry: dict[str, Any], old: Tensor, new: Tensor) -> None:
+    for key, value in entry.items():
+        if isinstance(value, Tensor):
+            follows = key != "step" and value.dtype == old.dtype
+            entry[key] = value.to(new.device, new.dtype if follows else value.dtype)

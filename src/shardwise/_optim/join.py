@@ -1,0 +1,95 @@
+"""torch's Join: a rank that has run out of inputs goes on reducing and updating its shard."""
+
+import weakref
+
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.utils.hooks import RemovableHandle
+
+from shardwise._comm import Meeting
+from shardwise._grads.calls import Call, Operation
+from shardwise._grads.member import find_ddp
+from shardwise._optim import step
+from shardwise._optim.engine import Engine, live_engines
+from shardwise._utils import torch_private
+
+
+class ShardJoinHook(JoinHook):
+    """Join runs `main_hook` once for each notice from its first joinable.
+
+    If that is one of our optimizers, each meeting gives notice. If it is DDP, each forward pass
+    does, and each of our optimizers then holds exactly one meeting.
+    """
+
+    def __init__(self, joinable: Joinable, engine: Engine, counts_joined_ranks: bool) -> None:
+        self._joinable, self._engine, self._coordinator = joinable, engine, engine.coordinator
+        self._forward_hooks: list[RemovableHandle] = []
+        self._steps_at_forward: int | None = None
+        if engine.group.size == 1:
+            return
+        engine.joins.add(self)
+        if engine.choice.decide() == 1:
+            # Weakly, since Join skips `post_hook` when it is disabled or left by an exception.
+            method = weakref.WeakMethod(self._before_forward)
+            for wrapper in find_ddp(engine.parameters):
+                hook = wrapper.register_forward_pre_hook(lambda *_: (call := method()) and call())
+                weakref.finalize(self, hook.remove)
+                self._forward_hooks.append(hook)
+        if not self._forward_hooks:
+            self._coordinator.counts_joined_ranks = counts_joined_ranks
+            self._coordinator.join_notices.append(weakref.WeakMethod(self._notify))
+
+    def _notify(self) -> bool:
+        """Whether this optimizer is the one that gives notice."""
+        Join.notify_join_context(self._joinable)
+        return bool(torch_private.is_first_joinable(self._joinable))
+
+    def _before_forward(self) -> None:
+        is_enabled = torch_private.is_join_enabled(self._joinable)
+        if is_enabled and self._steps_at_forward == self._engine.steps:
+            self._engine.meet(Operation.IDLE)
+        self._steps_at_forward = self._engine.steps
+
+    def main_hook(self) -> None:
+        is_served = self._forward_hooks or torch_private.is_first_joinable(self._joinable)
+        if self._engine.group.size > 1 and is_served:
+            self._coordinator.serve(self._follow)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        """Ranks that ran out of inputs early catch up with the last."""
+        engine = self._engine
+        if engine.group.size == 1:
+            return
+        while self._forward_hooks:
+            self._forward_hooks.pop().remove()
+        self._coordinator.join_notices.clear()
+        engine.joins.discard(self)
+        if is_last_joiner:
+            call = Call(Operation.END_JOIN, engine.member.serial)
+            meeting = self._coordinator.meet(call)
+            with engine.exchanging(Operation.END_JOIN):
+                self._follow(meeting, call)
+        else:
+            self._coordinator.serve(self._follow)
+
+    def _follow(self, meeting: Meeting, call: Call) -> None:
+        """This rank's part in another rank's call, to any optimizer of the process group."""
+        member, operation = self._coordinator.members[call.serial], call.operation
+        engine = next(each for each in live_engines if each.member is member)
+        with engine.working():
+            is_sharded = engine.gradients() is engine.sharded
+            if operation is Operation.STEP:
+                engine.parameters.refresh(rebind=True)
+                step.update_and_gather(engine, meeting, {}, None)
+            elif operation is Operation.END_JOIN:
+                step.copy_hyperparameters(engine, meeting)
+                for callback in engine.after_join:
+                    callback(int(meeting.highest("active_rank")))
+            elif operation is Operation.FULL_GRAD and is_sharded:
+                engine.sharded.gather(int(call.argument))
+            elif operation is Operation.EXPOSE and is_sharded:
+                engine.sharded.carry_out_edits()
+            elif operation not in (Operation.CLIP, Operation.IDLE):
+                raise RuntimeError(
+                    f"Another rank called {operation.value} after this one ran out of inputs. "
+                    "Call it outside Join."
+                )

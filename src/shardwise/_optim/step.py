@@ -1,0 +1,120 @@
+"""A step, top to bottom: reduce, clip, update, gather.
+
+The host only queues work here. Norms, the clip factor and the overflow flag stay on the device, and
+what the ranks must tell one another goes over the control channel.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm import Meeting, Scheme, broadcast_object
+from shardwise._grads import calls
+from shardwise._grads.calls import Operation
+from shardwise._grads.norms import clip_factor
+from shardwise._optim.engine import Engine
+from shardwise._params import Bucket, hyperparameters
+from shardwise._utils.torch_private import profiler_label
+
+
+def reduce(engine: Engine, scheme: Scheme | None = None, loss_scale: Tensor | None = None) -> None:
+    """Average the gradients. As a rule backward has done it, through DDP or through our hooks."""
+    with engine.working(), profiler_label("shardwise.reduce"):
+        gradients, factor = engine.gradients(), engine.scheme_factor(scheme)
+        gradients.reduce()
+        if loss_scale is not None:
+            gradients.multiply(factor / loss_scale)
+        elif factor != 1:
+            gradients.multiply(factor)
+
+
+def clip(engine: Engine, max_norm: float | None, order: float) -> Tensor:
+    """Scale all gradients to a global norm of at most `max_norm`. Gives the norm before."""
+    with engine.working(), profiler_label("shardwise.clip"):
+        gradients = engine.gradients()
+        norm = gradients.norm(order).to(engine.parameters.real_dtype)
+        if max_norm and max_norm != float("inf"):
+            gradients.multiply(clip_factor(max_norm, norm))
+        return norm
+
+
+def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None = None) -> None:
+    """See that all ranks make the same step, and make it. A loss scaler's flag may cancel it."""
+    with engine.working():
+        meeting = engine.gradients().meet_for_update(skips=found_inf is not None)
+        with engine.exchanging(Operation.STEP):
+            update_and_gather(engine, meeting, kwargs, found_inf)
+
+
+def update_and_gather(
+    engine: Engine, meeting: Meeting | None, kwargs: Mapping[str, Any], found_inf: Tensor | None
+) -> None:
+    """A pipeline in forward order: while some buckets' weights travel, the next are updated."""
+    parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
+    if meeting is not None:
+        found_inf = _agree_on_update(engine, meeting, found_inf)
+    with gradients.updating(meeting) as present:
+        engine.state.mark_stepped()
+        engine.steps += 1
+        try:
+            for numbers in inner.begin_step({parameters.bucket_of[i] for i in present}, kwargs):
+                with profiler_label("shardwise.update"):
+                    may_defer = inner.can_scale and found_inf is None
+                    scale = gradients.take_scale(numbers) if may_defer else 1.0
+                    for number in numbers:
+                        parameters.buckets[number].absorb_outside_writes()
+                        gradients.attach(number)
+                    inner.step(numbers, kwargs, scale, found_inf)
+                for number in numbers:
+                    _start_gather(engine, parameters.buckets[number])
+        finally:
+            gradients.hide()
+        with profiler_label("shardwise.gather"):
+            engine.route.finish()
+        # As after the plain optimizer, autograd then refuses a graph that saved the old weights.
+        torch.autograd.graph.increment_version([parameters.params[index] for index in present])
+
+
+def _start_gather(engine: Engine, bucket: Bucket) -> None:
+    with profiler_label("shardwise.gather"):
+        bucket.round_master_into_weights()
+        engine.route.start_gather(bucket.gathered, bucket.bounds)
+
+
+def gather(engine: Engine) -> None:
+    """The last phase alone, for a subclass that has written into the pieces itself."""
+    with engine.working():
+        engine.parameters.refresh(rebind=True)
+        engine.state.consolidated = None
+        engine.meet(Operation.GATHER)
+        with engine.exchanging(Operation.GATHER):
+            for bucket in engine.parameters.buckets:
+                _start_gather(engine, bucket)
+            engine.route.finish()
+        slots = engine.parameters.slots.values()
+        torch.autograd.graph.increment_version([slot.param for slot in slots])
+
+
+def _agree_on_update(engine: Engine, meeting: Meeting, found_inf: Tensor | None) -> Tensor | None:
+    """The meeting has compared what the hosts know. This sees to what only the devices do."""
+    checks, shards = engine.member.checks, engine.member.local.shards
+    if meeting.has("joined"):
+        copy_hyperparameters(engine, meeting)
+    elif tensors := hyperparameters.on_device(engine.parameters):
+        checks.require_same(tensors, calls.DEVICE_HYPERPARAMETERS)
+    if shards.has_device_factors():
+        checks.require_same([shards.scale_vector()], calls.SCALED_DIFFERENTLY)
+    checks.before_update(engine.parameters.trainable())
+    if not meeting.highest("skips"):
+        return None
+    flag = torch.zeros((), dtype=torch.float32, device=engine.route.device)
+    return engine.group.all_reduce_(flag if found_inf is None else flag + found_inf, "max")
+
+
+def copy_hyperparameters(engine: Engine, meeting: Meeting) -> None:
+    """A rank that has run out of inputs in Join steps no scheduler, so it takes the others'."""
+    own = hyperparameters.read(engine.parameters, wait_for_device=True)
+    if (theirs := broadcast_object(engine.group, own, int(meeting.lowest("active_rank")))) != own:
+        hyperparameters.write(engine.parameters, theirs)

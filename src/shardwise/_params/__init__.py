@@ -1,0 +1,7 @@
+"""The user's parameters, and which rank owns which of their elements."""
+
+from shardwise._params.buckets import Bucket, Slot
+from shardwise._params.layout import Entry, flat_layout
+from shardwise._params.options import OPTION_NAMES, SIXTEEN_BIT, Options, Stage, check_clip_limit
+from shardwise._params.parameters import Groups, Parameters, State, listed, parameters_of
+from shardwise._params.validation import check_parameters, is_dense, memory_order, overlaps

@@ -1,0 +1,173 @@
+"""A layout, bound to the parameters' memory.
+
+Parameters stay where the user put them, and a bucket only *views* them as one flat range. So
+whatever relies on their storage goes on working: cuDNN's flat weights, CUDA IPC, CUDA graphs, and
+serialisers.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise._comm import FlatView
+from shardwise._params.layout import BucketLayout, Piece
+from shardwise._params.options import SIXTEEN_BIT, Options
+from shardwise._params.validation import memory_order
+
+# Elements compared at a time. Temporaries stay in a CPU's cache, and small beside a GPU's memory.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 23
+
+
+class Slot:
+    """A parameter's place in its bucket. Its elements lie there in its own memory order."""
+
+    def __init__(
+        self, index: int, param: Tensor, offset: int, piece: Piece | None, sliced: bool
+    ) -> None:
+        self.index, self.param, self.offset, self.piece = index, param, offset, piece
+        self.shape, self.numel, self.order = param.shape, param.numel(), memory_order(param)
+        self._is_permuted = self.order != tuple(range(len(self.shape)))
+        self.is_vector = len(self.shape) == 1
+        # Whether its piece has the parameter's shape, and is not a flat slice.
+        self.whole = not sliced or self.numel == 0 or not self.shape
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        """A view, if `tensor` is laid out like the parameter."""
+        if self.is_vector:
+            return tensor
+        return (tensor.permute(self.order) if self._is_permuted else tensor).reshape(-1)
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        if not self._is_permuted:
+            return flat.view(self.shape)
+        inverse = sorted(range(len(self.order)), key=self.order.__getitem__)
+        return flat.view([self.shape[dim] for dim in self.order]).permute(inverse)
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        """This rank's piece of a full tensor, densely laid out as fused kernels need it."""
+        assert self.piece is not None
+        if not self.whole:
+            return self.flatten(tensor)[self.piece.start : self.piece.stop].contiguous()
+        if self._is_permuted:
+            return self.unflatten(self.flatten(tensor).contiguous())
+        return tensor.contiguous()
+
+    def within(self, shard: Tensor) -> Tensor:
+        """This rank's piece, in a tensor laid out like its shard of the bucket."""
+        assert self.piece is not None
+        flat = shard[self.piece.offset : self.piece.offset + self.piece.stop - self.piece.start]
+        return self.unflatten(flat) if self.whole else flat
+
+
+class Bucket:
+    """Parameters that travel together, with this rank's pieces of them and their fp32 master."""
+
+    def __init__(
+        self, layout: BucketLayout, params: Sequence[Tensor], position: int, options: Options
+    ) -> None:
+        self.bounds, self.layout, self._options = layout.bounds, layout, options
+        # This rank's shard.
+        self.start, self.stop = layout.bounds[position], layout.bounds[position + 1]
+        pieces = {piece.index: piece for piece in layout.pieces(position)}
+        sliced = layout.owners is None
+        self.slots = [
+            Slot(entry.index, params[entry.index], offset, pieces.get(entry.index), sliced)
+            for entry, offset in zip(layout.entries, layout.offsets, strict=True)
+        ]
+        self.owned = [slot for slot in self.slots if slot.piece is not None]
+        self.indices = [slot.index for slot in self.slots]
+        self._are_vectors = all(slot.is_vector for slot in self.slots)
+        # The padding after each slot.
+        ends = [*layout.offsets[1:], layout.numel]
+        self._gaps = [end - s.offset - s.numel for s, end in zip(self.slots, ends, strict=True)]
+        sizes = [
+            [s.numel, gap][: 2 if gap else 1] for s, gap in zip(self.slots, self._gaps, strict=True)
+        ]
+        self._starts = list(accumulate((size for pair in sizes for size in pair), initial=0))
+        self.master: Tensor | None = None
+        self.bind()
+
+    def bind(self) -> None:
+        """Follow the parameters' present memory, dtype and device."""
+        first = self.slots[0].param
+        self.dtype, self.device = first.dtype, first.device
+        for slot in self.slots:
+            if not slot.param.permute(slot.order).is_contiguous():
+                slot.param.data = slot.unflatten(slot.flatten(slot.param.data).contiguous())
+        # Padding is only ever written with zeros.
+        self._zeros = torch.zeros(max(1, *self._gaps), dtype=self.dtype, device=self.device)
+        self._padding = [
+            (place + 1, self._zeros[:gap]) for place, gap in enumerate(self._gaps) if gap
+        ][::-1]
+        self.weights = self.flat_view([slot.param.data for slot in self.slots], self.dtype)
+
+        wire = self._options.gather_dtype
+        is_rounded = wire and self.dtype.is_floating_point and wire.itemsize < self.dtype.itemsize
+        # The weights as they travel.
+        self.gathered = replace(self.weights, dtype=wire if wire and is_rounded else self.dtype)
+        is_widened = self._options.master_weights and self.dtype in SIXTEEN_BIT
+        self.update_dtype = torch.float32 if is_widened else self.dtype
+        # What the inner optimizer updates, one for each of `owned`.
+        self.pieces: list[Tensor]
+        if is_widened or is_rounded:
+            known = self.weights.read(self.start, self.stop) if self.master is None else self.master
+            self.master = known.to(self.device, self.update_dtype, copy=True)
+            self.pieces = [slot.within(self.master) for slot in self.owned]
+        else:
+            self.master = None
+            self.pieces = [slot.cut(slot.param.data) for slot in self.owned]
+
+    def flat_view(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> FlatView:
+        """One tensor for each slot, as the bucket's flat range. None reads as zeros."""
+        parts = [tensor for tensor in tensors if tensor is not None]
+        if len(parts) < len(tensors) or not self._are_vectors:
+            parts = [
+                self._zeros[:1].expand(slot.numel) if tensor is None else slot.flatten(tensor)
+                for slot, tensor in zip(self.slots, tensors, strict=True)
+            ]
+        for place, padding in self._padding:
+            parts.insert(place, padding)
+        return FlatView(parts, self._starts, dtype, self.device)
+
+    def round_master_into_weights(self) -> None:
+        """The owner takes the rounded weights too, so that all ranks compute with the same."""
+        if self.master is not None:
+            self.weights.write((self.start, self.master.to(self.gathered.dtype)))
+
+    def absorb_outside_writes(self) -> None:
+        """A weight that its master does not round to was written by the user, and wins.
+
+        Comparing values also catches writes through `.data`, which no version counter sees.
+        """
+        if self.master is not None:
+            self._absorb_into(self.master)
+
+    def current_master(self) -> Tensor | None:
+        """As the next step would find it. The master stays, since a write may yet be undone."""
+        if self.master is None:
+            return None
+        if all(rounded.eq(live).all() for _, rounded, live in self._chunks(self.master)):
+            return self.master
+        return self._absorb_into(self.master.clone())
+
+    def _chunks(self, master: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        size = _CPU_CHUNK if master.is_cpu else _ACCELERATOR_CHUNK
+        for start in range(self.start, self.stop, size):
+            stop = min(start + size, self.stop)
+            exact = master[start - self.start : stop - self.start]
+            yield exact, exact.to(self.gathered.dtype), self.weights.read(start, stop)
+
+    def _absorb_into(self, master: Tensor) -> Tensor:
+        for exact, rounded, live in self._chunks(master):
+            # On a GPU the test would cost more than it saves: it waits for the device.
+            if not (exact.is_cpu and rounded.dtype == live.dtype and _same_bits(rounded, live)):
+                torch.where(rounded == live, exact, live.to(exact.dtype), out=exact)
+        return master
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return bool(np.array_equal(first.view(torch.int16).numpy(), second.view(torch.int16).numpy()))

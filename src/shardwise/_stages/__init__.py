@@ -1,1 +1,0 @@
-"""What each stage does with gradients when the user clips, reads or steps."""

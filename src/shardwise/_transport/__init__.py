@@ -1,1 +1,0 @@
-"""Moving tensors between ranks. The optimizer calls torch.distributed only through here."""

@@ -1,0 +1,30 @@
+"""Wording that errors all over the library share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `word` most likely misspells, whatever its case."""
+    by_lower_case = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing if no name is near."""
+    match = nearest(word, known)
+    return f" Did you mean {match!r}?" if match else ""
+
+
+def require(module: str, *, purpose: str) -> ModuleType:
+    """Import an optional package, or raise an ImportError that says what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs the {module} package, which could not be imported ({error}). "
+            f"Install it with: pip install {module.partition('.')[0]}"
+        ) from error

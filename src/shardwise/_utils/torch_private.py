@@ -1,0 +1,164 @@
+"""Every use of a private torch name in the core, so that a torch upgrade has one place to break."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from functools import partial
+from operator import attrgetter
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils import _foreach_utils, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# Takes a subclass, a shape, and `dtype` and `device` as keywords.
+storageless_tensor: Any = Tensor._make_wrapper_subclass
+# What a pickled torch.layout calls.
+LAYOUT_BY_NAME: Any = torch.serialization._get_layout
+foreach_norm, foreach_copy_ = torch._foreach_norm, torch._foreach_copy_
+foreach_mul_, foreach_zero_ = torch._foreach_mul_, torch._foreach_zero_
+check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+map_tensors = partial(_pytree.tree_map_only, Tensor)
+# Of a backend, its collectives on one flat tensor; of a Joinable, its place in a Join.
+all_gather_flat = attrgetter("_allgather_base")
+reduce_scatter_flat = attrgetter("_reduce_scatter_base")
+is_first_joinable = attrgetter("_join_config.is_first_joinable")
+is_join_enabled = attrgetter("_join_config.enable")
+group_store: Any = dist.distributed_c10d._get_process_group_store
+# Each maps handle ids to hooks.
+_OPTIMIZER_HOOKS = (
+    "_optimizer_step_pre_hooks",
+    "_optimizer_step_post_hooks",
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Stock clipping then dispatches once for a list of `cls`, not once a tensor."""
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def operator_name(operator: Any) -> str:
+    return str(operator._schema.name).partition("::")[2]
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass's node, hook or callback."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_accumulating_gradient() -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() == "torch::autograd::AccumulateGrad"
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, run `callback` when the outermost one ends.
+
+    Only autograd holds `callback`. If the pass raises it is freed, as a rule uncalled; on a GPU,
+    autograd's thread may still hold or run it after the script has seen the error.
+    """
+
+    def finished() -> None:
+        # Under reentrant checkpointing the outer pass is still inside one of its nodes.
+        outer_node = torch._C._current_autograd_node()
+        if outer_node is None:
+            callback()
+            return
+        waiting = [callback]
+
+        def hand_over(*_: object) -> None:
+            if waiting:  # a retained graph runs the hook again
+                after_outermost_backward(waiting.pop())
+
+        outer_node.register_hook(hand_over)
+
+    torch.autograd.Variable._execution_engine.queue_callback(finished)
+
+
+def after_backward(callback: Callable[[], None]) -> bool:
+    """Run `callback` once this backward pass, and its averaging, have ended. False outside any."""
+    if is_in_backward():
+        # Queued twice over, to come after the callback in which DDP fills in the averages.
+        after_outermost_backward(lambda: after_outermost_backward(callback))
+    return is_in_backward()
+
+
+def profiler_label(name: str | None) -> AbstractContextManager[Any]:
+    """A range in torch's profiler. With none running, it costs next to nothing."""
+    is_shown = name is not None and torch._C._autograd._profiler_enabled()
+    return torch.profiler.record_function(str(name)) if is_shown else nullcontext()
+
+
+def never_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, without importing the compiler until the first call."""
+    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
+
+
+def is_fsdp_parameter(param: Tensor) -> bool:
+    return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
+
+
+def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    options = getattr(group._get_backend(device), "options", None)
+    return cast(timedelta, getattr(options, "_timeout", None) or dist.default_pg_timeout)
+
+
+def new_nccl_backend(store: Any, rank: int, ranks: list[int], timeout: timedelta) -> Any:
+    nccl = vars(dist)["ProcessGroupNCCL"]
+    options = nccl.Options()
+    options._timeout, options.global_ranks_in_group = timeout, ranks
+    return nccl(store, rank, len(ranks), options)
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    step = type(optimizer).step
+    (vars(step)["__wrapped__"] if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def optimizer_hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]]:
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def take_optimizer_hooks(optimizer: Optimizer) -> dict[str, Any]:
+    """The dictionaries themselves, so that the user's handles still remove their hooks."""
+    hooks = {name: getattr(optimizer, name) for name in _OPTIMIZER_HOOKS}
+    vars(optimizer).update((name, type(each)()) for name, each in hooks.items())
+    return hooks
+
+
+def move_optimizer_hooks(source: Optimizer, target: Optimizer) -> None:
+    vars(target).update(take_optimizer_hooks(source))
+
+
+def bare_copy(optimizer: Optimizer) -> Optimizer:
+    """A shallow copy with no hooks, and none of the methods patched onto the instance."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer))
+    for name in ("step", "zero_grad", "__getstate__"):
+        vars(twin).pop(name, None)
+    take_optimizer_hooks(twin)
+    return twin
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """What schedulers look at before they warn of the call order."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def averaged_parameters(ddp: torch.nn.parallel.DistributedDataParallel) -> list[Tensor]:
+    return list(getattr(ddp, "_module_parameters", ()))
+
+
+def disable_step(optimizer: Optimizer, replacement: Callable[..., Any]) -> None:
+    """Schedulers warn unless `step` bears the mark that they put on it."""
+    replacement._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    vars(optimizer)["step"] = replacement

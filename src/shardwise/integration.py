@@ -1,0 +1,52 @@
+"""What an adapter needs from the core, beside `shardwise` itself. See docs/integration.md."""
+
+import os
+from typing import TYPE_CHECKING
+
+from shardwise._checkpoint.files import is_checkpoint, local_path, write_atomically
+from shardwise._comm import Ranks, subgroup
+from shardwise._grads.norms import combine_norms
+from shardwise._model import DataParallel, sync_module
+from shardwise._optim.classes import build_optimizer
+from shardwise._optim.controls import Controls
+from shardwise._optim.drop_in import DropIn, split_options
+from shardwise._optim.fusion.step import Fusion
+from shardwise._optim.zero_grad import resolve_set_to_none
+from shardwise._params import OPTION_NAMES, Options, parameters_of
+from shardwise._utils import nearest, require, suggestion
+from shardwise._utils.torch_private import after_backward
+
+if TYPE_CHECKING:
+    from shardwise._checkpoint.reader import Checkpoint
+
+__all__ = [
+    "OPTION_NAMES",
+    "Controls",
+    "DataParallel",
+    "DropIn",
+    "Fusion",
+    "Options",
+    "Ranks",
+    "after_backward",
+    "build_optimizer",
+    "combine_norms",
+    "is_checkpoint",
+    "local_path",
+    "nearest",
+    "open_checkpoint",
+    "parameters_of",
+    "require",
+    "resolve_set_to_none",
+    "split_options",
+    "subgroup",
+    "suggestion",
+    "sync_module",
+    "write_atomically",
+]
+
+
+def open_checkpoint(path: str | os.PathLike[str], rank: int = 0, ranks: int = 1) -> "Checkpoint":
+    """A reader of the checkpoint at `path`, as that rank should see it. Nothing is collective."""
+    from shardwise._checkpoint.reader import Checkpoint
+
+    return Checkpoint(path, rank, ranks)
