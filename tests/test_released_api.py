@@ -17,8 +17,9 @@ from unittest import mock
 
 import pytest
 
+from tests.test_layering import HOOKS
+
 DATA = Path(__file__).with_name("released_api.txt")
-HOOKS = ("_reduce_gradients", "_clip_grad_norm", "_update_parameters")
 REGISTRIES = {
     "lightning.pytorch": "StrategyRegistry",
     "lightning.fabric": "STRATEGY_REGISTRY",
@@ -113,7 +114,8 @@ def public_modules(name):
 
 
 def python_names(wanted):
-    for module in [importlib.import_module("shardwise"), *public_modules("shardwise.adapters")]:
+    core = map(importlib.import_module, ["shardwise", "shardwise.integration"])
+    for module in [*core, *public_modules("shardwise.adapters")]:
         yield module.__name__, ""
         defined = [n for n, value in vars(module).items() if n[0] != "_" and wanted(value)]
         for name in getattr(module, "__all__", defined):
