@@ -2,11 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The core against the plain optimizer, old checkpoints, and the project's own rules.
+QUICK := $(addprefix tests/core/test_,accumulation.py groups.py handle.py pipeline.py) \
+	tests/checkpoint/test_format.py tests/test_layering.py tests/test_released_api.py
 
-.PHONY: demo test lint bench
+.PHONY: demo quick test lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo/run.py $(ARGS)
+
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest $(QUICK) $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
