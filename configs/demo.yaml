@@ -30,4 +30,4 @@ model_config:
     layers: 4
     width: 512
     heads: 8
-    context: 32
+    context: 16
