@@ -20,7 +20,8 @@ EXAMPLE = ROOT / "examples" / "own_adapter.py"
 
 def run_example(file):
     example = runpy.run_path(str(EXAMPLE))
-    model = nn.Sequential(make_model(seed=this_rank()), nn.BatchNorm1d(3))
+    # In float32, the gradient of the bias before the norm would be nothing but rounding errors.
+    model = nn.Sequential(make_model(seed=this_rank()), nn.BatchNorm1d(3)).double()
     reference = DistributedDataParallel(copy.deepcopy(model))
     ours, theirs = (
         example[name](each, optim.SGD(each.parameters(), lr=0.1, momentum=0.9))
@@ -28,7 +29,8 @@ def run_example(file):
     )
     theirs.accumulating = reference.no_sync
     for trainer in (ours, theirs):
-        trainer.fit([(batch(step, this_rank()), batch(step, 9, width=3)) for step in range(6)])
+        pairs = [(batch(step, this_rank()), batch(step, 9, width=3)) for step in range(6)]
+        trainer.fit([(inputs.double(), targets.double()) for inputs, targets in pairs])
     assert_matches(model, reference)
     assert_close(list(model.buffers()), list(reference.buffers()))
     ours.save(file)
