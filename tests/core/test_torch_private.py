@@ -85,3 +85,18 @@ def run_distributed_facts():
 
 def test_ddp_parameters_and_the_group_timeout(pool2):
     assert pool2.run(run_distributed_facts) == [GROUP_TIMEOUT.total_seconds()] * 2
+
+
+def test_any_other_holder_of_a_tensors_memory_is_seen():
+    tensor = torch.ones(4)
+    for hold in (torch.Tensor.detach, torch.Tensor.numpy, lambda each: each.data[1:]):
+        assert not torch_private.shares_memory(tensor)
+        holder = hold(tensor)
+        assert torch_private.shares_memory(tensor)
+        del holder
+
+
+def test_a_schema_says_which_arguments_are_written():
+    written = torch_private.written_arguments(torch.ops.aten.add.out)
+    assert written == {"self": False, "other": False, "alpha": False, "out": True}
+    assert not any(torch_private.written_arguments(torch.ops.aten.view.default).values())

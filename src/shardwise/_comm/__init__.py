@@ -1,4 +1,4 @@
-"""How ranks talk: process groups, the control channel, and transports for data."""
+"""How ranks talk: process groups, the control channel, remote reads, and transports for data."""
 
 from shardwise._comm.channel import OutOfStepError, named, peer_errors
 from shardwise._comm.control import (
@@ -14,6 +14,7 @@ from shardwise._comm.control import (
 from shardwise._comm.flat import FlatView, broadcast_bytes, broadcast_tensors
 from shardwise._comm.group import Group
 from shardwise._comm.ranks import Ranks, polls, rendezvous
+from shardwise._comm.reads import ReadError, Source
 from shardwise._comm.route import TRANSPORTS, Route, Transports
 from shardwise._comm.scheme import Level, Scheme, position_of, read_scheme, subgroup
 from shardwise._comm.transport import Sum, Waits, run

@@ -46,6 +46,7 @@ class Meeting:
             if value is not None:
                 self._extremes[:, place] = value, -value
         self._staged = torch.from_numpy(self._extremes).to(group.control.device)
+        group.meetings.begin()
         self._wait = group.control.all_reduce(self._staged, "max")
 
     def wait(self, patience: float | None = None) -> bool:

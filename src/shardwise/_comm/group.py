@@ -10,6 +10,7 @@ expert all-to-all) would interleave with our buckets in another order on each ra
 import os
 import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -23,12 +24,28 @@ from shardwise._utils import CPU, torch_private
 
 
 @dataclass
+class MeetingCount:
+    """How many meetings this rank has come to: a clock that the ranks of a group share."""
+
+    count: int = 0
+    # A weak reference to what must hear of each.
+    on_begin: Callable[[], Callable[[], None] | None] = field(default_factory=lambda: lambda: None)
+
+    def begin(self) -> None:
+        self.count += 1
+        if listener := self.on_begin():
+            listener()
+
+
+@dataclass
 class _Channels:
     """What has been opened for one process group. It lasts as long as that does."""
 
     control: Channel | None = None
     by_backend: dict[str, Channel] = field(default_factory=dict)
     is_abandoned: bool = False
+    is_joined_by_gloo: bool = False
+    meetings: MeetingCount = field(default_factory=MeetingCount)
     # Kept, since destroying a communicator waits for what is still under way on it.
     replaced: list[Channel] = field(default_factory=list)
 
@@ -109,6 +126,25 @@ class Group:
             self._channels.control = self._open_control()
         return self._channels.control
 
+    @property
+    def meetings(self) -> MeetingCount:
+        return self._channels.meetings
+
+    @property
+    def is_fake(self) -> bool:
+        """Its other ranks do not exist."""
+        return "fake" in self._backends.values()
+
+    @property
+    def is_joined_by_gloo(self) -> bool:
+        """Known once the ranks have met."""
+        return self._channels.is_joined_by_gloo
+
+    def new_gloo(self) -> Any:
+        """Collective."""
+        with peer_errors():
+            return self._new_communicator("gloo")
+
     def data(self, device: torch.device) -> Channel:
         """Collective the first time."""
         backend, known = self._backends[device.type], self._channels.by_backend
@@ -148,11 +184,10 @@ class Group:
         self._channels.by_backend, self._channels.is_abandoned = {}, False
 
     def _open_control(self) -> Channel:
-        if "fake" in self._backends.values():  # its other ranks do not exist
+        if self.is_fake:
             return Channel(self.process_group, CPU)
         try:
-            with peer_errors():
-                channel = Channel(self._new_communicator("gloo"), CPU)
+            channel = Channel(self.new_gloo(), CPU)
             # It ends only if every rank has connected, so all ranks choose alike.
             channel.all_reduce(torch.zeros(1, device=CPU), "max")(None)
         except (PeerError, AttributeError) as error:  # the latter in a build without gloo
@@ -167,6 +202,7 @@ class Group:
             kind = next(iter(self._backends))
             current = torch.device(kind, torch.get_device_module(kind).current_device())
             return self.data(self.device if self.device and self.backend(self.device) else current)
+        self._channels.is_joined_by_gloo = True
         return channel
 
     def _new_communicator(self, backend: str) -> Any:

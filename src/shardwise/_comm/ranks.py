@@ -105,9 +105,9 @@ def rendezvous(ranks: Group, operation: str, timeout: float | None = None) -> No
         )
 
 
-def polls(timeout: float) -> Iterator[None]:
+def polls(timeout: float, pause: float = 0.0005) -> Iterator[None]:
     """A blocking wait would hold the store's connection against other threads."""
-    deadline, pause = time.monotonic() + timeout, 0.0005
+    deadline = time.monotonic() + timeout
     yield
     while time.monotonic() < deadline:
         time.sleep(pause)

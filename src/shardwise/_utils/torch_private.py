@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -16,19 +16,22 @@ from torch.utils import _foreach_utils, _pytree
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-# Takes a subclass, a shape, and `dtype` and `device` as keywords.
+# Takes a subclass, a shape, any strides, and `dtype` and `device` as keywords.
 storageless_tensor: Any = Tensor._make_wrapper_subclass
 # What a pickled torch.layout calls.
 LAYOUT_BY_NAME: Any = torch.serialization._get_layout
 foreach_norm, foreach_copy_ = torch._foreach_norm, torch._foreach_copy_
 foreach_mul_, foreach_zero_ = torch._foreach_mul_, torch._foreach_zero_
 check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 map_tensors = partial(_pytree.tree_map_only, Tensor)
 # Of a backend, its collectives on one flat tensor; of a Joinable, its place in a Join.
 all_gather_flat = attrgetter("_allgather_base")
 reduce_scatter_flat = attrgetter("_reduce_scatter_base")
 is_first_joinable = attrgetter("_join_config.is_first_joinable")
 is_join_enabled = attrgetter("_join_config.enable")
+# Of a tensor, how often it has been written in place.
+write_count = attrgetter("_version")
 group_store: Any = dist.distributed_c10d._get_process_group_store
 # Each maps handle ids to hooks.
 _OPTIMIZER_HOOKS = (
@@ -48,6 +51,29 @@ def allow_foreach(cls: type[Tensor]) -> None:
 
 def operator_name(operator: Any) -> str:
     return str(operator._schema.name).partition("::")[2]
+
+
+def is_aten(operator: Any) -> bool:
+    return bool(operator.namespace == "aten")
+
+
+@cache
+def written_arguments(operator: Any) -> dict[str, bool]:
+    """For each of its arguments in order, whether the operator writes it."""
+    return {
+        a.name: bool(a.alias_info and a.alias_info.is_write) for a in operator._schema.arguments
+    }
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether another tensor or array lives on its storage."""
+    storage = tensor.untyped_storage()  # which counts too
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def source_rank(received: Any) -> int:
+    """Of a finished receive from any rank."""
+    return int(received._source_rank())
 
 
 def is_in_backward() -> bool:
