@@ -124,7 +124,7 @@ class OSS(WithRanks):
         return Controls(self).replicas()
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
-        """Plain torch format. `all_ranks=True` is collective, and needs no consolidation first."""
+        """Plain torch format. `all_ranks=True` is collective, and gathers to every rank."""
         if all_ranks:
             self.consolidate_state_dict(recipient_rank=-1)
         return super().state_dict()
@@ -176,6 +176,9 @@ class ShardedDataParallel(DataParallel):
         group = _common_group(optimizers, process_group)
         super().__init__(module, optimizers, group, "forward" if broadcast_buffers else None)
         self._process_group = group
+        devices = [param.device for param in module.parameters()]
+        self.is_multi_device_module = len(set(devices)) > 1
+        self.device_type = devices[0].type if devices else "cpu"
         if reduce_fp16 and reduce_buffer_size > 0:
             warnings.warn(
                 "reduce_fp16 is off: as in fairscale, it needs reduce_buffer_size=0.", stacklevel=2

@@ -13,9 +13,11 @@ from torch.distributed.algorithms import Join
 from torch.multiprocessing.reductions import reduce_tensor
 
 import shardwise
+from shardwise._grads import reader
 from shardwise._utils.devices import widest_float
 from tests.accelerator.support import device, is_simulated, pair, steady_waits
 from tests.core.test_channels import run_model_with_collectives
+from tests.core.test_lone_reads import read_throughout
 from tests.core.test_optimizers import Lamb
 from tests.core.test_parameters import Branches
 from tests.core.test_precision import run_fused_scaler, run_scaler
@@ -375,3 +377,32 @@ def run_collective_in_backward():
 
 def test_the_model_all_reduces_in_backward_and_ranks_use_different_heads(cuda_ranks):
     cuda_ranks.run(run_collective_in_backward)
+
+
+def run_lone_reads():
+    before = races()
+    read_throughout(pair(optim.Adam), [1], dist.barrier)
+    assert races() == before
+
+
+def test_one_rank_reads_alone(any_ranks):
+    any_ranks.run(run_lone_reads)
+
+
+def run_whole_gradients(votes):
+    ours, before = pair(), races()
+
+    def edit():
+        for model, _ in ours.sides:
+            model[0].weight.grad.view(-1)[::2].data.neg_()
+            model[2].weight.grad.add_(model[2].weight.detach(), alpha=0.1)
+        ours.clip(0.1)
+
+    with mock.patch.object(reader, "VOTE_FROM_BYTES", 0 if votes else 1 << 30):
+        ours.train(between=edit)
+    assert races() == before
+
+
+@pytest.mark.parametrize("votes", [False, True])
+def test_gradients_that_are_made_whole(any_ranks, votes):
+    any_ranks.run(run_whole_gradients, votes)

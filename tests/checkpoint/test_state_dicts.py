@@ -3,7 +3,6 @@
 import copy
 import random
 
-import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -18,8 +17,7 @@ def consolidate_then_step():
     run.optimizer.consolidate_state_dict(to=-1)
     assert len(run.optimizer.state_dict()["state"]) == 6
     run.train(range(1, 2))
-    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
-        run.optimizer.state_dict()
+    assert [entry["step"] for entry in run.optimizer.state_dict()["state"].values()] == [2] * 6
 
 
 def test_a_state_dict_is_never_stale(pool2):

@@ -77,8 +77,8 @@ def run_rebuilt():
     return opened.call_count
 
 
-def test_a_group_gets_its_two_channels_once(pool2):
-    assert pool2.run(run_rebuilt) == [2, 2]
+def test_a_group_gets_its_three_channels_once(pool2):
+    assert pool2.run(run_rebuilt) == [3, 3]
 
 
 def run_after_a_failure(transport):

@@ -203,8 +203,8 @@ def run_out_of_step():
     is_odd = this_rank() == 1
     pair = Pair()
     pair.backward()
-    with refused(pair.model, "rank 0 called step, but rank 1 called full_grad"):
-        pair.optimizer.full_grad(pair.model[0].weight) if is_odd else pair.optimizer.step()
+    with refused(pair.model, "rank 0 called step, but rank 1 called clip_grad_norm"):
+        pair.optimizer.clip_grad_norm(1.0) if is_odd else pair.optimizer.step()
     pair.optimizer.param_groups[0]["lr"] = 0.2 if is_odd else 0.1
     with refused(pair.model, r"lr of group 0 is 0\.1 on rank 0 and 0\.2 on rank 1"):
         pair.optimizer.step()

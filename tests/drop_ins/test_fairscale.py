@@ -118,9 +118,6 @@ def _state_crosses_over(ours_first):
     wrapped = first.ShardedDataParallel(model, optimizer)
     train(wrapped, optimizer, range(3), zero_grad=wrapped.zero_grad)
     optimizer.consolidate_state_dict(recipient_rank=0)
-    if this_rank() != 0:
-        with pytest.raises(RuntimeError, match="consolidate"):
-            optimizer.state_dict()
     saved = from_first_rank(optimizer.state_dict() if this_rank() == 0 else None)
 
     model = copy.deepcopy(model)
@@ -142,8 +139,7 @@ def _recipients():
     for step, recipient in enumerate([1, -1]):
         train(model, optimizer, [step])
         reference.train([step])
-        with pytest.raises(RuntimeError, match="consolidate_state_dict"):
-            optimizer.state_dict()
+        assert_close(optimizer.state_dict()["state"], reference.optimizer.state_dict()["state"])
         optimizer.consolidate_state_dict(recipient)
         if recipient in (-1, this_rank()):
             assert_close(optimizer.state_dict()["state"], reference.optimizer.state_dict()["state"])
@@ -463,3 +459,22 @@ def test_options_that_cannot_hold_raise():
         OSS(model.parameters()).broadcast_fp16 = True
     with pytest.raises(ValueError, match="Remove reduce_in_step"):
         OSS(model.parameters(), reduce_in_step=True).clip_grad_norm(1, filter_params_fn=matrices)
+
+
+class TakesKeywords(torch.optim.SGD):
+    def step(self, closure=None, seen=None):
+        super().step()
+        seen.append(closure)
+
+
+def _small_members():
+    model, seen = make_model(), []
+    optimizer = ours.OSS(model.parameters(), TakesKeywords, lr=0.1)
+    wrapped = ours.ShardedDataParallel(model, optimizer)
+    model(torch.ones(7)).sum().backward()
+    optimizer.step(0, seen=seen)
+    return seen, wrapped.device_type, wrapped.is_multi_device_module
+
+
+def test_a_placeholder_for_the_closure_and_the_wrappers_devices(pool2):
+    assert pool2.run(_small_members) == [([0], "cpu", False)] * 2

@@ -65,9 +65,6 @@ def script(cls, optimizer_class, hyperparameters, bucket_view):
     optimizer.param_groups[0]["lr"] /= 2
     norms += train(model, optimizer, range(2, 5), clip)
     optimizer.consolidate_state_dict(to=1)
-    if this_rank() != 1:
-        with pytest.raises(RuntimeError, match="consolidate"):
-            optimizer.state_dict()
     attributes = ["rank", "global_rank", "world_size", "process_group", "join_process_group"]
     attributes += ["join_device", "parameters_as_bucket_view", "initialized"]
     facts = [type(optimizer.optim), *(getattr(optimizer, name) for name in attributes)]
@@ -133,8 +130,8 @@ def _inner_state():
     with pytest.raises(ValueError, match="does not fit this rank's pieces"):
         optimizer.optim.load_state_dict(everyone[this_rank() - 1])
     optimizer.optim.load_state_dict(own)
-    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
-        optimizer.state_dict()
+    saved = Reference(torch.optim.AdamW, ADAM).train(range(3)).optimizer.state_dict()
+    assert_close(optimizer.state_dict()["state"], saved["state"])
     train(model, optimizer, range(3, 6))
     assert_matches(model, Reference(torch.optim.AdamW, ADAM).train(range(6)).model)
 

@@ -255,13 +255,16 @@ def test_a_compiled_model_and_a_deep_copy(pool2, stage):
 
 
 def _forgotten_optimizer():
-    fabric = make_fabric("shardwise")
-    model = fabric.setup(make_model())
-    with pytest.raises(RuntimeError, match="stage=1"):
-        train(fabric, model, sgd(model), range(1))
+    def run(strategy):
+        fabric = make_fabric(strategy)
+        model = fabric.setup(make_model())
+        train(fabric, model, sgd(model), range(3))
+        return model
+
+    assert_close(*(list(run(strategy).parameters()) for strategy in ("shardwise", "ddp")))
 
 
-def test_an_optimizer_that_was_not_set_up_cannot_split_the_ranks(pool2):
+def test_an_optimizer_that_was_not_set_up_gets_the_averaged_gradients(pool2):
     pool2.run(_forgotten_optimizer)
 
 

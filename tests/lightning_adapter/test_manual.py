@@ -12,7 +12,6 @@ from tests.lightning_adapter.support import (
     assert_fits_as_ddp,
     both_stages,
     collectives_so_far,
-    fit,
     loader,
     normalised_model,
     sgd,
@@ -130,9 +129,8 @@ class OwnOptimizer(WithClosure):
 
 
 def _own_optimizer():
-    with pytest.raises(RuntimeError, match="stage=1"):
-        fit("shardwise", OwnOptimizer)
+    assert_fits_as_ddp(2, OwnOptimizer)
 
 
-def test_an_optimizer_unknown_to_the_trainer_cannot_split_the_ranks(pool2):
+def test_an_optimizer_unknown_to_the_trainer_gets_the_averaged_gradients(pool2):
     pool2.run(_own_optimizer)

@@ -78,8 +78,7 @@ def saves_and_resumes(folder, stage):
     assert_matches(runs["ours"].model, runs["theirs"].model)
     assert_close(runs["ours"].norms, runs["theirs"].norms)
     assert runs["ours"].optimizer.optimizer.stage == stage
-    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
-        runs["ours"].optimizer.state_dict()
+    assert_close(*(runs[name].optimizer.state_dict()["state"] for name in ("ours", "theirs")))
     for name, each in [("ours", None), ("theirs", stage)]:
         loop = Loop(start(each, gradient_accumulation_steps=2), make_model(seed=5))
         loop.accelerator.load_state(folder / name)
@@ -94,9 +93,6 @@ def test_the_loop_gives_the_same_numbers_and_checkpoints(two, three, tmp_path, s
 
 def runs_under_the_real_accelerator(folder):
     ours = Loop(start(None), shard=True).run(range(3))
-    with pytest.raises(RuntimeError, match="consolidate_state_dict"):
-        ours.accelerator.save_state(folder)
-    ours.optimizer.optimizer.consolidate_state_dict(to=-1)
     ours.accelerator.save_state(folder)
     ours.run(range(3, 5))
     resumed = Loop(start(None), make_model(seed=5), shard=True)

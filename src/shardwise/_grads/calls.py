@@ -4,10 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from shardwise._comm import Group, Meeting, OutOfStepError, gather_objects, out_of_step
+import torch
+
+from shardwise._comm import (
+    Group,
+    Meeting,
+    OutOfStepError,
+    broadcast_tensors,
+    gather_objects,
+    out_of_step,
+)
 from shardwise._grads import edits
-from shardwise._grads.edits import Note
+from shardwise._grads.edits import ABSENT, WRITTEN, ZERO, Note
 from shardwise._grads.member import Member
+from shardwise._grads.wholes import Use
 from shardwise._params import hyperparameters
 
 NOT_AVERAGED = (
@@ -25,6 +35,11 @@ _EDIT_ALIKE = (
 )
 SCALED_DIFFERENTLY = f"The ranks have scaled gradients by different factors. {_STRAY_PARAMETER}"
 DEVICE_HYPERPARAMETERS = f"In step, a tensor in param_groups differs between ranks, {_EDIT_ALIKE}"
+READ_TOO_EARLY = (
+    "This rank skipped a backward pass that other ranks made, and called full_grad before it took "
+    "part in their reduction. What it got lacks that pass. Call optimizer.clip_grad_norm(None) on "
+    "every rank first, which brings all up to date."
+)
 DROPPED = "This optimizer was dropped or closed on another rank. Every rank must keep it."
 LAYOUTS = (
     "The ranks' optimizers no longer hold the same parameters. Every rank must make the same "
@@ -50,10 +65,7 @@ class Operation(Enum):
 
 
 _OPERATIONS = list(Operation)
-_KINDS = {Operation.NORM: "norm", Operation.BACKWARD: "backward"}
-_FIELDS = [
-    f"{kind}_{part}" for kind in (*_KINDS.values(), "other") for part in ("serial", "argument")
-]
+_FIELDS = [f"{kind}_{part}" for kind in ("backward", "other") for part in ("serial", "argument")]
 
 
 @dataclass(frozen=True)
@@ -67,14 +79,12 @@ class Call:
 
 def fields_of(call: Call | None, rank: int) -> dict[str, float | None]:
     """None is a rank that has run out of inputs in Join."""
-    fields: dict[str, float | None] = dict.fromkeys([*_FIELDS, "other_operation", "norm_rank"])
+    fields: dict[str, float | None] = dict.fromkeys([*_FIELDS, "other_operation"])
     fields |= {"joined": None if call else rank, "active_rank": rank if call else None}
     if call is not None:
-        kind = _KINDS.get(call.operation, "other")
+        kind = "backward" if call.operation is Operation.BACKWARD else "other"
         fields |= {f"{kind}_serial": call.serial, f"{kind}_argument": call.argument}
-        if kind == "norm":
-            fields["norm_rank"] = rank
-        elif kind == "other":
+        if kind == "other":
             fields["other_operation"] = _OPERATIONS.index(call.operation)
     return fields
 
@@ -82,19 +92,18 @@ def fields_of(call: Call | None, rank: int) -> dict[str, float | None]:
 def first_to_serve(meeting: Meeting) -> Call | None:
     """None if the ranks' calls cannot be reconciled.
 
-    A norm or a reduction goes first, and a rank that came for something else takes part in it. That
-    serves a rank that logs alone, and one whose backward pass reached no parameter.
+    A reduction goes first, and a rank that came for something else takes part in it. That serves a
+    rank whose backward pass reached no parameter.
     """
-    if meeting.has("norm_serial"):
-        operation, agreed = Operation.NORM, not meeting.differs("norm_serial", "norm_argument")
-    elif meeting.has("backward_serial"):
-        operation, agreed = Operation.BACKWARD, True
+    if meeting.has("backward_serial"):
+        operation, kind = Operation.BACKWARD, "backward"
+    elif meeting.differs("other_operation", "other_serial", "other_argument"):
+        return None
     else:
-        operation = _OPERATIONS[int(meeting.lowest("other_operation"))]
-        agreed = not meeting.differs("other_operation", "other_serial", "other_argument")
-    kind = _KINDS.get(operation, "other")
-    serial, argument = int(meeting.lowest(f"{kind}_serial")), meeting.highest(f"{kind}_argument")
-    return Call(operation, serial, argument) if agreed else None
+        operation, kind = _OPERATIONS[int(meeting.lowest("other_operation"))], "other"
+    return Call(
+        operation, int(meeting.lowest(f"{kind}_serial")), meeting.highest(f"{kind}_argument")
+    )
 
 
 def sparse_message(label: str) -> str:
@@ -106,8 +115,6 @@ def sparse_message(label: str) -> str:
 
 def mismatch(group: Group, own: Call | None) -> OutOfStepError:
     calls = [pair for pair in enumerate(gather_objects(group, own)) if pair[1] is not None]
-    if any(call.operation is Operation.NORM for _, call in calls):
-        calls = [pair for pair in calls if pair[1].operation is Operation.NORM]
     first_rank, first = calls[0]
     rank, other = next(pair for pair in calls if pair[1] != first)
     theirs = other.operation.value
@@ -157,16 +164,35 @@ def reconcile_notes(
             _require_equal(member, agreed[serial], notes[serial], ranks, with_edits=late == least)
     for serial, member in members.items():
         member.local.copy_notes(agreed[serial], member.has_handles)
+        lagging = [rank for rank, each in enumerate(everyone) if each[0] > least]
+        for index, note in enumerate(agreed[serial]) if lagging else ():
+            if note is WRITTEN:
+                _copy_whole(group, member, index, leader, group.rank in lagging)
+
+
+def _copy_whole(group: Group, member: Member, index: int, leader: int, is_late: bool) -> None:
+    """Collective. A write cannot be noted, so a rank that missed it takes the result."""
+    wholes, whole = member.local.wholes, torch.empty_like(member.parameters.params[index])
+    if group.rank == leader:
+        whole.copy_(wholes.use(index, Use.READ))
+    broadcast_tensors(group, [whole], leader)
+    if is_late:
+        wholes.keep(index, whole)
 
 
 def _require_equal(
     member: Member, ours: Sequence[Note], theirs: Sequence[Note], ranks: str, with_edits: bool
 ) -> None:
     for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
-        have_data = isinstance(one, tuple) and isinstance(other, tuple)
+        have_data = one not in (ABSENT, ZERO) and other not in (ABSENT, ZERO)
         if (have_data and not with_edits) or edits.outline(one) == edits.outline(other):
             continue
         gradient = f"the gradient of {member.parameters.label(index)}"
+        if WRITTEN in (one, other):
+            raise OutOfStepError(
+                f"{ranks} have not both written to {gradient}. A rank keeps only its own slice of "
+                "what it writes, so every rank must make the same write; reads need no company."
+            )
         if not have_data:
             raise OutOfStepError(
                 f"{ranks} have not both cleared {gradient}. Every rank must run the same number of "

@@ -4,6 +4,7 @@ Reading one at once would drain the device in every step. So in steady steps the
 without blocking, and read in the next step, or before a save, a read or `close`.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -27,6 +28,7 @@ class DeviceChecks:
         self._trainable: list[bool] | None = None
         self._of_this_step: list[_Verdict] = []
         self._of_last_step: list[_Verdict] = []
+        self._suspicions: list[_Verdict] = []
 
     def require_same(self, values: Sequence[Tensor], message: str) -> None:
         """Collective."""
@@ -35,6 +37,19 @@ class DeviceChecks:
         highest, negated_lowest = self._group.all_reduce_(torch.stack([own, -own]), "max")
         differs = (highest + negated_lowest > _TOLERANCE * highest.abs()).any()
         self._of_this_step.append((download(differs), message))
+
+    def warn_if(self, flag: Tensor, message: str) -> None:
+        """For what is only likely to be a fault."""
+        self._warn()  # of the last step
+        self._suspicions.append((download(flag), message))
+        if flag.is_cpu or self._trainable is None:
+            self._warn()
+
+    def _warn(self) -> None:
+        while self._suspicions:
+            is_so, message = self._suspicions.pop()
+            if is_so():
+                warnings.warn(message, stacklevel=2)
 
     def before_update(self, trainable: list[bool]) -> None:
         """Read the last step's verdicts; and this one's, if it is the first to train these."""
@@ -46,6 +61,7 @@ class DeviceChecks:
             self._trainable = trainable
 
     def finish(self) -> None:
+        self._warn()
         earlier, self._of_last_step = self._of_last_step, []
         self._read(earlier, _TOO_LATE)
 

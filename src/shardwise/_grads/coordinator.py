@@ -4,8 +4,8 @@ One backward pass can reach several optimizers, in another order on each rank. S
 reduction, and the ranks meet on the control channel before anything collective.
 """
 
-import math
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from shardwise._comm import Group, Meeting, OutOfStepError, Transports, control, fingerprint, named
 from shardwise._grads import calls
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.edits import ABSENT
+from shardwise._grads.handle import refuse_in_backward
 from shardwise._grads.member import Member
 from shardwise._grads.reduction import Reduction
 from shardwise._params import hyperparameters
@@ -27,8 +27,6 @@ from shardwise._utils import torch_private
 # A hook on a CPU waits this long for another rank, which may be blocked in a collective of the
 # model's own that needs this one. It then goes on, and leaves its gradients to the end of backward.
 PATIENCE_SECONDS = 2.0
-# An infinite argument would read as no argument at all in a meeting.
-_LARGEST_ORDER = 1e300
 
 _by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" = (
     weakref.WeakValueDictionary()
@@ -78,6 +76,8 @@ class Coordinator:
         self.counts_joined_ranks = True
         # This rank took part in the last reduction late, so it may have missed edits.
         self._came_late = False
+        # The script has called `full_grad` since its last collective call.
+        self.has_read = False
 
     def enrol(self, member: Member) -> None:
         member.serial, self._members[self.next_serial] = self.next_serial, member
@@ -166,6 +166,7 @@ class Coordinator:
             "notes": fingerprint(notes),
             "hyperparameters": fingerprint(stepping) if is_step else None,
             "skips": skips,
+            "assigned": any(each.local.assigned.powers is not None for each in members.values()),
         }
         return Meeting(self.group, "training", fields, operation.value)
 
@@ -174,6 +175,7 @@ class Coordinator:
             with self.exchanging(call.operation):
                 meeting, first = self._agree(call, meeting, skips)
                 if first.operation is call.operation:
+                    self.has_read = False
                     return meeting
                 self._take_part(meeting, first, joined=False)
             meeting = self._open(call, skips)
@@ -196,8 +198,6 @@ class Coordinator:
             raise OutOfStepError(calls.LAYOUTS)
         if first.serial not in members:
             raise OutOfStepError(calls.DROPPED)
-        if first.operation is Operation.NORM:
-            return meeting, first
         if first.operation is Operation.STEP and meeting.differs("hyperparameters"):
             raise calls.hyperparameter_mismatch(self.group, members[first.serial], call is None)
         if meeting.differs("notes"):
@@ -208,35 +208,21 @@ class Coordinator:
         for member in members.values():
             if (device := member.parameters.device) not in (None, member.route.device):
                 member.route.connect(device)
+            if member.local.wholes.written():
+                with member.source.changing(device, is_collective=True):
+                    member.local.wholes.fold()
         return meeting, first
 
     def _take_part(self, meeting: Meeting, first: Call, joined: bool) -> bool:
-        """In a reduction or a norm that other ranks have begun. False for any other call."""
-        if first.operation is Operation.BACKWARD:
-            self._finish(self._start_reduction(meeting, joined))
-            self._came_late = True
-        elif first.operation is Operation.NORM:
-            self._exchange_powers(meeting, first)
-        return first.operation in (Operation.BACKWARD, Operation.NORM)
-
-    # Norms other than the 2-norm of unclamped gradients.
-
-    def exchange_powers(self, member: Member, order: float, with_edits: bool) -> Tensor:
-        """Every gradient's `norms.powers`. Other ranks answer at their next meeting."""
-        argument = min(order, _LARGEST_ORDER) * (-1 if with_edits else 1)
-        call = Call(Operation.NORM, member.serial, argument)
-        meeting = self.meet(call)
-        with self.exchanging(Operation.NORM):
-            return self._exchange_powers(meeting, call)
-
-    def _exchange_powers(self, meeting: Meeting, call: Call) -> Tensor:
-        shards, order = self._members[call.serial].local.shards, abs(call.argument)
-        notes = shards.notes if call.argument < 0 else None
-        if notes is not None and meeting.differs("notes"):
-            asker = int(meeting.lowest("norm_rank"))
-            notes = control.broadcast_object(self.group, shards.notes_on_host(), asker)
-        order = math.inf if order == _LARGEST_ORDER else order
-        return shards.exchange_powers(self.group, order, notes)
+        """In a reduction that other ranks have begun. False for any other call."""
+        if first.operation is not Operation.BACKWARD:
+            return False
+        has_read, self.has_read = self.has_read, False
+        self._finish(self._start_reduction(meeting, joined))
+        self._came_late = True
+        if has_read and not joined:
+            warnings.warn(calls.READ_TOO_EARLY, stacklevel=2)
+        return True
 
     # Reductions.
 
@@ -276,10 +262,7 @@ class Coordinator:
 
     def require_idle(self, what: str) -> None:
         if self.backward is not None and self.running_backward() is not None:
-            raise RuntimeError(
-                f"At stage 2, {what} cannot run inside a backward pass: the gradients are still "
-                "being reduced. Do it after backward, or use stage=1 under DistributedDataParallel."
-            )
+            refuse_in_backward(what)
 
     def _end_backward(self, backward: BackwardPass, has_raised: bool) -> None:
         self.backward = None
@@ -317,3 +300,5 @@ class Coordinator:
                 local.shards.mark([index for index in used if local.handles[index] is None], ABSENT)
             else:
                 local.show(used)
+            if local.wholes.kept and local.owner is not None:
+                local.owner.refresh_views(used)

@@ -13,10 +13,12 @@ from torch import Tensor
 
 
 class Empty(Enum):
-    """A gradient whose memory means nothing."""
+    """A gradient whose shards mean nothing."""
 
     ABSENT = "absent"
     ZERO = "zero"
+    # Its value is in the whole tensor, which the script has written to.
+    WRITTEN = "written"
 
 
 class DeviceFactor:
@@ -38,7 +40,7 @@ Factor = float | DeviceFactor
 # In order; no two factors and no two clamps follow one another.
 Edits = tuple[Factor | Clamp, ...]
 Note = Empty | Edits
-ABSENT, ZERO = Empty.ABSENT, Empty.ZERO
+ABSENT, ZERO, WRITTEN = Empty.ABSENT, Empty.ZERO, Empty.WRITTEN
 
 
 def scaled(edits: Edits, factor: Factor) -> Edits:

@@ -1,22 +1,23 @@
 """`p.grad` at stage 2: a tensor of the parameter's shape that stands for the averaged gradient.
 
-It holds no memory. The operations that clipping, loss scaling and logging need go to its owner, and
-none of them waits for the device. Any other ends in `refuse`.
+It holds no memory. Any operation on it runs as plain torch on the whole gradient, which its owner
+provides; `fast_paths.py` spares a few that.
 """
 
-import math
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from contextlib import suppress
+from typing import Any, ClassVar, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
+from shardwise._grads.wholes import Use
+from shardwise._params import is_dense
 from shardwise._utils import torch_private
 
-_FIX = (
-    "Get the averaged gradient as an ordinary tensor with optimizer.full_grad(param), on every "
-    "rank, or keep full gradients with stage=1 under DistributedDataParallel."
-)
+_DATA: Any = Tensor.data
+STAGE_1 = "use stage=1 under DistributedDataParallel, where p.grad is an ordinary tensor"
 
 
 class Owner(Protocol):
@@ -26,7 +27,12 @@ class Owner(Protocol):
     handles: "list[GradientHandle | None]"
 
     def on_gradient(self, index: int, param: Tensor) -> None: ...
-    def snapshot(self, index: int) -> object: ...
+    def on_alias(self, alias: "GradientHandle") -> None: ...
+    def is_reduced(self, index: int) -> bool: ...
+    def reduce_pending(self, indices: Sequence[int]) -> None: ...
+    def whole(self, index: int, use: Use) -> Tensor: ...
+    def replace(self, index: int, value: Tensor) -> None: ...
+    def refresh_views(self, indices: Sequence[int]) -> None: ...
     def norm_dtype(self, index: int) -> torch.dtype: ...
     def accumulate(self, index: int, gradient: Tensor) -> None: ...
     def norms(self, indices: Sequence[int], order: float) -> Tensor: ...
@@ -43,12 +49,16 @@ class GradientHandle(Tensor):
     __slots__ = ("owner", "param_index")
     owner: Owner
     param_index: int
-    # Set on an alias.
+    # Set on an alias, such as `p.grad.data`.
     origin: "GradientHandle | None" = None
+    # Set once it no longer stands for the gradient, but for this ordinary tensor.
+    value: Tensor | None = None
+    # Set on the sum `p.grad + addend` that autograd makes with create_graph=True.
+    addend: Tensor | None = None
     # Stood for a gradient that turned out not to exist, and reads as zero.
     is_withdrawn = False
-    # Set on a copy, which can be read only while the gradient is as it was.
-    snapshot: object = None
+    # By operator name. Each gives NotImplemented for arguments that it cannot serve.
+    fast_paths: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
@@ -56,257 +66,194 @@ class GradientHandle(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = torch_private.operator_name(func)
-        if name not in _OPERATIONS:
-            refuse(name)
-        with torch_private.profiler_label(_LABELS.get(name)):
-            return _OPERATIONS[name](*args, **(kwargs or {}))
+        fast_path = cls.fast_paths.get(torch_private.operator_name(func))
+        result = fast_path(*args, **(kwargs or {})) if fast_path else NotImplemented
+        return _run_on_wholes(func, args, kwargs or {}) if result is NotImplemented else result
+
+    @property
+    def is_current(self) -> bool:
+        origin = self if self.origin is None else self.origin
+        is_plain = self.value is None and self.addend is None
+        return is_plain and origin is self.owner.handles[self.param_index]
+
+    def whole(self, use: Use) -> Tensor:
+        """The ordinary tensor that this is an alias of."""
+        if self.addend is not None:
+            refuse_in_backward("reading a gradient")
+        if self.is_current:
+            self.owner.reduce_pending([self.param_index])
+        if self.is_current:  # still, now that clearing has been noticed
+            return self.owner.whole(self.param_index, use)
+        if self.value is None and (self if self.origin is None else self.origin).is_withdrawn:
+            self.value = blank_like(self).zero_()
+        if self.value is None:
+            raise RuntimeError(
+                "This p.grad was kept from earlier, and the gradient has since been cleared. At "
+                "stage 2 it holds no values of its own. Keep p.grad.clone() in its place, or "
+                f"{STAGE_1}."
+            )
+        return self.value.detach()
+
+    def alias(self) -> "GradientHandle":
+        alias = make_handle(self.owner, self.param_index, self)
+        alias.origin = self if self.origin is None else self.origin
+        return alias
+
+    @property
+    def data(self) -> Tensor:
+        alias: Tensor = _DATA.__get__(self)
+        return alias
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if isinstance(value, GradientHandle):
+            if self.is_current and value.is_current and _is_same_gradient(self, value):
+                return
+            value = value.whole(Use.SHARE)
+        if self.origin is None and self.is_current:
+            self.owner.reduce_pending([self.param_index])
+        if self.origin is None and self.is_current:
+            if value.shape != self.shape or value.layout != torch.strided:
+                _refuse_reshaping("Assigning such a tensor to .data")
+            value = value if is_dense(value) else value.contiguous()
+            self.owner.replace(self.param_index, value.detach())
+        else:
+            self.value = value.detach()
+        _DATA.__set__(self, make_handle(self.owner, self.param_index, value))
+
+    # What torch does not dispatch.
 
     def __repr__(self) -> str:  # type: ignore[override]
+        # Debuggers and tracebacks call this, so it neither raises nor begins a reduction.
+        with suppress(RuntimeError):
+            if not self.is_current or self.owner.is_reduced(self.param_index):
+                return repr(self.whole(Use.READ))
         return f"ShardedGradient(shape={tuple(self.shape)}, {self.dtype}, {self.device})"
 
-    def __deepcopy__(self, memo: Any) -> NoReturn:
-        refuse("deepcopy")
+    def __format__(self, spec: str) -> str:
+        return format(self.whole(Use.READ), spec) if spec or not self.shape else repr(self)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        refuse("pickle")
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(self.whole(Use.READ))
 
-    def numpy(self, *, force: bool = False) -> NoReturn:
-        refuse("numpy")
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole(Use.SHARE).__reduce_ex__(protocol)
 
-    def tolist(self) -> NoReturn:
-        refuse("tolist")
+    def __dlpack__(self, **kwargs: Any) -> Any:
+        return self.whole(Use.SHARE).__dlpack__(**kwargs)
 
-    def require_current(self) -> None:
-        origin = self if self.origin is None else self.origin
-        if origin is not self.owner.handles[self.param_index] and not origin.is_withdrawn:
-            refuse_outdated()
-        if self.snapshot is not None and self.snapshot is not self.owner.snapshot(self.param_index):
-            refuse_outdated()
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.whole(Use.SHARE).numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.whole(Use.READ).tolist()
+
+    def apply_(self, callable: Any) -> Tensor:
+        self.whole(Use.WRITE).apply_(callable)
+        return self
+
+    def data_ptr(self) -> int:
+        return self._pinned().data_ptr()
+
+    def share_memory_(self) -> Tensor:
+        self._pinned().share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return "pin" in vars(self) and bool(vars(self)["pin"].is_shared())
+
+    def _pinned(self) -> Tensor:
+        """For memory that is used by its address: it counts as viewed while the gradient lasts."""
+        pin = vars(self if self.origin is None else self.origin)["pin"] = self.whole(Use.SHARE)
+        return pin
 
 
 torch_private.allow_foreach(GradientHandle)
 
 
-def make_handle(
-    owner: Owner, index: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> GradientHandle:
+def make_handle(owner: Owner, index: int, like: Tensor) -> GradientHandle:
+    """With the strides of the whole gradient, by which torch chooses between a view and a copy."""
+    strides = like.stride() if like.is_contiguous() or is_dense(like) else None
     handle: GradientHandle = torch_private.storageless_tensor(
-        GradientHandle, shape, dtype=dtype, device=device
+        GradientHandle, like.shape, strides, dtype=like.dtype, device=like.device
     )
     handle.owner, handle.param_index = owner, index
     return handle
 
 
-def refuse(operation: str) -> NoReturn:
+@torch.inference_mode(False)
+def blank_like(handle: Tensor) -> Tensor:
+    shape, strides = handle.shape, handle.stride()
+    return torch.empty_strided(shape, strides, dtype=handle.dtype, device=handle.device)
+
+
+def _is_same_gradient(first: GradientHandle, second: GradientHandle) -> bool:
+    return first.owner is second.owner and first.param_index == second.param_index
+
+
+def _run_on_wholes(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name, writes = torch_private.operator_name(operator), torch_private.written_arguments(operator)
+    # Collectives and custom operators do not always declare what they write.
+    undeclared = Use.READ if torch_private.is_aten(operator) else Use.SHARE
+    used: list[tuple[GradientHandle, Tensor, bool]] = []
+
+    def unwrap(value: Any, is_written: bool) -> Any:
+        is_list = isinstance(value, list | tuple)
+        return [one(each, is_written) for each in value] if is_list else one(value, is_written)
+
+    def one(value: Any, is_written: bool) -> Any:
+        if not isinstance(value, GradientHandle):
+            return value
+        if is_written and torch.Tag.inplace_view in operator.tags and "resize" not in name:
+            _refuse_reshaping(name)
+        used.append((value, value.whole(Use.WRITE if is_written else undeclared), is_written))
+        return used[-1][1]
+
+    plain_args = map(unwrap, args, writes.values())
+    result = operator(
+        *plain_args, **{key: unwrap(each, writes[key]) for key, each in kwargs.items()}
+    )
+    outputs = list(result) if isinstance(result, list | tuple) else [result]
+    for handle, whole, is_written in used:
+        if whole.shape != handle.shape:
+            _refuse_reshaping(name)
+        if is_written:
+            outputs = [handle if each is whole else each for each in outputs]
+        elif any(type(each) is Tensor and torch_private.is_alias(each, whole) for each in outputs):
+            handle.whole(Use.SHARE)
+    return type(result)(outputs) if isinstance(result, list | tuple) else outputs[0]
+
+
+def _refuse_reshaping(operation: str) -> NoReturn:
     raise RuntimeError(
-        f"p.grad is sharded between the ranks (stage 2), and does not support {operation}. {_FIX}"
+        f"{operation} would change the shape or the memory of p.grad, which at stage 2 is sharded "
+        f"like its parameter. Work on p.grad.clone() and assign the result, or {STAGE_1}."
     )
 
 
-def refuse_outdated() -> NoReturn:
+def refuse_in_backward(what: str) -> NoReturn:
     raise RuntimeError(
-        "This sharded gradient was kept from earlier, or belongs to another parameter. It holds no "
-        f"values of its own, and the gradient has since been changed or cleared. {_FIX}"
+        f"At stage 2, {what} cannot run inside a backward pass: the gradients are still being "
+        f"reduced. Do it after backward, or {STAGE_1}."
     )
 
 
-def _alias(
-    handle: GradientHandle,
-    shape: Sequence[int] | None = None,
-    dtype: torch.dtype | None = None,
-    device: torch.device | None = None,
-) -> GradientHandle:
-    shape = handle.shape if shape is None else shape
-    alias = make_handle(
-        handle.owner, handle.param_index, shape, dtype or handle.dtype, device or handle.device
-    )
-    vars(alias).update({"origin": handle, **vars(handle)})
-    return alias
+class _NoGraph(torch.autograd.Function):
+    """Stands for the graph that create_graph=True gives a gradient, and that averaging loses."""
+
+    @staticmethod
+    def forward(context: Any, handle: Tensor, param: Tensor) -> Tensor:
+        context.mark_dirty(handle)
+        return handle
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "The loss depends on a p.grad from backward(create_graph=True). At stage 2 that is the "
+            "average over the ranks, and has no graph. Take the penalty on the result of "
+            "torch.autograd.grad(loss, parameters, create_graph=True)."
+        )
 
 
-def _view(handle: GradientHandle, shape: Sequence[int]) -> GradientHandle:
-    return _alias(handle, torch.empty(handle.shape, device="meta").view(shape).shape)
-
-
-def _copy(
-    handle: GradientHandle,
-    dtype: torch.dtype | None = None,
-    device: torch.device | None = None,
-    **_: Any,
-) -> GradientHandle:
-    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
-        refuse(f"a cast to {dtype}")
-    copy = _alias(handle, None, dtype, device)
-    if copy.snapshot is None:
-        copy.snapshot = handle.owner.snapshot(handle.param_index)
-    return copy
-
-
-def _by_owner(tensors: Sequence[Tensor], writing: bool) -> dict[Owner | None, list[Any]]:
-    """The handles' indices under their owners, and ordinary tensors under None."""
-    found: dict[Owner | None, list[Any]] = {None: []}
-    for tensor in tensors:
-        if type(tensor) is not GradientHandle:
-            found[None].append(tensor)
-            continue
-        owner, index = tensor.owner, tensor.param_index
-        if tensor is not owner.handles[index]:
-            tensor.require_current()
-            if writing and tensor.snapshot is not None:
-                refuse("writing to a copy of it")
-        (found.get(owner) or found.setdefault(owner, [])).append(index)
-    return found
-
-
-def _write(tensors: Sequence[Tensor], method: str, plain: Callable[..., Any], *args: Any) -> None:
-    """Call that method of each owner for its handles, and `plain` for the ordinary tensors."""
-    for owner, members in _by_owner(tensors, writing=True).items():
-        if members:
-            (plain if owner is None else getattr(owner, method))(members, *args)
-
-
-def _require_number(value: Any, operation: str) -> None:
-    if not isinstance(value, int | float | Tensor):
-        refuse(f"{operation} with a {type(value).__name__}")
-    if isinstance(value, Tensor) and (
-        isinstance(value, GradientHandle) or value.numel() != 1 or value.is_complex()
-    ):
-        refuse(f"{operation} with a tensor that is not one real number")
-
-
-def _number(value: Any, operation: str) -> float:
-    _require_number(value, operation)
-    return float(value)
-
-
-def _norms(
-    tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None
-) -> list[Tensor]:
-    if not ord > 0:
-        refuse(f"a norm of order {ord}")
-    results: dict[Owner | None, Sequence[Tensor]] = {}
-    for owner, members in _by_owner(tensors, writing=False).items():
-        if owner is None:
-            results[None] = [torch.linalg.vector_norm(each, ord, dtype=dtype) for each in members]
-        else:
-            first = next(each for each in tensors if getattr(each, "owner", None) is owner)
-            kind = dtype or torch.promote_types(first.dtype, owner.norm_dtype(members[0]))
-            values = owner.norms(members, float(ord)).to(first.device, kind.to_real())
-            results[owner] = values.unbind()
-    if len(whole := max(results.values(), key=len)) == len(tensors):
-        return list(whole)
-    remaining = {owner: iter(values) for owner, values in results.items()}
-    return [next(remaining[t.owner if type(t) is GradientHandle else None]) for t in tensors]
-
-
-def _norm(
-    handle: GradientHandle,
-    ord: float | None = 2,
-    dim: Sequence[int] | None = None,
-    keepdim: bool = False,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    if dim and len(dim) < handle.dim():
-        refuse("a norm over some dimensions only")
-    (norm,) = _norms([handle], 2 if ord is None else ord, dtype)
-    return norm.reshape([1] * handle.dim()) if keepdim else norm
-
-
-def _multiply(tensors: Sequence[Tensor], factor: Any) -> None:
-    if isinstance(factor, list):
-        for tensor, each in zip(tensors, factor, strict=True):
-            _multiply([tensor], each)
-        return
-    _require_number(factor, "mul_")
-    _write(tensors, "multiply", torch_private.foreach_mul_, factor)
-
-
-def _divide(tensors: Sequence[Tensor], divisor: Any, rounding_mode: str | None = None) -> None:
-    if rounding_mode is not None:
-        refuse("div_ with a rounding_mode")
-    _require_number(divisor, "div_")
-    if isinstance(divisor, Tensor) and not divisor.is_cpu:
-        wide = torch.promote_types(tensors[0].dtype.to_real(), torch.float32)
-        _multiply(tensors, divisor.to(wide).reciprocal())
-    else:
-        number = float(divisor)
-        _multiply(tensors, 1 / number if number else math.copysign(math.inf, number))
-
-
-def _clamp(tensors: Sequence[Tensor], min: Any = None, max: Any = None) -> None:
-    low = -math.inf if min is None else _number(min, "clamp_")
-    high = math.inf if max is None else _number(max, "clamp_")
-    if not low <= 0 <= high:
-        refuse("clamp_ to a range that does not hold 0")
-    _write(tensors, "clamp", lambda plain, *bounds: [t.clamp_(*bounds) for t in plain], low, high)
-
-
-def _fill(tensors: Sequence[Tensor], value: Any = 0) -> None:
-    if _number(value, "fill_") != 0:
-        refuse("fill_ with anything but 0")
-    _write(tensors, "zero", torch_private.foreach_zero_)
-
-
-def _unscale(tensors: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    _write(tensors, "unscale", torch_private.check_and_unscale_, found_inf, inverse_scale)
-
-
-def _accumulate(handle: Tensor, gradient: Tensor, alpha: float = 1) -> Tensor:
-    if not (isinstance(handle, GradientHandle) and torch_private.is_accumulating_gradient()):
-        refuse("add")
-    if alpha != 1 or isinstance(gradient, GradientHandle) or not isinstance(gradient, Tensor):
-        refuse("add")
-    handle.require_current()
-    handle.owner.accumulate(handle.param_index, gradient)
-    return handle
-
-
-def _on_one(operation: Callable[..., None]) -> Callable[..., Tensor]:
-    def apply(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        operation([tensor], *args, **kwargs)
-        return tensor
-
-    return apply
-
-
-def _like(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def make(handle: GradientHandle, **kwargs: Any) -> Tensor:
-        dtype, device = kwargs.get("dtype") or handle.dtype, kwargs.get("device") or handle.device
-        return factory(handle.shape, dtype=dtype, device=device)
-
-    return make
-
-
-_IN_PLACE: dict[str, Callable[..., None]] = {
-    "mul_": _multiply,
-    "div_": _divide,
-    "clamp_": _clamp,
-    "clamp_min_": _clamp,
-    "clamp_max_": lambda tensors, max: _clamp(tensors, None, max),
-    "zero_": _fill,
-    "fill_": _fill,
-}
-# The stock clips' operations.
-_LABELS = dict.fromkeys(
-    ("_foreach_norm", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_"),
-    "shardwise.clip",
-)
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{name: _on_one(operation) for name, operation in _IN_PLACE.items()},
-    **{f"_foreach_{name}": operation for name, operation in _IN_PLACE.items()},
-    "detach": _alias,
-    "alias": _alias,
-    "view": _view,
-    "clone": _copy,
-    "_to_copy": _copy,
-    "zeros_like": _like(torch.zeros),
-    "empty_like": _like(torch.empty),
-    "norm": _norm,
-    "linalg_vector_norm": _norm,
-    "_foreach_norm": _norms,
-    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
-    "add_": _accumulate,
-    # With create_graph=True autograd adds out of place.
-    "add": _accumulate,
-}
+def forbid_differentiation(handle: Tensor | None, param: Tensor) -> None:
+    _NoGraph.apply(handle, param)  # type: ignore[no-untyped-call]

@@ -1,22 +1,28 @@
 """One optimizer's gradients at stage 2, as far as a rank handles them without the others."""
 
+import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter, is_
 
 import torch
 from torch import Tensor
 
+from shardwise._comm import ReadError
+from shardwise._grads.assigned import AssignedGradients
 from shardwise._grads.edits import ABSENT, Note
-from shardwise._grads.handle import GradientHandle, Owner, make_handle, refuse_outdated
+from shardwise._grads.handle import GradientHandle, Owner, make_handle
 from shardwise._grads.shards import GradientShards
-from shardwise._params import Parameters
+from shardwise._grads.wholes import Use, Wholes
+from shardwise._params import Parameters, is_dense
+from shardwise._utils import torch_private
 
 _GRAD = attrgetter("grad")
 
 
 class LocalGradients:
-    """A gradient is what `shards` holds of it, plus the mean of the ranks' `pending` tensors.
+    """A gradient is what `shards` or `wholes` holds of it, plus the mean of the ranks' `pending`.
 
     The user clears a gradient by replacing `p.grad`, unseen. So each is compared with `handles`.
     """
@@ -27,9 +33,13 @@ class LocalGradients:
         self.owner: Owner | None = None
         self.shards = GradientShards(parameters)
         self.pending: dict[int, Tensor] = {}
+        self.wholes = Wholes(self.shards, self.pending)
+        self.assigned = AssignedGradients(parameters)
         self.sparse: set[int] = set()
         self.handles: list[GradientHandle | None] = []
         self._spare_handles: dict[int, GradientHandle] = {}
+        # Of the present handles, by index. An alias outlasts its gradient, as any view does.
+        self._aliases: dict[int, list[weakref.ref[GradientHandle]]] = {}
         # After no_sync, other ranks may hold gradients that this one knows nothing of.
         self.may_be_unreduced = False
         self.reserved = _reserve_small_gradients(parameters)
@@ -41,31 +51,78 @@ class LocalGradients:
     def notice_changes(self) -> None:
         grads = list(map(_GRAD, self._params))
         if all(map(is_, grads, self.handles)):
-            return
-        if all(map(is_, grads, repeat(None))):  # as after zero_grad
+            pass
+        elif all(map(is_, grads, repeat(None))):  # as after zero_grad
+            self._hand_over(sorted({*self._aliases, *self.wholes.kept}))
+            self.assigned.forget(range(len(grads)))
             self.shards.mark(range(len(grads)), ABSENT)
             self.pending.clear()
             self.handles[:] = grads
-            return
-        changed = [index for index, grad in enumerate(grads) if grad is not self.handles[index]]
-        self._forget([index for index in changed if grads[index] is None])
-        for index in changed:
-            if (grad := grads[index]) is not None:
-                # The user may still hold a tensor that they assigned.
-                self.take(index, grad, copy=True)
+        else:
+            changed = [index for index, grad in enumerate(grads) if grad is not self.handles[index]]
+            # First, since one may be the handle of another, which is about to be forgotten.
+            given = {i: self._ordinary(i, grads[i]) for i in changed if grads[i] is not None}
+            self.forget([index for index in changed if index not in given])
+            for index, grad in given.items():
+                self.take(index, grad, is_assigned=True)
+        self.wholes.look()
+        self.assigned.require_unchanged()
 
-    def take(self, index: int, grad: Tensor, copy: bool = False) -> None:
-        """`p.grad` is not the handle: the gradient starts again, from this rank's `grad`."""
+    def _ordinary(self, index: int, grad: Tensor) -> Tensor:
+        """Unless it is an alias of that parameter's own handle."""
+        if type(grad) is not GradientHandle:
+            return grad
+        is_own = grad.owner is self.owner and grad.param_index == index and grad.is_current
+        if not is_own and grad.is_current and not grad.owner.is_reduced(grad.param_index):
+            raise RuntimeError(
+                "A parameter was given another's p.grad before that had been averaged, as after "
+                "no_sync. Assign a copy: p.grad.clone()."
+            )
+        return grad if is_own else grad.whole(Use.READ).clone()
+
+    def take(self, index: int, grad: Tensor, is_assigned: bool = False) -> None:
+        """`p.grad` is not the handle: the gradient starts again, from this rank's `grad`.
+
+        The script may still hold one that `is_assigned`.
+        """
         if type(grad) is GradientHandle:
-            if grad.owner is not self.owner or grad.param_index != index:
-                refuse_outdated()
-            grad.require_current()
+            grad = self._ordinary(index, grad)
+        if type(grad) is GradientHandle:
             self._params[index].grad = self.handles[index]
             return
         if self.handles[index] is not None:
-            self._forget([index])
-        self.add(index, grad, copy)
+            self.forget([index])
+        if is_assigned and torch_private.is_in_backward() and _can_be_whole(grad):
+            # Autograd would add to it in place, so it stays the gradient's memory.
+            self._spare_handles[index] = self._new_handle(index, like=grad)
+            self.wholes.keep(index, grad.detach())
+            self.wholes.use(index, Use.SHARE)
+        elif is_assigned:
+            self.assigned.watch(index, grad)
+        self.add(index, grad, copy=is_assigned)
         self._install(index)
+
+    def on_alias(self, alias: GradientHandle) -> None:
+        known = self._aliases.get(alias.param_index, ())
+        live = [each for each in known if each() is not None]
+        self._aliases[alias.param_index] = [*live, weakref.ref(alias)]
+
+    def part_from_aliases(self, index: int) -> None:
+        """The gradient is about to be cleared or replaced. They keep the value that it has now."""
+        aliases = [alias for each in self._aliases.get(index, ()) if (alias := each()) is not None]
+        if aliases and self.owner is not None and self.owner.is_reduced(index):
+            with suppress(ReadError):  # to use one then raises, and the script may never do so
+                for alias in (each for each in aliases if each.is_current):
+                    alias.value = self.owner.whole(index, Use.READ)
+        self._aliases.pop(index, None)
+
+    def _hand_over(self, indices: Iterable[int]) -> None:
+        """These are being cleared. What is whole goes to the handle, and is freed with it."""
+        for index in indices:
+            self.part_from_aliases(index)
+            whole, handle = self.wholes.kept.pop(index, None), self.handles[index]
+            if whole is not None and handle is not None and index not in self.pending:
+                handle.value = whole.tensor
 
     def add(self, index: int, grad: Tensor, copy: bool) -> None:
         if grad.is_sparse:
@@ -89,10 +146,9 @@ class LocalGradients:
         for number in range(len(parameters.buckets)):
             self.shards.shard(number)
 
-    def _new_handle(self, index: int) -> GradientHandle:
-        param = self._params[index]
+    def _new_handle(self, index: int, like: Tensor | None = None) -> GradientHandle:
         assert self.owner is not None
-        return make_handle(self.owner, index, param.shape, param.dtype, param.device)
+        return make_handle(self.owner, index, self._params[index] if like is None else like)
 
     def _install(self, index: int) -> None:
         """A new handle each time, so that one which the user kept is known to be out of date."""
@@ -102,7 +158,9 @@ class LocalGradients:
         except RuntimeError:  # the parameter has changed its dtype or device since
             param.grad = self.handles[index] = self._new_handle(index)
 
-    def _forget(self, indices: Sequence[int]) -> None:
+    def forget(self, indices: Sequence[int]) -> None:
+        self._hand_over(indices if self._aliases or self.wholes.kept else ())
+        self.assigned.forget(indices)
         self.shards.mark(indices, ABSENT)
         for index in indices:
             self.pending.pop(index, None)
@@ -134,6 +192,7 @@ class LocalGradients:
         for index, note in enumerate(notes):
             if note != self.shards.notes[index]:
                 self.shards.mark([index], note)
+                self.wholes.kept.pop(index, None)
             if with_handles and note is not ABSENT:
                 self.show([index])
             elif with_handles and index not in self.pending:
@@ -146,8 +205,13 @@ class LocalGradients:
         for param, handle in zip(self._params, self.handles, strict=False):
             if handle is not None and param.grad is handle:
                 param.grad = None
-        self._forget(range(len(self.handles)))
+        self._aliases.clear()  # their values are not worth asking other ranks for
+        self.forget(range(len(self.handles)))
         self._spare_handles.clear()
+
+
+def _can_be_whole(grad: Tensor) -> bool:
+    return grad.layout == torch.strided and is_dense(grad) and not grad.is_inference()
 
 
 def _reserve_small_gradients(parameters: Parameters) -> dict[int, Tensor]:

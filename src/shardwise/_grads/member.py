@@ -10,7 +10,7 @@ import numpy.typing as npt
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._comm import Route
+from shardwise._comm import Route, Source
 from shardwise._grads.checks import DeviceChecks
 from shardwise._grads.local import LocalGradients
 from shardwise._params import Parameters, Stage
@@ -91,6 +91,8 @@ class Member:
     route: Route
     choice: StageChoice
     checks: DeviceChecks
+    # Serves the raw shards to other ranks.
+    source: Source
     # Tells the optimizers of a process group apart.
     serial: int = -1
     schedule: Schedule = field(default_factory=Schedule)

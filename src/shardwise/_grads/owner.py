@@ -6,12 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from shardwise._grads import edits, norms
+from shardwise._grads import edits, fast_paths, norms
 from shardwise._grads.calls import Operation
 from shardwise._grads.coordinator import Coordinator
-from shardwise._grads.edits import ZERO, DeviceFactor, Empty
+from shardwise._grads.edits import WRITTEN, ZERO, DeviceFactor, Empty
+from shardwise._grads.handle import GradientHandle, blank_like, forbid_differentiation
 from shardwise._grads.member import Member
+from shardwise._grads.reader import GradientReader
 from shardwise._grads.shards import select
+from shardwise._grads.wholes import Use
 from shardwise._utils import torch_private, upload
 
 
@@ -21,6 +24,7 @@ class HandleOwner:
     def __init__(self, member: Member, coordinator: Coordinator) -> None:
         self._member, self._coordinator = member, coordinator
         self._local, self._shards = member.local, member.local.shards
+        self._wholes, self.reader = member.local.wholes, GradientReader(member, coordinator)
         self.handles = member.local.handles
 
     def on_gradient(self, index: int, param: Tensor) -> None:
@@ -38,13 +42,22 @@ class HandleOwner:
             backward = coordinator.backward
             if backward is not None and backward.end() is None:
                 backward = coordinator.running_backward()
+            if type(grad) is GradientHandle and grad.addend is not None:
+                grad.owner.accumulate(grad.param_index, grad.addend)
+                param.grad = grad = grad.origin
+            assert grad is not None
             is_new = grad is not member.local.handles[index]
+            # A pass begins by noticing what the script assigned, which is too late for this hook.
+            # Autograd has added to such a tensor in place.
+            is_assigned = is_new and backward is None and torch_private.write_count(grad) > 0
             if backward is None and member.is_syncing:
                 if is_new and type(grad) is Tensor:
                     param.grad = None  # so the meeting finds all cleared, which it notes at once
                 backward = coordinator.begin_backward(member)
             if is_new:
-                member.local.take(index, grad)
+                member.local.take(index, grad, is_assigned)
+            if torch.is_grad_enabled():  # create_graph=True
+                forbid_differentiation(param.grad, param)
             reduction = backward.reduction if backward and member.is_syncing else None
             if backward and reduction and reduction.arrive(member.serial, index):
                 with coordinator.exchanging(Operation.BACKWARD):
@@ -67,17 +80,43 @@ class HandleOwner:
             self._member.refresh()
             self._local.show_all_that_may_exist()
 
+    def is_reduced(self, index: int) -> bool:
+        is_in_reduction = self._coordinator.backward is not None
+        return not (is_in_reduction or index in self._local.pending or self._local.may_be_unreduced)
+
     def reduce_pending(self, indices: Sequence[int] | None = None) -> None:
         """If this rank holds any of these unreduced. The others join in at their next meeting."""
-        self._coordinator.require_idle("reading or clamping a gradient")
+        self._coordinator.require_idle("reading or writing a gradient")
         local = self._local
         held = local.pending or local.sparse if indices is None else local.pending_among(indices)
         if held or local.may_be_unreduced:
             with self.syncing(True):
                 self._coordinator.reduce_now(self._member)
 
-    def snapshot(self, index: int) -> object:
-        return self._shards.copies.setdefault(index, object())
+    # The whole gradient, once it is reduced.
+
+    def whole(self, index: int, use: Use) -> Tensor:
+        if index not in self._wholes.kept:
+            handle, tensor = self.handles[index], self.reader.read(index)
+            assert handle is not None
+            kinds = {(each.dtype, each.device, each.stride()) for each in (handle, tensor)}
+            self._wholes.keep(index, blank_like(handle).copy_(tensor) if len(kinds) > 1 else tensor)
+        return self._wholes.use(index, use)
+
+    def on_alias(self, alias: GradientHandle) -> None:
+        if self._member.source.allows_lone_reads:  # only this rank may be keeping it
+            self._local.on_alias(alias)
+
+    def replace(self, index: int, value: Tensor) -> None:
+        self._local.part_from_aliases(index)
+        self._wholes.keep(index, value)
+        self._wholes.use(index, Use.WRITE)
+        self._wholes.use(index, Use.SHARE)
+
+    def refresh_views(self, indices: Sequence[int]) -> None:
+        self._wholes.refresh(indices, self.reader.read)
+
+    # Fast paths.
 
     def norm_dtype(self, index: int) -> torch.dtype:
         return self._member.parameters.update_dtype(index)
@@ -85,7 +124,8 @@ class HandleOwner:
     def accumulate(self, index: int, gradient: Tensor) -> None:
         with self._coordinator.lock:
             self._coordinator.running_backward()
-            self._shards.copies.pop(index, None)
+            if index in self._wholes.kept:
+                self._wholes.look([index])
             # Autograd may have given the same memory to another parameter.
             self._local.add(index, gradient, copy=True)
 
@@ -98,9 +138,10 @@ class HandleOwner:
             noted = DeviceFactor(factor)
         else:
             noted = factor = float(factor)
-        self._shards.edit(indices, lambda before: edits.scaled(before, noted))
-        if pending := self._local.pending_among(indices):
-            torch_private.foreach_mul_(pending, factor)
+        with self._wholes.editing(indices) as wholes:
+            self._shards.edit(indices, lambda before: edits.scaled(before, noted))
+            if ordinary := wholes + self._local.pending_among(indices):
+                torch_private.foreach_mul_(ordinary, factor)
 
     def unscale(self, indices: Sequence[int], found_inf: Tensor, factor: Tensor) -> None:
         found_inf.masked_fill_(~self.norms(indices, 2.0).isfinite().all(), 1)
@@ -108,24 +149,37 @@ class HandleOwner:
 
     def zero(self, indices: Sequence[int]) -> None:
         self._coordinator.require_idle("zeroing a gradient")
-        self._shards.edit(indices, lambda before: ZERO)
-        if pending := self._local.pending_among(indices):
-            torch_private.foreach_zero_(pending)
+        with self._wholes.editing(indices) as wholes:
+            self._shards.edit(indices, lambda before: ZERO)
+            self._shards.mark(self._written_among(indices), ZERO)
+            if ordinary := wholes + self._local.pending_among(indices):
+                torch_private.foreach_zero_(ordinary)
+        self._wholes.look(indices)
 
     def clamp(self, indices: Sequence[int], low: float, high: float) -> None:
         self.reduce_pending(indices)
-        self._shards.edit(indices, lambda before: edits.clamped(before, low, high))
+        with self._wholes.editing(indices) as wholes:
+            self._shards.edit(indices, lambda before: edits.clamped(before, low, high))
+            fast_paths.clamp_each_(wholes, low, high)
 
-    def norms(self, indices: Sequence[int], order: float) -> Tensor:
+    def norms(self, indices: Sequence[int], order: float, has_met: bool = False) -> Tensor:
+        """Never of a mirror, so that a rank which has one gets what the others get, to the bit."""
         self.reduce_pending(indices)
+        self._wholes.look(indices)
+        result = self._norms_of_shards(indices, order, has_met)
+        for place, index in enumerate(indices) if self._wholes.kept else ():
+            if self._shards.notes[index] is WRITTEN:
+                whole = self._wholes.use(index, Use.READ)
+                result[place] = norms.root(norms.powers([whole], order, exact=True), order)[0]
+        return result
+
+    def _norms_of_shards(self, indices: Sequence[int], order: float, has_met: bool) -> Tensor:
         shards = self._shards
         if not shards.has_data(indices):
             return shards.blank_powers().new_zeros(len(indices))
         is_clamped = any(map(edits.is_clamped, shards.by_note(indices)))
-        known = shards.edited_powers if is_clamped else shards.powers
-        if order not in known:
-            known[order] = self._coordinator.exchange_powers(self._member, order, is_clamped)
-        result = norms.root(select(known[order], indices), order)
+        powers = self.reader.powers(indices, order, is_clamped, has_met)
+        result = norms.root(select(powers, indices), order)
         if not is_clamped:
             result = (result * shards.scales(indices)).abs()
         if any(isinstance(note, Empty) for note in shards.by_note(indices)):
@@ -133,3 +187,6 @@ class HandleOwner:
             is_empty = [isinstance(shards.notes[index], Empty) for index in indices]
             result = result.masked_fill(upload(is_empty, result.device, torch.bool), 0)
         return result.clone() if is_clamped else result
+
+    def _written_among(self, indices: Sequence[int]) -> Sequence[int]:
+        return self._shards.by_note(indices).get(WRITTEN, ()) if self._wholes.kept else ()

@@ -68,6 +68,8 @@ class Reduction:
             self._progress[serial] = _Progress(member, expected)
             if member.local.shards.has_device_factors():  # adding to them would hide a difference
                 member.checks.require_same([member.local.shards.scale_vector()], SCALED_DIFFERENTLY)
+        for member in members.values():
+            member.source.begin_change(is_collective=True)
         self._completions = 0
         # A launch that was put aside, because another rank did not come.
         self._stalled: Waits | None = None
@@ -163,6 +165,8 @@ class Reduction:
         for each in self._progress.values():
             if (stream := each.module.current_stream(each.device)) != each.stream:
                 stream.wait_stream(each.stream)
+        for serial, member in self.members.items():
+            member.source.end_change(self._progress[serial].device)
         self._learn(ready_at)
         if sparse:
             raise OutOfStepError(sparse_message(sparse[0]))

@@ -1,19 +1,20 @@
 """Stage 2: each rank keeps a shard of the averaged gradients."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-import torch
 from torch import Tensor
 
 from shardwise._comm import FlatView, Meeting
 from shardwise._grads import norms
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.coordinator import Coordinator
-from shardwise._grads.edits import ABSENT
+from shardwise._grads.edits import ABSENT, WRITTEN
 from shardwise._grads.gradients import Gradients, multiply_
+from shardwise._grads.handle import GradientHandle
 from shardwise._grads.member import Member
 from shardwise._grads.owner import HandleOwner
+from shardwise._grads.wholes import Use
 
 
 class ShardedGradients(Gradients):
@@ -39,7 +40,7 @@ class ShardedGradients(Gradients):
         self._meet(Operation.CLIP)
         if self.exposed is not None:
             self._shards.forget_powers()
-        each = self._owner.norms(self.parameters.members, order)
+        each = self._owner.norms(self.parameters.members, order, has_met=True)
         return norms.root(norms.total_power([each], order, self._device), order)
 
     def multiply(self, factor: float | Tensor) -> None:
@@ -56,7 +57,9 @@ class ShardedGradients(Gradients):
         self._shards.carry_out_squares()
         absent = set(self._shards.by_note().get(ABSENT, ()))
         members = self.parameters.members
-        yield [index for index in members if index not in absent] if absent else members
+        self._owner.reader.end_step()
+        with self._changing():
+            yield [index for index in members if index not in absent] if absent else members
         if len(members) < len(self.parameters.params):  # some bucket may have been left as it was
             self._shards.forget_powers()
 
@@ -78,38 +81,48 @@ class ShardedGradients(Gradients):
 
     def carry_out_edits(self) -> None:
         """The part of `expose` that a rank which has run out of inputs does too."""
-        for number in range(len(self.parameters.buckets)):
-            self.attach(number)
+        with self._changing():
+            for number in range(len(self.parameters.buckets)):
+                self.attach(number)
         self._shards.forget_powers()
         self._note_exposed()
 
     def full_grad(self, index: int) -> Tensor | None:
+        if self.exposed is not None:  # a subclass may be writing to the shards
+            return self._gather_after_meeting(index)
+        self._coordinator.require_idle(Operation.FULL_GRAD.value)
+        self._member.refresh()
+        self._owner.reduce_pending([index])
+        self._coordinator.has_read = True
+        if self._shards.notes[index] is WRITTEN:
+            whole = self._member.local.wholes.use(index, Use.READ)
+            return whole.to(self.parameters.update_dtype(index), copy=True)
+        return None if self._shards.notes[index] is ABSENT else self._owner.reader.read(index)
+
+    def _gather_after_meeting(self, index: int) -> Tensor | None:
         self._meet(Operation.FULL_GRAD, index)
-        with self._coordinator.exchanging(Operation.FULL_GRAD):
-            return self.gather(index)
+        return self.gather(index)
 
     def gather(self, index: int) -> Tensor | None:
         """Collective, after a meeting. One gradient, whole."""
-        if self._shards.notes[index] is ABSENT:
-            return None
-        slot, bucket = self.parameters.slots[index], self.parameters.bucket(index)
-        flat = torch.empty(slot.numel, dtype=bucket.update_dtype, device=bucket.device)
-        if slot.piece is not None and slot.numel:
-            flat[slot.piece.start : slot.piece.stop] = self._shards.edited_run(index)
-        bounds = [min(max(bound - slot.offset, 0), slot.numel) for bound in bucket.bounds]
-        self._member.route.start_gather(FlatView.of([flat]), bounds)
-        self._member.route.finish()
-        return slot.unflatten(flat)
+        is_absent = self._shards.notes[index] is ABSENT
+        return None if is_absent else self._owner.reader.read(index, has_met=True)
 
     def set_full_grad(self, index: int, value: Tensor) -> None:
+        value = value.detach().clone() if isinstance(value, GradientHandle) else value.detach()
         self._meet(Operation.SET_GRAD, index)
-        self.parameters.place([index])
-        if (slot := self.parameters.slots[index]).piece is not None:
-            shard = self._shards.shard(self.parameters.bucket_of[index])
-            slot.within(shard.flat).copy_(slot.cut(value.detach()))
-        self._shards.mark([index], ())
-        self._shards.forget_powers()
+        with self._changing():
+            self._shards.overwrite(index, value)
+        self._member.local.wholes.refresh([index], lambda _: value)
         self._member.local.show([index])
+
+    def forget(self) -> None:
+        local, params = self._member.local, self.parameters.params
+        if cleared := [index for index in local.wholes.kept if params[index].grad is None]:
+            local.forget(cleared)  # now, so that they take no memory during the forward pass
+
+    def _changing(self) -> AbstractContextManager[None]:
+        return self._member.source.changing(self.parameters.device, is_collective=True)
 
 
 class ShardedInStep(ShardedGradients):
@@ -167,7 +180,7 @@ class ShardedInStep(ShardedGradients):
 
     def full_grad(self, index: int) -> Tensor | None:
         with self._reduced():
-            return super().full_grad(index)
+            return self._gather_after_meeting(index)
 
     def set_full_grad(self, index: int, value: Tensor) -> None:
         Gradients.set_full_grad(self, index, value)

@@ -18,6 +18,8 @@ from shardwise._utils import CPU, upload, widest_float
 
 # On a CPU, a call for each piece costs more than an extra pass over pieces smaller than this.
 _SMALL_PIECE = 1 << 13
+# In a smaller sum, squares that float32 has lost could matter.
+_LEAST_EXACT_SQUARE = 1e-24
 
 
 class Shard:
@@ -40,7 +42,7 @@ class Shard:
         self._starts = [int(run.storage_offset()) for run in self.runs.values()]
 
     def squares(self) -> Tensor:
-        """Each run's sum of squares. A loss scaler must not see one overflow by itself."""
+        """Each run's sum of squares. None may overflow or underflow, as it may yet be scaled."""
         flat, runs = self.flat, list(self.runs.values())
         if flat.is_cpu:
             is_fine = flat.numel() < _SMALL_PIECE * len(runs)
@@ -50,8 +52,11 @@ class Shard:
                 squares = torch.from_numpy(sums).double()
             else:
                 squares = norms.powers(runs)
-            if not np.isinf(squares.numpy()).any():
-                return squares
+            values = squares.numpy()
+            for place in np.flatnonzero(np.isinf(values) | (values < _LEAST_EXACT_SQUARE)).tolist():
+                if runs[place].count_nonzero():
+                    squares[place] = norms.powers([runs[place]], exact=True)[0]
+            return squares
         # On a GPU float64 costs little here, while a look at the result would wait for it.
         return norms.powers(runs, exact=True)
 
@@ -62,8 +67,6 @@ class GradientShards:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self.notes: list[Note] = []
-        # Marks of the gradients that were copied and have not changed since.
-        self.copies: dict[int, object] = {}
         # By order: each raw gradient's `norms.powers` over all ranks, where known.
         self.powers: dict[float, Tensor] = {}
         # The same with the edits made, for gradients that are clamped.
@@ -99,11 +102,9 @@ class GradientShards:
 
     def mark(self, indices: Iterable[int], note: Note) -> None:
         """These gradients have changed."""
-        notes, copies = self.notes, self.copies
+        notes = self.notes
         for index in indices:
             notes[index] = note
-            if copies:
-                copies.pop(index, None)
         self.edited_powers.clear()
 
     def edit(self, indices: Sequence[int], change: Callable[[Edits], Note]) -> None:
@@ -183,10 +184,17 @@ class GradientShards:
             scales = self.scales()
             self.powers[2.0] = squares.to(self._device) * scales * scales
 
-    def edited_run(self, index: int) -> Tensor:
-        """A copy of this rank's piece, flat, with the edits made."""
-        run = self.shard(self._parameters.bucket_of[index]).runs[index]
-        return edits.carry_out_(run.clone(), self.notes[index])
+    def raw_run(self, index: int) -> Tensor:
+        """This rank's piece, flat and unedited. Other ranks ask for it, from another thread."""
+        return self._shards[self._parameters.bucket_of[index]].runs[index]
+
+    @torch.no_grad()
+    def overwrite(self, index: int, whole: Tensor) -> None:
+        self._parameters.place([index])
+        if (slot := self._parameters.slots[index]).piece is not None:
+            slot.within(self.shard(self._parameters.bucket_of[index]).flat).copy_(slot.cut(whole))
+        self.mark([index], ())
+        self.forget_powers()
 
     # Norms.
 
@@ -203,12 +211,12 @@ class GradientShards:
             squares.index_copy_(0, shard.indices, shard.squares())
 
     @torch.no_grad()
-    def exchange_powers(self, group: Group, order: float, notes: Sequence[Note] | None) -> Tensor:
-        """Collective. Of the raw memory, or with `notes` carried out."""
+    def exchange_powers(self, group: Group, order: float, edited: bool) -> Tensor:
+        """Collective. Of the raw memory, or with the edits made."""
         own = self.blank_powers()
         for shard in map(self.shard, self._shards):
             runs = [
-                run if notes is None else edits.carry_out_(run.clone(), notes[index])
+                edits.carry_out_(run.clone(), self.notes[index]) if edited else run
                 for index, run in shard.runs.items()
             ]
             if runs:

@@ -2,9 +2,10 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
@@ -27,12 +28,12 @@ FUSED_ON: dict[type, tuple[str, ...]] = {
     optim.SGD: ("cpu", "cuda"),
     optim.Adagrad: ("cpu",),
 }
-# The keys of a group that are lists of its parameters.
-PER_PARAMETER = ("params", "param_names")
-_ACROSS_PARAMETERS = "keeps a statistic across all parameters, which no rank would see whole"
+# A default of up to this length, such as `betas`, may have that of a group by chance.
+_LONGEST_HYPERPARAMETER = 4
+ACROSS_PARAMETERS = "keeps a statistic across all parameters, which no rank would see whole"
 _WRITES_OUTSIDE_STEP = "changes the weights outside step(), where no rank would pass them on"
 _REFUSED = {
-    r"LBFGS|Prodigy.*|DAdapt.*|[AL]?DoG|DoWG|Ranger21|MoMo(Adam)?|Adahessian": _ACROSS_PARAMETERS,
+    r"LBFGS|Prodigy.*|DAdapt.*|[AL]?DoG|DoWG|Ranger21|MoMo(Adam)?|Adahessian": ACROSS_PARAMETERS,
     r"[AGW]?SAM|Lookahead|.*ScheduleFree.*": _WRITES_OUTSIDE_STEP,
     r"SparseAdam": "needs sparse gradients",
 }
@@ -63,6 +64,33 @@ def may_choose_fused(group: Mapping[str, Any]) -> bool:
         and not any(isinstance(beta, Tensor) for beta in group.get("betas", ()))
         and not (isinstance(rate, Tensor) and not rate.is_cpu and rate.dtype != torch.float32)
     )
+
+
+def keys_beside_params(group: Mapping[str, Any], optimizer: Optimizer) -> list[str]:
+    """Those of a group's sequences that have an item for each of its parameters."""
+    count = len(group["params"])
+    return [
+        key
+        for key, value in group.items()
+        if (
+            isinstance(value, list | tuple)
+            or (isinstance(value, Tensor | np.ndarray) and value.ndim)
+        )
+        and key != "params"
+        and len(value) == count > 0
+        and (count > _LONGEST_HYPERPARAMETER or optimizer.defaults.get(key) is None)
+    ]
+
+
+def group_of_some(
+    group: Mapping[str, Any], places: Sequence[int], optimizer: Optimizer
+) -> dict[str, Any]:
+    """The group as it would be with the parameters at `places` alone. The caller cuts `params`."""
+    some = dict(group)
+    for key in keys_beside_params(group, optimizer):
+        is_array = not isinstance(group[key], list | tuple)
+        some[key] = group[key][list(places)] if is_array else [group[key][at] for at in places]
+    return some
 
 
 def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:

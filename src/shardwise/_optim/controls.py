@@ -6,12 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._comm import Scheme
-from shardwise._grads.member import find_ddp
 from shardwise._grads.norms import check_order
 from shardwise._grads.sharded import ShardedInStep
 from shardwise._optim import local_state, step
@@ -41,10 +39,7 @@ class Controls:
 
     def replicas(self) -> int:
         """How many ranks have these same gradients. DDP may span more than the optimizer's."""
-        sizes = (
-            dist.get_world_size(ddp.process_group) for ddp in find_ddp(self._engine.parameters)
-        )
-        return max([self._engine.group.size, *sizes])
+        return self._engine.replicas()
 
     def partition(self) -> list[set[Tensor]]:
         """For each rank, the parameters that it holds a piece of."""

@@ -1,11 +1,13 @@
 """One optimizer's parts, put together. `step.py` drives them."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -14,6 +16,7 @@ from shardwise._comm import (
     Level,
     Route,
     Scheme,
+    Source,
     broadcast_tensors,
     control,
     named,
@@ -26,12 +29,13 @@ from shardwise._grads.checks import DeviceChecks
 from shardwise._grads.coordinator import Coordinator, coordinator_for
 from shardwise._grads.gradients import Gradients, ReplicatedGradients
 from shardwise._grads.local import LocalGradients
-from shardwise._grads.member import Member, StageChoice
+from shardwise._grads.member import Member, StageChoice, find_ddp
 from shardwise._grads.owner import HandleOwner
 from shardwise._grads.sharded import ShardedGradients, ShardedInStep
 from shardwise._optim.classes import is_elementwise
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.state import ShardedState
+from shardwise._optim.whole_state import WholeState
 from shardwise._params import Options, Parameters, listed, memory_order
 from shardwise._utils import CPU, on_device
 
@@ -55,7 +59,8 @@ class Engine:
 
         self.choice, checks = StageChoice(self.parameters), DeviceChecks(group)
         local = LocalGradients(self.parameters)
-        self.member = Member(self.parameters, local, self.route, self.choice, checks)
+        source = Source(group, "p.grad", "the same read", local.shards.raw_run)
+        self.member = Member(self.parameters, local, self.route, self.choice, checks, source)
         self.owner = HandleOwner(self.member, self.coordinator)
         local.owner = self.owner if group.size > 1 else None
         self._replicated = ReplicatedGradients(self.member, self.coordinator)
@@ -63,6 +68,9 @@ class Engine:
         self.sharded = sharded(self.member, self.coordinator, self.owner)
         self.inner = InnerOptimizer(built, self.parameters, is_pipelined=group.size > 1)
         self.state = ShardedState(self.parameters, self.inner, group, checks)
+        self.whole_state = WholeState(
+            self.state, self.parameters, self.inner, group, self.route.positions
+        )
 
         self.steps = 0
         self.grad_norm: Tensor | None = None
@@ -98,6 +106,30 @@ class Engine:
     def close(self, reason: str) -> None:
         live_engines.discard(self)
         self.coordinator.close(self.member, reason)
+
+    def drop(self) -> None:
+        """The optimizer is gone. Other ranks may read its pieces until they drop theirs."""
+        self.close("was dropped")
+        self.member.source.release()
+        self.state.source.release()
+
+    def replicas(self) -> int:
+        """How many ranks have these same gradients. DDP may span more than the optimizer's."""
+        sizes = (dist.get_world_size(ddp.process_group) for ddp in find_ddp(self.parameters))
+        return max([self.group.size, *sizes])
+
+    def warn_of_separate_groups(self) -> None:
+        """It is no error: the stages of a pipeline have such groups."""
+        ranks = dist.get_world_size() if dist.is_initialized() and self.group.process_group else 1
+        if self.group.size < ranks and self.replicas() == self.group.size:
+            warnings.warn(
+                f"This optimizer's process_group has {self.group.size} of the job's {ranks} ranks, "
+                "and nothing that it knows of averages gradients with the others. That is right if "
+                "they hold other parts of the model, or if the script averages. Copies of one "
+                "model would drift apart: leave process_group out, or use DistributedDataParallel "
+                "over all of them.",
+                stacklevel=2,
+            )
 
     def require_open(self) -> None:
         if reason := self.member.closed_because:

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shardwise._optim.classes import FUSED_ON, PER_PARAMETER, STOCK_ELEMENTWISE, may_choose_fused
+from shardwise._optim.classes import (
+    FUSED_ON,
+    STOCK_ELEMENTWISE,
+    group_of_some,
+    keys_beside_params,
+    may_choose_fused,
+)
 from shardwise._params import Groups, Parameters, Slot, State
 from shardwise._utils import CPU, torch_private
 
@@ -20,16 +26,31 @@ _MOST_CPU_CALLS, _MOST_GPU_CALLS = 3, 12
 class PieceState(MutableMapping[Any, Any]):
     """The inner optimizer's `state`: the outer one's very entries, with pieces for keys."""
 
-    def __init__(self, outer: State, pieces: Sequence[tuple[Slot, Tensor]]) -> None:
-        self.outer = outer
+    def __init__(
+        self, outer: State, pieces: Sequence[tuple[Slot, Tensor]], used_keys: set[Any]
+    ) -> None:
+        self.outer, self._used_keys = outer, used_keys
         self._param_of = {id(piece): slot.param for slot, piece in pieces}
         self._piece_of = {id(slot.param): piece for slot, piece in pieces}
 
     def _outer_key(self, key: Any) -> Any:
-        return self._param_of.get(id(key), key)
+        param = self._param_of.get(id(key))
+        if param is None and not isinstance(key, Tensor):
+            self._used_keys.add(key)
+        return key if param is None else param
 
     def __getitem__(self, key: Any) -> Any:
-        return self.outer[self._param_of.get(id(key), key)]
+        key = self._outer_key(key)
+        entry = self.outer.get(key)
+        if entry is None or (type(entry) is not dict and isinstance(entry, dict) and not entry):
+            return self._new_entry(key)
+        return entry
+
+    def _new_entry(self, key: Any) -> Any:
+        """For a piece of this rank's, an ordinary dict and not one that explains an absence."""
+        if id(key) in self._piece_of or (key not in self.outer and not torch.is_tensor(key)):
+            self.outer[key] = {}
+        return self.outer[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.outer[self._outer_key(key)] = value
@@ -81,7 +102,29 @@ class InnerOptimizer:
         self._has_fused_kernel: list[bool] = []
         # Of the step under way.
         self._by_buckets = self.can_scale = False
-        self._state = PieceState(parameters.state, [])
+        # Keys that are no parameter, and that the class has used on this rank since the last load.
+        # It may keep a tensor's state under its name; then only this rank's is up to date.
+        self.used_keys: set[Any] = set()
+        self._view_state()
+
+    def _view_state(self) -> None:
+        view = PieceState(self._parameters.state, self._arranged(), self.used_keys)
+        self._state = vars(self.optimizer)["state"] = view
+
+    def entry(self, slot: Slot, piece: Tensor) -> Mapping[str, Any]:
+        """A piece's state, found without changing anything."""
+        replaced = vars(self.optimizer)["state"]
+        is_replaced = not isinstance(replaced, PieceState)
+        found = replaced.get(piece) if is_replaced else self._parameters.state.get(slot.param)
+        return found or {}
+
+    def keep_replaced_state(self) -> None:
+        """The class, its loader or the script may have put another mapping in place of ours."""
+        if not isinstance(replaced := vars(self.optimizer)["state"], PieceState):
+            self._state.outer = self._parameters.state
+            self._state.outer.clear()
+            self._state.update(replaced)
+            vars(self.optimizer)["state"] = self._state
 
     def pieces(self) -> list[tuple[Slot, Tensor]]:
         self._arrange()
@@ -94,6 +137,7 @@ class InnerOptimizer:
     def _arrange(self) -> None:
         """Follow the groups' members and the buckets' memory."""
         parameters = self._parameters
+        self.keep_replaced_state()
         if self._generation == parameters.generation:
             return
         self._generation, before = parameters.generation, dict(self._arranged())
@@ -125,7 +169,7 @@ class InnerOptimizer:
             and pieces[0].device.type in devices
             for pieces in self._pieces
         ]
-        self._state = PieceState(parameters.state, self._arranged())
+        self._view_state()
 
     def follow_outer(self, groups: Groups | None = None) -> Optimizer:
         """Give the inner optimizer the present hyperparameters, or those of `groups`."""
@@ -135,24 +179,26 @@ class InnerOptimizer:
         inner.param_groups.extend({} for _ in groups[len(inner.param_groups) :])
         for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
             own.clear()
-            own.update(outer, params=self._pieces[number])
-            if len(outer.get("param_names", ())) == len(outer["params"]) > 0:
-                own["param_names"] = [outer["param_names"][at] for at in self._places[number]]
+            own.update(
+                group_of_some(outer, self._places[number], inner), params=self._pieces[number]
+            )
             if self._has_fused_kernel[number] and may_choose_fused(outer):
                 own["fused"] = True
         self._state.outer = self._parameters.state
-        vars(inner)["state"] = self._state
         return inner
 
     def update_outer(self, groups: Groups | None = None) -> None:
         """Keep what the inner optimizer wrote into its groups, and a state that it replaced."""
         inner, groups = self.optimizer, self._parameters.groups if groups is None else groups
-        for outer, own in zip(groups, inner.param_groups, strict=True):
-            outer.update(item for item in own.items() if item[0] not in (*PER_PARAMETER, "fused"))
-        if (replaced := vars(inner)["state"]) is not self._state:
-            self._state.outer.clear()
-            self._state.update(replaced)
-            vars(inner)["state"] = self._state
+        for outer, own, places in zip(groups, inner.param_groups, self._places, strict=True):
+            beside = keys_beside_params(outer, inner)
+            outer.update(
+                item for item in own.items() if item[0] not in (*beside, "params", "fused")
+            )
+            for key in (key for key in beside if isinstance(outer[key], list) and key in own):
+                for place, value in zip(places, own[key], strict=False):
+                    outer[key][place] = value
+        self.keep_replaced_state()
 
     def begin_step(self, numbers: Collection[int], kwargs: Mapping[str, Any]) -> list[list[int]]:
         """Over these buckets. Gives those of each call to `step`, in forward order."""
@@ -224,6 +270,7 @@ class InnerOptimizer:
         own = {
             slot.index: entries[slot.index] for slot, _ in self.pieces() if slot.index in entries
         }
+        self.used_keys.clear()
         inner.state = defaultdict(dict)
         inner.load_state_dict({**extra, "state": own, "param_groups": numbered})
         self.update_outer(groups)

@@ -75,10 +75,13 @@ def estimate_memory(
 
 
 def measure_memory(engine: Engine) -> MemoryReport:
-    """Gradients count as at the end of a backward pass, whether or not they exist just now."""
+    """Gradients count as at the end of a backward pass, whether or not they exist just now.
+
+    Those that the script has made whole come on top.
+    """
     parameters, buckets = engine.parameters, engine.parameters.buckets
     parameters.refresh()
-    params = [param for group in parameters.groups for param in group["params"]]
+    params = [parameters.params[index] for index in parameters.members]
     weights = sum(param.nbytes for param in params)
     full_gradients = gradients = sum(param.nbytes for param in params if param.requires_grad)
     masters = sum(bucket.master.nbytes for bucket in buckets if bucket.master is not None)
@@ -90,7 +93,8 @@ def measure_memory(engine: Engine) -> MemoryReport:
     )
     if engine.group.size > 1 and engine.choice.stage != 1:
         shards = sum((b.stop - b.start) * b.update_dtype.itemsize for b in buckets)
-        gradients = shards + (full_gradients if engine.options.reduce_in_step else 0)
+        wholes = engine.member.local.wholes.nbytes
+        gradients = shards + (full_gradients if engine.options.reduce_in_step else wholes)
     state, full_state = _state_bytes(engine)
     return MemoryReport(
         engine.group.size,

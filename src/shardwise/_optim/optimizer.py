@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
@@ -19,7 +20,7 @@ from shardwise._optim import classes, construction, step
 from shardwise._optim.engine import Engine
 from shardwise._optim.join import ShardJoinHook
 from shardwise._optim.memory import MemoryReport, measure_memory
-from shardwise._optim.state import MASTER_KEY
+from shardwise._optim.state import MASTER_KEY, NoState
 from shardwise._optim.zero_grad import resolve_set_to_none
 from shardwise._params import OPTION_NAMES, Stage, check_clip_limit, parameters_of
 from shardwise._utils import on_device, suggestion, torch_private
@@ -107,13 +108,34 @@ class ShardedOptimizer(Optimizer, Joinable):
             built, options, group = construction.agree_on_optimizer(build, settings)
             Optimizer.__init__(self, [{"params": []}], built.defaults)
             Joinable.__init__(self)
+            self.state = defaultdict(NoState)
             # The very same dictionaries: a scheduler on `built` then goes on working.
             self.param_groups = built.param_groups
             with on_device(group.device):
                 engine = Engine(self, built, options, group)
         self._engine = engine
-        weakref.finalize(self, engine.close, "was dropped").atexit = False
+        weakref.finalize(self, engine.drop).atexit = False
         engine.state.take_over(built)
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        """This rank's pieces, by parameter."""
+        if "state" not in vars(self):  # a framework's wrapper, whose `__getattr__` takes over
+            raise AttributeError("state")
+        self._before_state_is_seen()
+        pieces: defaultdict[Tensor, Any] = vars(self)["state"]
+        return pieces
+
+    @state.setter
+    def state(self, value: defaultdict[Tensor, Any]) -> None:
+        self._before_state_is_seen()
+        vars(self)["state"] = value
+
+    def _before_state_is_seen(self) -> None:
+        """The script may edit it, so what was consolidated can no longer be trusted."""
+        if engine := vars(self).get("_engine"):
+            engine.inner.keep_replaced_state()
+            engine.state.is_touched = True
 
     @property
     def stage(self) -> Stage:
@@ -126,8 +148,9 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     @property
     def local_optimizer(self) -> Optimizer:
-        """The instance of `optimizer_class` that steps this rank's pieces. For reading."""
+        """The instance of `optimizer_class` that steps this rank's pieces."""
         self._engine.parameters.refresh()
+        self._engine.state.is_touched = True
         return self._engine.inner.follow_outer()
 
     @property
@@ -139,6 +162,8 @@ class ShardedOptimizer(Optimizer, Joinable):
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Collective. Keywords other than `sharding_scheme` go to the inner optimizer's `step`."""
         self._engine.require_open()
+        if closure is not None and not callable(closure):  # only the inner class knows its meaning
+            closure, kwargs = None, {"closure": closure, **kwargs}
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
@@ -210,7 +235,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         return norm
 
     def full_grad(self, param: Tensor) -> Tensor | None:
-        """Collective. A copy of the averaged gradient as an ordinary tensor, if there is one."""
+        """A copy of the averaged gradient as an ordinary tensor, if there is one."""
         with self._engine.working():
             self._engine.member.checks.finish()
             return self._engine.gradients().full_grad(self._engine.parameters.index(param))
@@ -227,10 +252,9 @@ class ShardedOptimizer(Optimizer, Joinable):
             self._engine.gradients().set_full_grad(index, value)
 
     def full_state(self, param: Tensor) -> dict[str, Any]:
-        """Collective. A CPU copy of one parameter's whole state, on every rank."""
+        """A CPU copy of one parameter's whole state."""
         index = self._engine.parameters.index(param)
-        with self._engine.rare_collective("full_state"):
-            return (self._engine.state.gather(None, only=param) or {}).get(index, {})
+        return self._engine.whole_state.read(index).get(index, {})
 
     @torch.no_grad()
     def set_full_state(self, param: Tensor, key: str, value: Tensor) -> None:
@@ -241,12 +265,14 @@ class ShardedOptimizer(Optimizer, Joinable):
             self._engine.state.assign(param, key, value)
 
     def full_weight(self, param: Tensor) -> Tensor:
-        """Collective. A copy of the parameter in the precision of its master, if it has one."""
-        master = self.full_state(param).get(MASTER_KEY)
-        if master is not None:
-            return torch.as_tensor(master, device=param.device)
+        """A copy of the parameter in the precision of its master, if it has one."""
         parameters = self._engine.parameters
-        return param.detach().to(parameters.update_dtype(parameters.index(param)), copy=True)
+        parameters.refresh()
+        index = parameters.index(param)
+        has_master = index in parameters.slots and parameters.bucket(index).master is not None
+        if has_master and (master := self.full_state(param).get(MASTER_KEY)) is not None:
+            return torch.as_tensor(master, device=param.device)
+        return param.detach().to(parameters.update_dtype(index), copy=True)
 
     @torch.no_grad()
     def set_full_weight(self, param: Tensor, value: Tensor) -> None:
@@ -281,11 +307,11 @@ class ShardedOptimizer(Optimizer, Joinable):
         with self._engine.rare_collective("consolidate_state_dict"):
             with comparing(self._engine.group, "recipients") as facts:
                 facts.append(f"to={rank}")
-            self._engine.state.consolidate(None if rank == -1 else rank)
+            self._engine.whole_state.consolidate(None if rank == -1 else rank)
 
     @torch_private.never_compiled
     def state_dict(self) -> dict[str, Any]:
-        """Plain torch format; never collective. Call `consolidate_state_dict` first."""
+        """Plain torch format, on any rank. It is faster after `consolidate_state_dict`."""
         for hook in torch_private.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         with torch.no_grad():
@@ -307,7 +333,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _export_state(self) -> dict[str, Any]:
         """`state_dict` between its hooks."""
-        return self._engine.state.plain()
+        return self._engine.whole_state.plain()
 
     def _import_state(self, state_dict: dict[str, Any]) -> None:
         """`load_state_dict` between its hooks."""
@@ -336,7 +362,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def __getstate__(self) -> NoReturn:
         raise TypeError(
             "A sharded optimizer cannot be pickled or copied: it holds only this rank's pieces. "
-            "Save state_dict() after consolidate_state_dict(), or use shardwise.save_checkpoint."
+            "Save state_dict(), or use shardwise.save_checkpoint."
         )
 
 

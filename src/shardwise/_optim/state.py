@@ -1,25 +1,28 @@
-"""Optimizer state in pieces, and its way to and from plain torch format."""
+"""This rank's pieces of the optimizer state, and loading them."""
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shardwise._comm import Group, broadcast_bytes, gather_objects
+from shardwise._comm import Group, Source
 from shardwise._grads.checks import DeviceChecks
-from shardwise._optim.classes import FUSED_ON, shared_entries
+from shardwise._optim.classes import shared_entries
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._params import Parameters, Slot
-from shardwise._utils import CPU, torch_private
+from shardwise._utils import CPU
 
 MASTER_KEY = "master_weight"
 Entries = dict[int, dict[str, Any]]
+# In place of a parameter's index.
+ALL = -1
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,22 @@ class Region:
         return whole if self.whole else whole.permute(self.order).view(-1)[self.start : self.stop]
 
 
-@dataclass(frozen=True)
-class _InTransit:
-    """Stands, in an outline of the state, for a tensor that travels apart from it."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    nbytes: int
-
-
 def region_of(slot: Slot) -> Region:
     assert slot.piece is not None
     return Region(tuple(slot.shape), slot.order, slot.piece.start, slot.piece.stop, slot.whole)
+
+
+class NoState(dict[str, Any]):
+    """What `optimizer.state[p]` makes where this rank has nothing of `p`."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise KeyError(
+            f"This rank holds no {key!r} for that parameter: the state is sharded, or does not "
+            "exist yet. optimizer.full_state(p) gives all of it, on any rank."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class ShardedState:
@@ -60,10 +67,15 @@ class ShardedState:
     def __init__(
         self, parameters: Parameters, inner: InnerOptimizer, group: Group, checks: DeviceChecks
     ) -> None:
-        self._parameters, self._inner, self._group, self._checks = parameters, inner, group, checks
+        """Collective."""
+        self._parameters, self._inner, self._checks = parameters, inner, checks
         # Whether any rank holds state. Every rank knows, since all step and load alike.
-        self._exists = False
+        self.exists = False
         self.consolidated: Entries | None = None
+        # Whether the script has had its hands on the pieces since then.
+        self.is_touched = False
+        fix = "consolidate_state_dict() or shardwise.save_checkpoint"
+        self.source = Source(group, "the optimizer's state", fix, self._answer)
         # Scripts for other libraries load the inner optimizer's state directly, on each rank.
         if parameters.is_elementwise:
             inner.optimizer.register_load_state_dict_pre_hook(_require_own_pieces)
@@ -72,8 +84,38 @@ class ShardedState:
     def mark_stepped(self) -> None:
         parameters, is_sgd = self._parameters, type(self._inner.optimizer) is optim.SGD
         has_masters = any(bucket.master is not None for bucket in parameters.buckets)
-        self._exists |= has_masters or not is_sgd or any(g["momentum"] for g in parameters.groups)
+        self.exists |= has_masters or not is_sgd or any(g["momentum"] for g in parameters.groups)
+
+    @contextmanager
+    def changing(self, is_collective: bool = False) -> Iterator[None]:
+        """Around whatever rewrites the pieces. Every rank does so as often as the others."""
         self.consolidated = None
+        with self.source.changing(self._parameters.device, is_collective):
+            yield
+
+    def _answer(self, index: int) -> list[tuple[int, Region, dict[str, Any]]]:
+        """For another rank, from another thread. So as `local`, but the masters are as they lie."""
+        parameters, found = self._parameters, []
+        buckets = list(parameters.buckets) if index == ALL else [parameters.bucket(index)]
+        for bucket in buckets:
+            for slot, piece in zip(bucket.owned, bucket.pieces, strict=True):
+                if index in (ALL, slot.index):
+                    master = None if bucket.master is None else piece
+                    if entry := self._with_master(self._inner.entry(slot, piece), master):
+                        found.append((slot.index, region_of(slot), entry))
+        return found + (self.used_shared() if index == ALL else [])
+
+    def used_shared(self) -> list[tuple[int, Region, dict[Any, Any]]]:
+        """State of no parameter that this rank keeps up to date, as one piece of small values."""
+        state = self._parameters.state
+        entry = {key: (state[key],) for key in list(self._inner.used_keys) if key in state}
+        return [(ALL, Region((), (), 0, 0, True), entry)] if entry else []
+
+    def _with_master(self, entry: Mapping[str, Any], master: Tensor | None) -> dict[str, Any]:
+        # A master with no other state would make the plain optimizer skip its own set-up.
+        is_stateless = self.exists and type(self._inner.optimizer) is optim.SGD
+        has_master = master is not None and (entry or is_stateless)
+        return {**entry, MASTER_KEY: master} if has_master else dict(entry)
 
     def local(self) -> dict[Tensor, tuple[Region, dict[str, Any]]]:
         """This rank's pieces that have state, masters included. Every save and read starts here."""
@@ -81,15 +123,11 @@ class ShardedState:
         parameters = self._parameters
         parameters.refresh(rebind=True)
         masters = [bucket.current_master() for bucket in parameters.buckets]
-        # A master with no other state would make the plain optimizer skip its own set-up.
-        is_stateless = self._exists and type(self._inner.optimizer) is optim.SGD
         found = {}
-        for slot, _ in self._inner.pieces():
-            entry = dict(parameters.state.get(slot.param, {}))
+        for slot, piece in self._inner.pieces():
             master = masters[parameters.bucket_of[slot.index]]
-            if master is not None and (entry or is_stateless):
-                entry[MASTER_KEY] = slot.within(master)
-            if entry:
+            master = None if master is None else slot.within(master)
+            if entry := self._with_master(self._inner.entry(slot, piece), master):
                 found[slot.param] = (region_of(slot), entry)
         return found
 
@@ -114,7 +152,7 @@ class ShardedState:
         indices = list(map(self._parameters.index, params))
         self._parameters.place(indices)
         slots = [self._parameters.slots[index] for index in indices]
-        self._exists |= bool(indices)
+        self.exists |= bool(indices)
         return {slot.param: region_of(slot) for slot in slots if slot.piece is not None}
 
     # Loading.
@@ -137,17 +175,17 @@ class ShardedState:
             parameters.index(param): {k: v for k, v in entry.items() if k != MASTER_KEY}
             for param, entry in state.items()
         }
-        self._inner.load(merged, {i: entry for i, entry in entries.items() if entry}, extra or {})
-        # In place: schedulers and framework wrappers hold these very dictionaries.
-        for live, group in zip(parameters.groups, merged, strict=True):
-            live.update(group)
-        parameters.state.update(shared)
-        for slot, piece in self._inner.pieces():
-            if parameters.bucket(slot.index).master is not None:
-                master = state.get(slot.param, {}).get(MASTER_KEY)
-                piece.detach().copy_(slot.cut(slot.param.data) if master is None else master)
-        self._exists |= bool(state)
-        self.consolidated = None
+        with self.changing():
+            self._inner.load(merged, {i: each for i, each in entries.items() if each}, extra or {})
+            # In place: schedulers and framework wrappers hold these very dictionaries.
+            for live, group in zip(parameters.groups, merged, strict=True):
+                live.update(group)
+            parameters.state.update(shared)
+            for slot, piece in self._inner.pieces():
+                if parameters.bucket(slot.index).master is not None:
+                    master = state.get(slot.param, {}).get(MASTER_KEY)
+                    piece.detach().copy_(slot.cut(slot.param.data) if master is None else master)
+            self.exists |= bool(state)
 
     def take_over(self, built: Optimizer) -> None:
         """Move a plain optimizer's state here."""
@@ -200,9 +238,10 @@ class ShardedState:
         shared: Mapping[Any, Any],
         extra: Mapping[str, Any],
     ) -> None:
-        pieces = {param: self.own_copy(param, read(param)) for param in self.regions(params)}
-        self.install(pieces, groups, shared, extra)
-        self._exists = bool(params)
+        with self.changing():
+            pieces = {param: self.own_copy(param, read(param)) for param in self.regions(params)}
+            self.install(pieces, groups, shared, extra)
+            self.exists = bool(params)
 
     def _check_shape(self, param: Tensor, key: str, value: Any) -> None:
         must_match = self._parameters.is_elementwise or key == MASTER_KEY
@@ -226,114 +265,32 @@ class ShardedState:
 
     def assign(self, param: Tensor, key: str, value: Tensor) -> None:
         self._check_shape(param, key, value)
-        self.consolidated = None
-        if self.regions([param]):
-            entry = self._parameters.state.get(param, {})
-            if key not in entry:
-                raise KeyError(f"That parameter has no state {key!r}; it has {sorted(entry)}.")
-            entry[key].copy_(self.own_copy(param, {key: value})[key])
+        with self.changing():
+            if self.regions([param]):
+                entry = self._parameters.state.get(param, {})
+                if key not in entry:
+                    raise KeyError(f"That parameter has no state {key!r}; it has {sorted(entry)}.")
+                entry[key].copy_(self.own_copy(param, {key: value})[key])
 
     def assign_weight(self, param: Tensor, value: Tensor) -> None:
         self._parameters.refresh(rebind=True)
         self._check_shape(param, MASTER_KEY, value)
-        self.consolidated = None
-        param.detach().copy_(value)
         is_placed = self._parameters.index_of.get(id(param)) in self._parameters.slots
-        if is_placed and (master := self.master(param)) is not None:
-            master.copy_(self._slot(param).cut(value.detach()))
-
-    # Reading whole.
-
-    def consolidate(self, recipient: int | None) -> None:
-        self.consolidated = None  # so that it is never held twice
-        self.consolidated = self.gather(recipient) if self._group.size > 1 else {}
-
-    def gather(self, recipient: int | None, only: Tensor | None = None) -> Entries | None:
-        """Collective. Full CPU tensors on `recipient`, or on all; other ranks stage one buffer."""
-        group, device = self._group, self._parameters.device or CPU
-        own = {p: found for p, found in self.local().items() if only is None or p is only}
-        pieces = [v.to(device) for _, entry in own.values() for v in entry.values() if is_bulk(v)]
-        outline = [
-            (self._parameters.index(p), at, _outline(entry)) for p, (at, entry) in own.items()
-        ]
-        # Half a bucket, so that with the backend's own copy a rank holds at most one.
-        staged = max(int(min(self._parameters.bucket_bytes() / 2, 2**26)), 1024)
-        full: Entries | None = {} if recipient in (None, group.rank) else None
-        for source, theirs in enumerate(gather_objects(group, outline)):
-            targets = [] if full is None else _make_room(full, theirs)
-            for target, piece in zip(targets, pieces, strict=False) if source == group.rank else ():
-                target.copy_(piece)
-            if source != recipient:
-                values = (value for _, _, entry in theirs for value in entry.values())
-                total = sum(value.nbytes for value in values if isinstance(value, _InTransit))
-                tensors = pieces if source == group.rank else targets
-                broadcast_bytes(group, tensors, total, source, device, staged)
-        return full
-
-    def plain(self) -> dict[str, Any]:
-        parameters = self._parameters
-        if self._group.size == 1:
-            entries = {parameters.index(param): found[1] for param, found in self.local().items()}
-        elif self.consolidated is not None or not self._exists:
-            parameters.refresh()
-            entries = self.consolidated or {}
-        else:
-            raise RuntimeError(
-                f"The optimizer's state is sharded, and has not been consolidated to rank "
-                f"{self._group.rank} since it last changed. Call consolidate_state_dict(to="
-                f"{self._group.rank}) on every rank first, or use shardwise.save_checkpoint."
-            )
-        state, groups, count = {}, [], 0
-        for group, members in zip(parameters.groups, parameters.membership, strict=True):
-            numbers = list(range(count, count + len(members)))
-            count += len(members)
-            groups.append({**{k: v for k, v in group.items() if k != "params"}, "params": numbers})
-            for number, index in zip(numbers, members, strict=True):
-                if index in entries:
-                    state[number] = self._as_plain(entries[index], group)
-        return {"state": {**state, **self.shared()}, "param_groups": groups, **self.extra()}
-
-    def _as_plain(self, entry: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-        """The fused kernel that we chose counts steps on the device; the user's own would not."""
-        is_ours = type(self._inner.optimizer) in FUSED_ON and "step" in entry
-        if is_ours and not (group.get("fused") or group.get("capturable")):
-            return {**entry, "step": entry["step"].cpu()}
-        return dict(entry)
+        with self.changing():
+            param.detach().copy_(value)
+            if is_placed and (master := self.master(param)) is not None:
+                master.copy_(self._slot(param).cut(value.detach()))
 
 
 def is_bulk(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
-def _outline(entry: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _InTransit(tuple(value.shape), value.dtype, value.nbytes)
-        if is_bulk(value)
-        else torch_private.map_tensors(lambda tensor: tensor.detach().to(CPU, copy=True), value)
-        for key, value in entry.items()
-    }
-
-
-def _make_room(full: Entries, outline: list[tuple[int, Region, dict[str, Any]]]) -> list[Tensor]:
-    """Where one rank's tensors belong in `full`, which gets all else that its outline holds."""
-    targets = []
-    for index, region, entry in outline:
-        whole = full.setdefault(index, {})
-        for key, value in entry.items():
-            if not isinstance(value, _InTransit):
-                whole.setdefault(key, value)
-            elif region.whole and value.shape != region.shape:
-                whole[key] = torch.empty(value.shape, dtype=value.dtype, device=CPU)
-                targets.append(whole[key])
-            else:
-                targets.append(region.within(whole, key, value.dtype))
-    return targets
-
-
 def _keep_loaded(state: "weakref.ref[ShardedState]", _: Optimizer) -> None:
     if (live := state()) is not None:
-        live._inner.update_outer()
-        live.mark_stepped()  # other ranks may hold state, even if this one has none
+        with live.changing():
+            live._inner.update_outer()
+            live.mark_stepped()  # other ranks may hold state, even if this one has none
 
 
 def _require_own_pieces(inner: Optimizer, saved: Mapping[str, Any]) -> None:

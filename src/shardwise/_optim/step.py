@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwise._comm import Meeting, Scheme, broadcast_object
 from shardwise._grads import calls
+from shardwise._grads.assigned import CLIPPED_APART
 from shardwise._grads.calls import Operation
 from shardwise._grads.norms import clip_factor
 from shardwise._optim.engine import Engine
@@ -43,6 +44,8 @@ def clip(engine: Engine, max_norm: float | None, order: float) -> Tensor:
 def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None = None) -> None:
     """See that all ranks make the same step, and make it. A loss scaler's flag may cancel it."""
     with engine.working():
+        if not engine.steps:
+            engine.warn_of_separate_groups()
         meeting = engine.gradients().meet_for_update(skips=found_inf is not None)
         with engine.exchanging(Operation.STEP):
             update_and_gather(engine, meeting, kwargs, found_inf)
@@ -55,7 +58,7 @@ def update_and_gather(
     parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
     if meeting is not None:
         found_inf = _agree_on_update(engine, meeting, found_inf)
-    with gradients.updating(meeting) as present:
+    with gradients.updating(meeting) as present, engine.state.changing(is_collective=True):
         engine.state.mark_stepped()
         engine.steps += 1
         try:
@@ -87,9 +90,8 @@ def gather(engine: Engine) -> None:
     """The last phase alone, for a subclass that has written into the pieces itself."""
     with engine.working():
         engine.parameters.refresh(rebind=True)
-        engine.state.consolidated = None
         engine.meet(Operation.GATHER)
-        with engine.exchanging(Operation.GATHER):
+        with engine.exchanging(Operation.GATHER), engine.state.changing(is_collective=True):
             for bucket in engine.parameters.buckets:
                 _start_gather(engine, bucket)
             engine.route.finish()
@@ -106,6 +108,11 @@ def _agree_on_update(engine: Engine, meeting: Meeting, found_inf: Tensor | None)
         checks.require_same(tensors, calls.DEVICE_HYPERPARAMETERS)
     if shards.has_device_factors():
         checks.require_same([shards.scale_vector()], calls.SCALED_DIFFERENTLY)
+    if meeting.highest("assigned"):
+        assigned = engine.member.local.assigned
+        checks.warn_if(
+            assigned.were_clipped_apart(engine.group, engine.route.device), CLIPPED_APART
+        )
     checks.before_update(engine.parameters.trainable())
     if not meeting.highest("skips"):
         return None

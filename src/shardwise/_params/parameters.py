@@ -32,7 +32,9 @@ class Parameters:
     ) -> None:
         # Weakly, so that dropping the optimizer closes it although hooks hold this object.
         self._outer = weakref.ref(outer)
-        self._groups, self._state, self.defaults = outer.param_groups, outer.state, outer.defaults
+        self._groups, self.defaults = outer.param_groups, outer.defaults
+        # Not through the attribute, which notes that the script has seen it.
+        self._state: State = vars(outer)["state"]
         self.options, self.is_elementwise = options, is_elementwise
         self.params: list[Tensor] = []
         self.index_of: dict[int, int] = {}
@@ -60,7 +62,7 @@ class Parameters:
     @property
     def state(self) -> State:
         if (outer := self._outer()) is not None:
-            self._state = outer.state
+            self._state = vars(outer)["state"]
         return self._state
 
     @property

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shardwise._optim.classes import PER_PARAMETER, is_elementwise, may_choose_fused, shared_entries
+from shardwise._optim.classes import is_elementwise, may_choose_fused, shared_entries
 from shardwise._optim.fusion import placement
 from shardwise._optim.fusion.placement import Span
 from shardwise._optim.fusion.state import ALONE, Entry, FlatState
@@ -50,7 +50,7 @@ class _Update:
         )
         for number, group in zip(params, twin.param_groups, strict=True):
             self.optimizer.param_groups[number].update(
-                item for item in group.items() if item[0] not in (*PER_PARAMETER, "fused")
+                item for item in group.items() if item[0] not in ("params", "param_names", "fused")
             )
         for key, value in twin.state.items():
             (state if isinstance(key, Tensor) else self.optimizer.state)[key] = value

@@ -1,0 +1,344 @@
+"""One rank reads gradients and state alone, whatever the others do meanwhile."""
+
+import copy
+import gc
+import os
+import pickle
+import signal
+import threading
+import time
+import warnings
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import optim
+
+from shardwise._comm import answers, polls, reads
+from shardwise._comm.parcel import Parcel, open_parcel
+from shardwise._grads import reader
+from shardwise._optim.state import ShardedState
+from tests.core.pair import Pair
+from tests.core.test_optimizers import Lamb
+from tests.support.launch import free_port, run, torchrun
+from tests.support.pool import Pool
+from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
+
+
+def impatient():
+    return mock.patch.object(reads, "FIRST_GRACE_SECONDS", 0.02)
+
+
+def check_everything(pair):
+    close = lambda *both: torch.testing.assert_close(*both, check_device=False)  # noqa: E731
+    close(pair.optimizer.state_dict()["state"], pair.plain.state_dict()["state"])
+    for ours, theirs in zip(*(model.parameters() for model, _ in pair.sides), strict=True):
+        close(pair.optimizer.full_grad(ours), theirs.grad)
+        close(None if ours.grad is None else ours.grad + 0, theirs.grad)
+        close(pair.optimizer.full_state(ours), pair.plain.state.get(theirs, {}))
+        close(pair.optimizer.full_weight(ours), theirs.detach())
+
+
+def read_throughout(pair, readers, meanwhile):
+    def read():
+        if this_rank() in readers:
+            check_everything(pair)
+        meanwhile()
+
+    with impatient():
+        for _ in range(2):
+            for stage in (
+                pair.zero_grad,
+                pair.backward,
+                pair.backward,
+                lambda: pair.clip(0.1),
+                pair.step,
+            ):
+                stage()
+                read()
+    pair.train(1)
+
+
+def run_reads(optimizer_class, ddp, readers, waits):
+    read_throughout(
+        Pair(optimizer_class, ddp=ddp), readers, dist.barrier if waits else lambda: None
+    )
+
+
+@pytest.mark.parametrize("waits", [False, True], ids=["train on", "barrier"])
+@pytest.mark.parametrize("readers", [[0], [1, 2]], ids=str)
+@pytest.mark.parametrize(
+    ("optimizer_class", "ddp"), [(optim.Adam, None), (Lamb, None), (optim.Adam, {})]
+)
+def test_reads_at_every_point_of_the_loop(pool3, optimizer_class, ddp, readers, waits):
+    pool3.run(run_reads, optimizer_class, ddp, readers, waits)
+
+
+def run_together():
+    pair = Pair(optim.Adam, options={"process_group": dist.new_group()}).train(1)
+    with (
+        mock.patch.object(reader, "VOTE_FROM_BYTES", 0),
+        mock.patch.object(reads, "FIRST_GRACE_SECONDS", 60),
+        mock.patch.object(answers.Answers, "ask", side_effect=AssertionError("read alone")),
+    ):
+        store, counts = pair.optimizer._engine.group.store, []
+        for _ in range(2):
+            check_everything(pair)
+            counts.append(store.num_keys())
+    assert counts[1] <= counts[0] + 2 * world_size()
+
+
+def test_a_read_by_all_ranks_is_collective_and_leaves_no_trail_of_keys(pool):
+    pool.run(run_together)
+
+
+def run_masters():
+    pair = Pair(optim.Adam, model=make_model().bfloat16())
+    square_loss(pair.model, 0, this_rank()).backward()
+    pair.optimizer.step()
+    pair.model[0].weight.data[::2] = 3
+    pair.optimizer.consolidate_state_dict(to=-1)
+    gathered = copy.deepcopy(pair.optimizer.state_dict())
+    assert len(pair.optimizer.state) and (gathered["state"][0]["master_weight"][::2] == 3).all()
+    with impatient():
+        if this_rank() == 1:
+            torch.testing.assert_close(pair.optimizer.state_dict(), gathered, rtol=0, atol=0)
+    dist.barrier()
+
+
+def test_masters_read_alone_follow_writes_to_the_weights(pool):
+    pool.run(run_masters)
+
+
+def loaded_pair():
+    pair = Pair(optim.Adam).train(1)
+    earlier = copy.deepcopy(pair.plain.state_dict())
+    return pair.train(1), earlier
+
+
+def run_behind():
+    pair, earlier = loaded_pair()
+    time.sleep(0.3 * this_rank())
+    pair.optimizer.load_state_dict(earlier)
+    with impatient():
+        if this_rank() == 0:
+            assert_close(pair.optimizer.state_dict()["state"], earlier["state"])
+    dist.barrier()
+
+
+def test_a_rank_that_is_behind_answers_once_it_has_caught_up(pool):
+    pool.run(run_behind)
+
+
+def run_past(change):
+    pair, earlier = loaded_pair()
+    weight = pair.model[0].weight
+    changes = {
+        "load": lambda: pair.optimizer.load_state_dict(earlier),
+        "state": lambda: pair.optimizer.set_full_state(weight, "exp_avg", torch.ones_like(weight)),
+        "weight": lambda: pair.optimizer.set_full_weight(weight, torch.ones_like(weight)),
+    }
+    if this_rank():
+        changes[change]()
+    dist.barrier()
+    if not this_rank():
+        with impatient(), pytest.raises(RuntimeError, match=r"changed it since.*barrier.*consolid"):
+            pair.optimizer.state_dict()
+        changes[change]()
+        assert len(pair.optimizer.full_state(weight)) == 3
+    dist.barrier()
+
+
+@pytest.mark.parametrize("change", ["load", "state", "weight"])
+def test_a_rank_that_is_past_refuses(pool2, change):
+    pool2.run(run_past, change)
+
+
+def run_changed_while_answering():
+    original, has_begun, has_loaded = ShardedState._answer, threading.Event(), threading.Event()
+
+    def slow(self, index):
+        found = original(self, index)
+        has_begun.set()
+        has_loaded.wait(30)
+        return found
+
+    with mock.patch.object(ShardedState, "_answer", slow), impatient():
+        pair, earlier = loaded_pair()
+        if this_rank():
+            assert has_begun.wait(30)
+            pair.optimizer.load_state_dict(earlier)
+            has_loaded.set()
+        else:
+            with pytest.raises(RuntimeError, match="changed it since"):
+                pair.optimizer.state_dict()
+    dist.barrier()
+
+
+def test_a_change_in_the_middle_of_an_answer_gives_no_mixture(pool2):
+    pool2.run(run_changed_while_answering)
+
+
+def run_silent():
+    pair = Pair(optim.Adam).train(1)
+    dist.all_gather_object(pids := [None] * 2, os.getpid())
+    if this_rank() == 0:
+        os.kill(pids[1], signal.SIGSTOP)
+        try:
+            with (
+                impatient(),
+                mock.patch.object(answers, "SILENCE_SECONDS", 0.3),
+                pytest.raises(
+                    RuntimeError, match=r"rank 1 has not answered.*consolidate_state_dict"
+                ),
+            ):
+                pair.optimizer.state_dict()
+        finally:
+            os.kill(pids[1], signal.SIGCONT)
+        check_everything(pair)
+    pair.train(1)
+
+
+def test_a_silent_rank_gives_an_error_and_the_job_goes_on(pool2):
+    pool2.run(run_silent)
+
+
+def run_dead():
+    pair = Pair(optim.Adam).train(1)
+    if this_rank():
+        os._exit(1)
+    with pytest.raises(RuntimeError):
+        dist.barrier()
+    with impatient(), pytest.raises(RuntimeError, match=r"rank 1 has ended, died.*barrier"):
+        pair.optimizer.state_dict()
+    return "reported"
+
+
+def test_a_dead_rank_is_reported():
+    with Pool(2) as pool:
+        assert pool.run(run_dead, may_die=[1])[0] == "reported"
+
+
+def run_dropped():
+    pair = Pair(optim.Adam).train(1)
+    moment = weakref.ref(next(iter(pair.optimizer.state.values()))["exp_avg"])
+    if this_rank():
+        del pair
+        gc.collect()
+    dist.barrier()
+    if this_rank() == 0:
+        with impatient():
+            check_everything(pair)
+        del pair
+        gc.collect()
+    assert any(moment() is None for _ in polls(30))
+
+
+def test_a_dropped_optimizer_is_served_until_every_rank_has_dropped_it(pool):
+    pool.run(run_dropped)
+
+
+def run_nothing_is_unpickled():
+    pair = Pair(optim.Adam).train(1)
+    with impatient(), mock.patch.object(answers, "open_parcel", wraps=open_parcel) as opened:
+        with mock.patch.object(pickle, "loads", side_effect=AssertionError("unpickled")):
+            if this_rank() == 0:
+                check_everything(pair)
+            dist.barrier()
+        return opened.called
+
+
+def test_only_the_reader_unpickles(pool2):
+    assert pool2.run(run_nothing_is_unpickled) == [True, False]
+
+
+def run_skipped_backward():
+    pair = Pair()
+    if this_rank():
+        square_loss(pair.model, 0, 0).backward()
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        pair.optimizer.full_grad(pair.model[0].weight)
+        pair.optimizer.clip_grad_norm(None)
+    assert pair.optimizer.full_grad(pair.model[0].weight).any()
+    return ["skipped a backward pass" in str(each.message) for each in said]
+
+
+def test_a_rank_that_read_before_it_took_part_in_a_reduction_is_warned(pool2):
+    assert pool2.run(run_skipped_backward) == [[True], []]
+
+
+def test_a_parcel_keeps_any_layout_and_dtype():
+    base = torch.arange(60.0).view(3, 4, 5)
+    tensors = [
+        base.permute(2, 0, 1),
+        base[1:, ::2, 3],
+        base[0, 0, 0],
+        base[:0],
+        base[0].expand(2, 4, 5),
+    ]
+    value = {"nested": [each.to(kind) for each in tensors for kind in (torch.float32, torch.bool)]}
+    parcel = Parcel({**value, "count": 3})
+    received = torch.cat(
+        [chunk.clone() for chunk in parcel.chunks(torch.empty(7, dtype=torch.uint8))]
+    )
+    assert len(received) == parcel.total_bytes
+    torch.testing.assert_close(open_parcel(received, parcel.outline_bytes), {**value, "count": 3})
+
+
+# Real launches. Where a rank must not linger, its limit is far beyond the launch's own.
+SCRIPT = """
+import os, sys, time, torch, torch.distributed as dist, shardwise
+from shardwise._comm import answers
+from tests.core.pair import Pair
+from tests.core.test_lone_reads import check_everything
+
+def main(rank, ending):
+    answers.SILENCE_SECONDS = 0.5 if ending == "late" else 3600
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    pair = Pair(torch.optim.Adam).train(2)
+    if os.fork() == 0:
+        answers._end()
+        os._exit(0)
+    os.wait()
+    if ending == "raises":
+        assert rank == 0, "the script's own fault"
+        dist.barrier()
+    if ending == "uneven" and rank == 0:
+        pair.train(1)
+    dist.destroy_process_group()
+    if rank == 0:
+        time.sleep(3 if ending == "late" else 0.5)
+        check_everything(pair)
+        print("read alone", flush=True)
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        main(int(os.environ["RANK"]), sys.argv[1])
+    else:
+        torch.multiprocessing.start_processes(main, sys.argv[1:2], 2, start_method=sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "launcher", "expected"),
+    [
+        ("reads", "torchrun", "read alone"),
+        ("reads", "fork", "read alone"),
+        ("late", "torchrun", "end the script with torch.distributed.barrier()"),
+        ("raises", "torchrun", "the script's own fault"),
+        ("raises", "spawn", "Error"),
+        ("uneven", "fork", "backward failed: another rank died"),
+    ],
+)
+def test_the_end_of_the_script(tmp_path, ending, launcher, expected):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    if launcher == "torchrun":
+        done = torchrun(script, ending, check=False, timeout=100)
+    else:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        done = run(["python", script, ending, launcher], env=address, check=False, timeout=100)
+    assert expected in done.stdout and "terminate called" not in done.stdout
+    assert (done.returncode == 0) == (ending == "reads"), done.stdout
