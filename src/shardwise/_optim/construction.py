@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from shardwise._comm import Group, comparing, describe, read_scheme
 from shardwise._optim.classes import check_can_be_sharded, is_elementwise
+from shardwise._optim.probe import require_separable
 from shardwise._params import Options, check_parameters, listed, memory_order
 from shardwise._utils import torch_private
 
@@ -22,6 +23,8 @@ def agree_on_optimizer(
         options, built = Options(**settings), build()
         check_can_be_sharded(built)
         facts += [*_facts_of(built.param_groups), *_settings_of(built, options, group)]
+        if group.size > 1:
+            require_separable(built)
         for param in listed(built.param_groups)[0][:1]:
             group.device = param.device
             _check_transport(options.transport, group, param.device)
