@@ -112,6 +112,31 @@ def test_a_statistic_across_parameters_is_found_by_behaviour(pool2):
     pool2.run(run_probe)
 
 
+class NormalizedOverRanks(optim.SGD):
+    """Written for sharding: it adds up its statistic itself."""
+
+    is_sharded = True
+
+    def step(self):
+        grads = [param.grad for param in self.param_groups[0]["params"]]
+        total = sum(grad.square().sum() for grad in grads)
+        if self.is_sharded:
+            dist.all_reduce(total)
+        for grad in grads:
+            grad.div_(total.sqrt())
+        super().step()
+
+
+def run_communicating():
+    pair = Pair(NormalizedOverRanks)
+    pair.plain.is_sharded = False
+    pair.train()
+
+
+def test_a_class_that_communicates_itself_is_trusted(pool2):
+    pool2.run(run_communicating)
+
+
 def zero_moments(state):
     for entry in state.values():
         entry["exp_avg"].data.zero_()

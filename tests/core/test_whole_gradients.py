@@ -55,8 +55,8 @@ READS = [
     "torch.tensor(p.grad.tolist()), torch.as_tensor(p.grad) + 0, list(p.grad)[-1] + 0",
     "p.grad.flatten()[1].item()",
     "saved_and_loaded(p.grad), pickle.loads(pickle.dumps(p.grad)), copy.deepcopy(p.grad)",
-    "safetensors.torch.load(safetensors.torch.save({'g': p.grad.clone()}))['g']",
-    "torch.from_dlpack(p.grad).sum()",
+    "safetensors.torch.load(safetensors.torch.save({'g': p.grad}))['g']",
+    "torch.from_dlpack(p.grad).sum(), p.new_empty(0).set_(p.grad).sum()",
     "torch.empty_like(p).copy_(p.grad), p.new_ones(p.shape).mul_(p.grad), p.grad.double()",
     "[each.sum() for each in kept]",
     "kept.append(p.grad.view(-1)[1:])",
@@ -298,6 +298,22 @@ def run_habit(count):
 def test_a_loop_that_makes_every_gradient_whole_is_told_once(pool2):
     assert pool2.run(run_habit, 6) == [[True]] * 2
     assert pool2.run(run_habit, 5) == [[]] * 2
+
+
+def run_compiled():
+    pair = Pair()
+    pair.backward()
+    compiled = torch.compile(lambda grad: grad.abs().sum(), backend="aot_eager")
+    assert_close(*(compiled(model[0].weight.grad) for model, _ in pair.sides))
+    with mock.patch.object(reader.GradientReader, "read", side_effect=AssertionError("made whole")):
+        pair.wrapped = torch.compile(pair.model, backend="aot_eager")
+        pair.backward()
+    pair.step()
+    pair.check()
+
+
+def test_the_compiler_reads_a_gradient_only_where_the_script_does(pool2):
+    pool2.run(run_compiled)
 
 
 def run_shared_memory():

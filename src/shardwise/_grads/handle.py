@@ -63,6 +63,7 @@ class GradientHandle(Tensor):
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -76,6 +77,7 @@ class GradientHandle(Tensor):
         is_plain = self.value is None and self.addend is None
         return is_plain and origin is self.owner.handles[self.param_index]
 
+    @torch_private.never_compiled
     def whole(self, use: Use) -> Tensor:
         """The ordinary tensor that this is an alias of."""
         if self.addend is not None:
@@ -155,9 +157,10 @@ class GradientHandle(Tensor):
     def data_ptr(self) -> int:
         return self._pinned().data_ptr()
 
-    def share_memory_(self) -> Tensor:
-        self._pinned().share_memory_()
-        return self
+    def untyped_storage(self) -> torch.UntypedStorage:
+        # The compiler only describes the gradient of each parameter that it meets.
+        is_described = torch_private.is_being_compiled()
+        return super().untyped_storage() if is_described else self._pinned().untyped_storage()
 
     def is_shared(self) -> bool:
         return "pin" in vars(self) and bool(vars(self)["pin"].is_shared())

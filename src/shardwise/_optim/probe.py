@@ -22,7 +22,7 @@ _GRADIENT_SIZES = (30.0, 0.01, 1.0)
 
 
 def require_separable(built: Optimizer) -> None:
-    """A class that cannot be built again, or fails on tiny tensors, passes: nothing is known."""
+    """A class passes if it cannot be built again, fails on tiny tensors, or communicates itself."""
     kind = type(built)
     if kind.__module__.startswith(("torch.optim.", "shardwise.")):
         return
@@ -37,7 +37,8 @@ def require_separable(built: Optimizer) -> None:
 
 
 def _is_separable(built: Optimizer) -> bool:
-    together = _trial(built)
+    with torch_private.NoCollectives():
+        together = _trial(built)
     places = range(len(together))
     if _agree(together, _trial(built, seed=1)):
         return all(_agree([together[n]], [_trial(built, alone=n)[n]]) for n in places)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -74,6 +74,19 @@ def shares_memory(tensor: Tensor) -> bool:
 def source_rank(received: Any) -> int:
     """Of a finished receive from any rank."""
     return int(received._source_rank())
+
+
+class NoCollectives(_python_dispatch.TorchDispatchMode):
+    """Inside, a collective raises before it starts."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"{func} is a collective.")
+        return func(*args, **(kwargs or {}))
+
+
+def is_being_compiled() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def is_in_backward() -> bool:
