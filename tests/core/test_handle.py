@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from shardwise._grads import wholes
 from shardwise._grads.reader import GradientReader
 from tests.core.pair import Pair
 from tests.support.reference import (
@@ -113,6 +114,24 @@ def test_clips_and_loss_scalers_make_nothing_whole(pool):
     pool.run(run_fast_paths)
 
 
+def run_no_checksums():
+    """The gradient of a sum is copied into place, as a buffer of the script's would be added to."""
+    pair = Pair(loss=lambda model, _, rank: sum(p.sum() * (1 + rank) for p in model.parameters()))
+
+    def accumulate():
+        pair.zero_grad()
+        with pair.optimizer.no_sync():
+            pair.backward()
+        pair.backward()
+
+    with mock.patch.object(wholes, "digest", side_effect=AssertionError("checksum")):
+        pair.train(between=accumulate)
+
+
+def test_a_loop_that_reads_nothing_takes_no_checksum(pool2):
+    pool2.run(run_no_checksums)
+
+
 def run_reshaping():
     pair, ours, _ = started()
     for attempt in (
@@ -199,6 +218,24 @@ def run_own_buffer(how):
 @pytest.mark.parametrize("how", ["view", "data"])
 def test_gradients_in_a_buffer_of_the_scripts(pool, how):
     pool.run(run_own_buffer, how)
+
+
+def run_own_tensors():
+    pair = Pair()
+    buffers = [[torch.zeros_like(p) for p in model.parameters()] for model, _ in pair.sides]
+    for (model, _), own in zip(pair.sides, buffers, strict=True):
+        for param, buffer in zip(model.parameters(), own, strict=True):
+            param.grad = buffer
+    for _ in range(3):
+        torch._foreach_zero_(buffers[0] + buffers[1])
+        pair.backward()
+        assert_close(*buffers)
+        pair.step()
+    pair.check()
+
+
+def test_gradients_in_tensors_of_the_scripts(pool2):
+    pool2.run(run_own_tensors)
 
 
 def run_refilled(is_part):

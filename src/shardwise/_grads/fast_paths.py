@@ -89,8 +89,10 @@ def _norm(
 
 
 def _multiply(tensors: Sequence[Tensor], factor: Any) -> Any:
+    if not _is_one_number(factor):
+        return NotImplemented
     is_on_host = not isinstance(factor, Tensor) or factor.is_cpu
-    if not _is_one_number(factor) or (is_on_host and _LARGEST_FACTOR < abs(factor) < math.inf):
+    if is_on_host and _LARGEST_FACTOR < abs(float(factor)) < math.inf:
         return NotImplemented
     return _write(tensors, "multiply", torch_private.foreach_mul_, factor)
 

@@ -176,7 +176,7 @@ torch_private.allow_foreach(GradientHandle)
 
 def make_handle(owner: Owner, index: int, like: Tensor) -> GradientHandle:
     """With the strides of the whole gradient, by which torch chooses between a view and a copy."""
-    strides = like.stride() if like.is_contiguous() or is_dense(like) else None
+    strides = None if like.is_contiguous() or not is_dense(like) else like.stride()
     handle: GradientHandle = torch_private.storageless_tensor(
         GradientHandle, like.shape, strides, dtype=like.dtype, device=like.device
     )

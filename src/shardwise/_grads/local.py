@@ -65,7 +65,8 @@ class LocalGradients:
             self.forget([index for index in changed if index not in given])
             for index, grad in given.items():
                 self.take(index, grad, is_assigned=True)
-        self.wholes.look()
+        if self.wholes.kept:
+            self.wholes.look()
         self.assigned.require_unchanged()
 
     def _ordinary(self, index: int, grad: Tensor) -> Tensor:

@@ -47,12 +47,14 @@ class HandleOwner:
                 param.grad = grad = grad.origin
             assert grad is not None
             is_new = grad is not member.local.handles[index]
-            # A pass begins by noticing what the script assigned, which is too late for this hook.
-            # Autograd has added to such a tensor in place.
-            is_assigned = is_new and backward is None and torch_private.write_count(grad) > 0
+            is_assigned = False
+            if backward is None and is_new and type(grad) is Tensor:
+                # So the meeting finds all cleared, which it notes at once. It also finds what the
+                # script assigned, but too late for this hook: autograd has added to that in place.
+                param.grad, grad = None, grad.detach()
+                is_added_to = torch_private.write_count(grad) > 0 and not grad.is_sparse
+                is_assigned = is_added_to and torch_private.shares_memory(grad)
             if backward is None and member.is_syncing:
-                if is_new and type(grad) is Tensor:
-                    param.grad = None  # so the meeting finds all cleared, which it notes at once
                 backward = coordinator.begin_backward(member)
             if is_new:
                 member.local.take(index, grad, is_assigned)

@@ -67,7 +67,6 @@ class GradientReader:
                 flat[start:stop] = self._source.ask(rank, index)
         return flat
 
-    @torch.no_grad()
     def powers(self, indices: Sequence[int], order: float, edited: bool, has_met: bool) -> Tensor:
         """Every gradient's `norms.powers`, raw or `edited`; read alone, only those of `indices`."""
         shards = self._shards

@@ -52,9 +52,8 @@ class Shard:
                 squares = torch.from_numpy(sums).double()
             else:
                 squares = norms.powers(runs)
-            values = squares.numpy()
-            for place in np.flatnonzero(np.isinf(values) | (values < _LEAST_EXACT_SQUARE)).tolist():
-                if runs[place].count_nonzero():
+            for place, value in enumerate(squares.tolist()):
+                if not _LEAST_EXACT_SQUARE < value < math.inf and runs[place].count_nonzero():
                     squares[place] = norms.powers([runs[place]], exact=True)[0]
             return squares
         # On a GPU float64 costs little here, while a look at the result would wait for it.

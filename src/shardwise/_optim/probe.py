@@ -37,7 +37,7 @@ def require_separable(built: Optimizer) -> None:
 
 
 def _is_separable(built: Optimizer) -> bool:
-    with torch_private.NoCollectives():
+    with torch_private.NoCollectives():  # type: ignore[no-untyped-call]
         together = _trial(built)
     places = range(len(together))
     if _agree(together, _trial(built, seed=1)):
