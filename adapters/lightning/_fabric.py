@@ -66,6 +66,10 @@ class FabricSharding(Sharding, Base):
     ) -> None:
         super().load_module_state_dict(_unwrapped(module), state_dict, strict)
 
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The script's own `optimizer.state_dict()`, which one rank may call alone."""
+        return optimizer.state_dict()
+
     def save_checkpoint(
         self,
         path: Any,
@@ -74,6 +78,8 @@ class FabricSharding(Sharding, Base):
         filter: Filters | None = None,
     ) -> None:
         if not self.sharded_checkpoint:
+            gather = super().get_optimizer_state  # to the rank that writes
+            state = {k: gather(v) if isinstance(v, Optimizer) else v for k, v in state.items()}
             super().save_checkpoint(path, state, storage_options, filter)
             return
         self._check_folder_can_be_saved(self.checkpoint_io, storage_options)

@@ -268,6 +268,23 @@ def test_an_optimizer_that_was_not_set_up_gets_the_averaged_gradients(pool2):
     pool2.run(_forgotten_optimizer)
 
 
+def _state_dict_alone(stage):
+    def run(strategy):
+        fabric, model = make_fabric(strategy), make_model()
+        model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+        train(fabric, model, optimizer, range(2))
+        state = optimizer.state_dict()["state"] if this_rank() == 1 else None
+        fabric.barrier()
+        return state
+
+    assert_close(run(NAMES[stage]), run("ddp"))
+
+
+@both_stages
+def test_any_rank_takes_the_optimizers_state_dict_alone(pool2, stage):
+    pool2.run(_state_dict_alone, stage)
+
+
 def _unfreezing():
     def run(strategy, frozen_from_the_start=True):
         fabric, model = make_fabric(strategy), make_model()

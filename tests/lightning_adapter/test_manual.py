@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
@@ -12,11 +13,13 @@ from tests.lightning_adapter.support import (
     assert_fits_as_ddp,
     both_stages,
     collectives_so_far,
+    fit,
     loader,
     normalised_model,
+    outcome,
     sgd,
 )
-from tests.support.reference import this_rank
+from tests.support.reference import assert_close, make_model, this_rank
 
 
 class GAN(Net):
@@ -119,6 +122,19 @@ def test_a_closure(pool2, stage):
     pool2.run(_closure, stage)
 
 
+def _pruning(stage):
+    def options():
+        return {"callbacks": [ModelPruning("l1_unstructured", amount=0.3)], "max_epochs": 3}
+
+    # One seed, since the callback copies the weights before the ranks have made them equal.
+    assert_fits_as_ddp(stage, lambda: Net(build=lambda rank: make_model()), options)
+
+
+@both_stages
+def test_pruning_which_rewinds_weights_through_data(pool2, stage):
+    pool2.run(_pruning, stage)
+
+
 class OwnOptimizer(WithClosure):
     def training_step(self, rows, index):
         self.manual_backward(self.loss(rows + this_rank()))
@@ -129,7 +145,7 @@ class OwnOptimizer(WithClosure):
 
 
 def _own_optimizer():
-    assert_fits_as_ddp(2, OwnOptimizer)
+    assert_close(*(outcome(fit(strategy, OwnOptimizer)) for strategy in ("shardwise", "ddp")))
 
 
 def test_an_optimizer_unknown_to_the_trainer_gets_the_averaged_gradients(pool2):

@@ -1,4 +1,4 @@
-"""Stands in for `deepspeed.utils`. All ranks must call each `safe_` function, and alike."""
+"""Stands in for `deepspeed.utils`. All ranks must call each `safe_set_` function, and alike."""
 
 import logging
 from collections.abc import Collection
