@@ -67,6 +67,21 @@ def test_lists_beside_params_and_state_under_other_keys(pool):
     pool.run(run_by_name)
 
 
+def run_by_name_checkpoint(folder):
+    pair = Pair(ByName, groups=named_groups).train()
+    shardwise.save_checkpoint(folder, optimizer=pair.optimizer)
+    pair.optimizer.state.clear()
+    shardwise.load_checkpoint(folder, optimizer=pair.optimizer)
+    pair.train()
+
+
+def test_state_under_names_resumes_from_a_checkpoint_or_warns(pool2, tmp_path):
+    pool2.run(run_by_name_checkpoint, tmp_path / "saved")
+    with pytest.warns(UserWarning, match="only rank 0's is loaded"):
+        plain = ByName(named_groups(make_model()), lr=0.1)
+        shardwise.load_checkpoint(tmp_path / "saved", optimizer=plain)
+
+
 class ClipsTogether(optim.Adam):
     def step(self):
         nn.utils.clip_grad_norm_([p for g in self.param_groups for p in g["params"]], 1.0)

@@ -1,5 +1,6 @@
 """Reading one optimizer's state, in the pieces that this rank holds."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -62,6 +63,13 @@ class OptimizerLoad:
         self._names = matching.match_parameters(checkpoint, name, optimizer, models, strict)
         self._keys = checkpoint.state_keys(name)
         saved, self._shared, self._other = checkpoint.optimizer_objects(name)
+        if checkpoint.has_lost_shared_state(name):
+            warnings.warn(
+                f"Each of the {checkpoint.ranks} ranks that saved {checkpoint.path} had optimizer "
+                "state of its own under keys that are no parameters, and only rank 0's is loaded. "
+                f"Load it on {checkpoint.ranks} ranks, and move on from there by state_dict().",
+                stacklevel=2,
+            )
         self._groups = [
             _hyperparameters(*pair) for pair in zip(saved, optimizer.param_groups, strict=True)
         ]

@@ -118,12 +118,23 @@ class Checkpoint:
 
     def lost_variants(self) -> list[str]:
         """Parameters that differed between the saving ranks, of which only rank 0's are seen."""
-        varied = {path[2:] for path in self._index.planner_data.values() if path[0] == "ranks"}
+        lost = self._varied_and_lost()
         return [
             name
             for name, entry in self.manifest["model"].items()
-            if entry["parameter"] and ("model", name) in varied and not self._same_ranks
+            if entry["parameter"] and ("model", name) in lost
         ]
+
+    def has_lost_shared_state(self, optimizer: str) -> bool:
+        """As `lost_variants`, for state that is no parameter's."""
+        return (
+            *self.manifest["optimizers"][optimizer]["path"],
+            "shared",
+        ) in self._varied_and_lost()
+
+    def _varied_and_lost(self) -> set[KeyPath]:
+        stored = () if self._same_ranks else self._index.planner_data.values()
+        return {path[2:] for path in stored if path[0] == "ranks"}
 
     def __contains__(self, path: KeyPath) -> bool:
         return path in self._keys
