@@ -76,6 +76,16 @@ def test_reads_at_every_point_of_the_loop(pool3, optimizer_class, ddp, readers, 
     pool3.run(run_reads, optimizer_class, ddp, readers, waits)
 
 
+def run_scheme():
+    levels = ([[0, 1], [2, 3]], [[0, 2], [1, 3]])
+    scheme = [{"sharding_group": ranks, "group_size": 2} for ranks in levels]
+    read_throughout(Pair(optim.Adam, options={"sharding_scheme": scheme}), [1], dist.barrier)
+
+
+def test_reads_where_a_scheme_has_reordered_the_shards(pool4):
+    pool4.run(run_scheme)
+
+
 def run_together():
     pair = Pair(optim.Adam, options={"process_group": dist.new_group()}).train(1)
     with (

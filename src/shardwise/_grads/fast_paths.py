@@ -1,6 +1,7 @@
 """The operations on `p.grad` that do not make it whole: those of clips, loss scalers and autograd.
 
-They are only an optimisation. Each gives NotImplemented for what it cannot serve.
+They are only an optimisation. Each gives NotImplemented for what it cannot serve. Importing this
+module puts them in place.
 """
 
 import math
