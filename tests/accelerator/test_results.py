@@ -389,6 +389,22 @@ def test_one_rank_reads_alone(any_ranks):
     any_ranks.run(run_lone_reads)
 
 
+def run_model_moved_with_gradients():
+    ours = pair()
+    ours.train(1)
+    for model, _ in ours.sides:
+        model.cpu()
+    assert_close(ours.model[0].weight.grad + 0, ours.reference[0].weight.grad)
+    for model, _ in ours.sides:
+        model.to(device())
+    ours.step()
+    ours.train(1)
+
+
+def test_gradients_follow_the_model_to_the_host_and_back(any_ranks):
+    any_ranks.run(run_model_moved_with_gradients)
+
+
 def run_whole_gradients(votes):
     ours, before = pair(), races()
 

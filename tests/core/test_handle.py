@@ -79,10 +79,15 @@ def test_scaling_and_clamping_compose(pool):
 
 
 def run_conversion_with_gradients():
-    pair, ours, _ = started()
+    pair, ours, theirs = started()
     for model, _ in pair.sides:
-        model.double()
-    assert ours.grad.dtype == torch.float64
+        model[2].bias.grad.add_(1)
+    if this_rank() == 0:
+        ours.grad.sum()
+    with mock.patch.object(GradientReader, "read", side_effect=AssertionError("made whole")):
+        for model, _ in pair.sides:
+            model.double()
+    assert_close(ours.grad + 0, theirs.grad)
     pair.backward()
     pair.step()
     pair.check()

@@ -163,6 +163,13 @@ def _alias(handle: GradientHandle) -> Any:
     return alias
 
 
+def _convert(handle: GradientHandle, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    """So `model.to(...)` needs no other rank, which may have ended long ago."""
+    kind = dtype or handle.dtype, device or handle.device
+    param = handle.owner.converted(handle.param_index, *kind) if handle.is_current else None
+    return NotImplemented if param is None else handle.alias(like=param)
+
+
 def _on_one(operation: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if operation([tensor], *args, **kwargs) is NotImplemented else tensor
 
@@ -202,6 +209,7 @@ GradientHandle.fast_paths = {
     "add_": _add_in_place,
     "add": _add,
     "detach": _alias,
+    "_to_copy": _convert,
     "zeros_like": partial(_without_values, torch.zeros_like),
     "empty_like": partial(_without_values, torch.empty_like),
 }

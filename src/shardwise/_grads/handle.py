@@ -32,6 +32,7 @@ class Owner(Protocol):
     def reduce_pending(self, indices: Sequence[int]) -> None: ...
     def whole(self, index: int, use: Use) -> Tensor: ...
     def replace(self, index: int, value: Tensor) -> None: ...
+    def converted(self, index: int, dtype: torch.dtype, device: torch.device) -> Tensor | None: ...
     def refresh_views(self, indices: Sequence[int]) -> None: ...
     def norm_dtype(self, index: int) -> torch.dtype: ...
     def accumulate(self, index: int, gradient: Tensor) -> None: ...
@@ -96,8 +97,8 @@ class GradientHandle(Tensor):
             )
         return self.value.detach()
 
-    def alias(self) -> "GradientHandle":
-        alias = make_handle(self.owner, self.param_index, self)
+    def alias(self, like: Tensor | None = None) -> "GradientHandle":
+        alias = make_handle(self.owner, self.param_index, self if like is None else like)
         alias.origin = self if self.origin is None else self.origin
         return alias
 
@@ -110,6 +111,7 @@ class GradientHandle(Tensor):
     def data(self, value: Tensor) -> None:
         if isinstance(value, GradientHandle):
             if self.is_current and value.is_current and _is_same_gradient(self, value):
+                _DATA.__set__(self, value)  # at most its dtype or device is new
                 return
             value = value.whole(Use.SHARE)
         if self.origin is None and self.is_current:

@@ -120,6 +120,22 @@ class HandleOwner:
 
     # Fast paths.
 
+    def converted(self, index: int, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        """The parameter, if `model.to(...)` has just made it so, and the shards can follow it."""
+        param, handle = self._member.parameters.params[index], self.handles[index]
+        assert handle is not None
+        # `model.cuda()` names no index.
+        is_there = device.type == param.device.type and device.index in (None, param.device.index)
+        has_moved = (handle.dtype, handle.device) != (param.dtype, param.device)
+        if not (has_moved and is_there and dtype == param.dtype):
+            return None
+        self._local.part_from_aliases(index)
+        self._wholes.look([index])
+        if self._shards.notes[index] is WRITTEN:
+            return None
+        self._wholes.kept.pop(index, None)
+        return param
+
     def norm_dtype(self, index: int) -> torch.dtype:
         return self._member.parameters.update_dtype(index)
 
