@@ -82,6 +82,39 @@ def test_state_under_names_resumes_from_a_checkpoint_or_warns(pool2, tmp_path):
         shardwise.load_checkpoint(tmp_path / "saved", optimizer=plain)
 
 
+class InPairs(optim.Optimizer):
+    """As LoRA-FA: each trained tensor's update uses the frozen one before it, and its own place."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            params, names = group["params"], group["names"]
+            for place in range(1, len(params), 2):
+                if (grad := params[place].grad) is not None:
+                    entry = self.state[names[place]]
+                    entry["sum"] = entry.get("sum", 0) + grad * params[place - 1].norm() / place
+                    params[place].sub_(entry["sum"], alpha=group["lr"])
+
+
+def run_in_pairs():
+    model = make_model()
+    for layer in model[::2]:
+        layer.weight.requires_grad_(False)
+    pair = Pair(InPairs, model=model, groups=named_groups).train()
+    pair.optimizer.load_state_dict(copy.deepcopy(pair.optimizer.state_dict()))
+    for each, _ in pair.sides:
+        each[2].weight.data = each[2].weight.data * 2
+    pair.train()
+    assert_close(*(optimizer.state_dict()["state"] for _, optimizer in pair.sides))
+
+
+def test_a_class_that_reads_frozen_neighbours(pool):
+    pool.run(run_in_pairs)
+
+
 class ClipsTogether(optim.Adam):
     def step(self):
         nn.utils.clip_grad_norm_([p for g in self.param_groups for p in g["params"]], 1.0)

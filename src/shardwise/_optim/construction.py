@@ -9,26 +9,29 @@ from torch.optim import Optimizer
 
 from shardwise._comm import Group, comparing, describe, read_scheme
 from shardwise._optim.classes import check_can_be_sharded, is_elementwise
-from shardwise._optim.probe import require_separable
+from shardwise._optim.probe import needs_neighbours
 from shardwise._params import Options, check_parameters, listed, memory_order
 from shardwise._utils import torch_private
 
 
 def agree_on_optimizer(
     build: Callable[[], Optimizer], settings: Mapping[str, Any]
-) -> tuple[Optimizer, Options, Group]:
-    """Collective. A fault on one rank raises on all, which would otherwise wait for it."""
+) -> tuple[Optimizer, Options, Group, bool]:
+    """Collective. A fault on one rank raises on all, which would otherwise wait for it.
+
+    The last result is that of `needs_neighbours`.
+    """
     group = Group.resolve(settings.get("process_group"))
     with comparing(group, "models or optimizers") as facts:
         options, built = Options(**settings), build()
         check_can_be_sharded(built)
         facts += [*_facts_of(built.param_groups), *_settings_of(built, options, group)]
-        if group.size > 1:
-            require_separable(built)
+        with_neighbours = group.size > 1 and needs_neighbours(built)
+        facts.append(f"a class that reads other parameters: {with_neighbours}")
         for param in listed(built.param_groups)[0][:1]:
             group.device = param.device
             _check_transport(options.transport, group, param.device)
-    return built, options, group
+    return built, options, group, with_neighbours
 
 
 def agree_on_group(

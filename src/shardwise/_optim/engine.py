@@ -45,7 +45,14 @@ live_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 class Engine:
     """An optimizer's mutable state. Frameworks subclass the optimizer, and forward only reads."""
 
-    def __init__(self, outer: Optimizer, built: Optimizer, options: Options, group: Group) -> None:
+    def __init__(
+        self,
+        outer: Optimizer,
+        built: Optimizer,
+        options: Options,
+        group: Group,
+        with_neighbours: bool,
+    ) -> None:
         """Collective. The ranks have agreed that they build the same."""
         params, _ = listed(built.param_groups)
         self.group, self._levels = group, read_scheme(options.sharding_scheme, group)
@@ -66,7 +73,7 @@ class Engine:
         self._replicated = ReplicatedGradients(self.member, self.coordinator)
         sharded = ShardedInStep if options.reduce_in_step else ShardedGradients
         self.sharded = sharded(self.member, self.coordinator, self.owner)
-        self.inner = InnerOptimizer(built, self.parameters, is_pipelined=group.size > 1)
+        self.inner = InnerOptimizer(built, self.parameters, group.size > 1, with_neighbours)
         self.state = ShardedState(self.parameters, self.inner, group, checks)
         self.whole_state = WholeState(
             self.state, self.parameters, self.inner, group, self.route.positions

@@ -86,14 +86,19 @@ class InnerOptimizer:
     That keeps step counts, and `grad is None`, apart for each parameter.
     """
 
-    def __init__(self, built: Optimizer, parameters: Parameters, is_pipelined: bool) -> None:
+    def __init__(
+        self, built: Optimizer, parameters: Parameters, is_pipelined: bool, with_neighbours: bool
+    ) -> None:
+        """`with_neighbours` lists the other parameters too, as aliases that have no gradient."""
+        self._with_neighbours = with_neighbours
+        self._aliases: dict[int, Tensor] = {}
         self.optimizer = torch_private.bare_copy(built)
         self.optimizer.param_groups = []
         self.is_fused_by_user = type(built) in FUSED_ON and bool(built.defaults.get("fused"))
         # Any other class may count its calls.
         self._is_pipelined = is_pipelined and type(built) in STOCK_ELEMENTWISE
         self._parameters, self._generation = parameters, -1
-        # For each group: the places in it that this rank has a piece of, their slots, and those.
+        # For each group: the places in it that this rank lists; its own slots, and their pieces.
         self._places: list[list[int]] = []
         self._slots: list[list[Slot]] = []
         self._pieces: list[list[Tensor]] = []
@@ -149,7 +154,10 @@ class InnerOptimizer:
         self._places, self._slots, self._pieces = [], [], []
         self._by_bucket = [{} for _ in parameters.buckets]
         for number, members in enumerate(parameters.membership):
-            self._places.append([place for place, index in enumerate(members) if index in owned])
+            places = [
+                at for at, index in enumerate(members) if self._with_neighbours or index in owned
+            ]
+            self._places.append(places)
             self._slots.append([parameters.slots[index] for index in members if index in owned])
             self._pieces.append([owned[slot.index] for slot in self._slots[-1]])
             for slot, piece in zip(self._slots[-1], self._pieces[-1], strict=True):
@@ -180,12 +188,28 @@ class InnerOptimizer:
         for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
             own.clear()
             own.update(
-                group_of_some(outer, self._places[number], inner), params=self._pieces[number]
+                group_of_some(outer, self._places[number], inner), params=self._listed(number)
             )
             if self._has_fused_kernel[number] and may_choose_fused(outer):
                 own["fused"] = True
         self._state.outer = self._parameters.state
         return inner
+
+    def _listed(self, number: int) -> list[Tensor]:
+        if not self._with_neighbours:
+            return self._pieces[number]
+        own = dict(
+            zip((slot.index for slot in self._slots[number]), self._pieces[number], strict=True)
+        )
+        members = self._parameters.membership[number]
+        return [own[index] if index in own else self._alias(index) for index in members]
+
+    def _alias(self, index: int) -> Tensor:
+        """Always the same object, in case the class keeps state under it."""
+        param = self._parameters.params[index]
+        alias = self._aliases.setdefault(index, param.detach())
+        alias.data = param.data
+        return alias.requires_grad_(param.requires_grad)
 
     def update_outer(self, groups: Groups | None = None) -> None:
         """Keep what the inner optimizer wrote into its groups, and a state that it replaced."""
@@ -264,8 +288,10 @@ class InnerOptimizer:
         """Replace the state by what the class's own loader, which casts and migrates, makes."""
         inner = self.follow_outer(groups)
         numbered = [
-            {**own, "params": [slot.index for slot in slots]}
-            for own, slots in zip(inner.param_groups, self._slots, strict=True)
+            {**own, "params": [members[place] for place in places]}
+            for own, members, places in zip(
+                inner.param_groups, self._parameters.membership, self._places, strict=True
+            )
         ]
         own = {
             slot.index: entries[slot.index] for slot, _ in self.pieces() if slot.index in entries

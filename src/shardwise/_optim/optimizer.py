@@ -105,14 +105,16 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _start(self, build: Callable[[], Optimizer], settings: Mapping[str, Any]) -> None:
         with named("Building the sharded optimizer"):
-            built, options, group = construction.agree_on_optimizer(build, settings)
+            built, options, group, with_neighbours = construction.agree_on_optimizer(
+                build, settings
+            )
             Optimizer.__init__(self, [{"params": []}], built.defaults)
             Joinable.__init__(self)
             self.state = defaultdict(NoState)
             # The very same dictionaries: a scheduler on `built` then goes on working.
             self.param_groups = built.param_groups
             with on_device(group.device):
-                engine = Engine(self, built, options, group)
+                engine = Engine(self, built, options, group, with_neighbours)
         self._engine = engine
         weakref.finalize(self, engine.drop).atexit = False
         engine.state.take_over(built)

@@ -142,8 +142,12 @@ class WholeState:
             for number, index in zip(numbers, members, strict=True):
                 if index in entries:
                     numbered[number] = self._as_plain(entries[index], group)
-        theirs = entries.get(ALL, {}).items()
-        numbered |= state.shared() | {k: v[0] for k, v in theirs if k not in self._inner.used_keys}
+        numbered |= state.shared()
+        for key, (value,) in entries.get(ALL, {}).items():
+            if key not in self._inner.used_keys:  # no loader moves state that is no parameter's
+                numbered[key] = torch_private.map_tensors(
+                    lambda tensor: tensor.to(parameters.device) if tensor.dim() else tensor, value
+                )
         return {"state": numbered, "param_groups": groups, **state.extra()}
 
     def _as_plain(self, entry: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
