@@ -141,8 +141,17 @@ class NoisyAndNormalized(Noisy):
         super().step()
 
 
+class Watches(optim.SGD):
+    def __init__(self, params, model):
+        super().__init__(params, lr=0.1)
+        self.model = model
+        model.register_forward_hook(lambda *_: None)
+
+
 def run_probe():
     model = make_model()
+    shardwise.ShardedOptimizer(model.parameters(), Watches, model=model)
+    assert len(model._forward_hooks) == 1
     for each in (ClipsTogether, DecaysByDepth, NoisyAndNormalized):
         with pytest.raises(ValueError, match=rf"{each.__name__} cannot be sharded.*with DDP"):
             shardwise.ShardedOptimizer(model.parameters(), each, lr=0.0)

@@ -5,8 +5,9 @@ import inspect
 import random
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
+from io import StringIO
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,8 @@ def _sample(params: list[Tensor]) -> list[int]:
 
 
 def _own_copy(value: Any) -> Any:
+    if isinstance(value, nn.Module):
+        raise TypeError("A class that is given the model may put hooks on it.")
     return value.clone() if isinstance(value, Tensor) else copy.copy(value)
 
 
@@ -134,11 +137,13 @@ def _build_again(built: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
     """From its defaults, and the attributes that are named like its other arguments."""
     _, *arguments = inspect.signature(type(built)).parameters.values()
     known = {**vars(built), **built.defaults}
-    given = {each.name: known[each.name] for each in arguments if each.name in known}
+    given = {each.name: _own_copy(known[each.name]) for each in arguments if each.name in known}
     if any(each.kind is each.VAR_KEYWORD for each in arguments):
         with suppress(TypeError):
-            return type(built)(groups, **{**built.defaults, **given})
-    return type(built)(groups, **{name: _own_copy(value) for name, value in given.items()})
+            return type(built)(
+                groups, **{name: _own_copy(each) for name, each in built.defaults.items()} | given
+            )
+    return type(built)(groups, **given)
 
 
 def _is_close(one: Tensor, other: Tensor) -> bool:
@@ -155,13 +160,17 @@ def _seed(seed: int) -> None:
 
 @contextmanager
 def _without_traces(built: Optimizer) -> Iterator[None]:
-    """The script's random numbers, and its warnings, are those that it would have had."""
+    """The script's random numbers, warnings and output are those that it would have had."""
     device = next(param.device for group in built.param_groups for param in group["params"])
     devices = [] if device.type == "cpu" else [device]
     kind = {} if device.type == "cpu" else {"device_type": device.type}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices, **kind), warnings.catch_warnings():
+        with (
+            torch.random.fork_rng(devices, **kind),
+            warnings.catch_warnings(),
+            redirect_stdout(StringIO()),
+        ):
             warnings.simplefilter("ignore")
             yield
     finally:
