@@ -170,6 +170,11 @@ class Group:
                 tensor.copy_(staged)
         return tensor
 
+    def highest_and_spread(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """Each element's maximum over the ranks, and how far below that its minimum lies."""
+        highest, negated_lowest = self.all_reduce_(torch.stack([tensor, -tensor]), "max")
+        return highest, highest + negated_lowest
+
     @property
     def is_abandoned(self) -> bool:
         return self._channels.is_abandoned

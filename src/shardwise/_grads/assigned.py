@@ -77,7 +77,7 @@ class AssignedGradients:
         own, self.powers = self.powers, None
         if own is None:
             own = torch.zeros(2, dtype=widest_float(device), device=device)
-        highest, negated_lowest = group.all_reduce_(torch.stack([own, -own]), "max")
+        highest, spread = group.highest_and_spread(own)
         rounding = max((torch.finfo(b.dtype).eps for b in self._parameters.buckets), default=0)
-        is_same = highest + negated_lowest <= max(2e-5, 2 * rounding) * highest
+        is_same = spread <= max(2e-5, 2 * rounding) * highest
         return torch.logical_and(is_same[0], ~is_same[1])

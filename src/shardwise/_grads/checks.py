@@ -34,8 +34,8 @@ class DeviceChecks:
         """Collective."""
         own = torch.cat([value.detach().reshape(-1).float() for value in values])
         own = own.nan_to_num(nan=-1.0)
-        highest, negated_lowest = self._group.all_reduce_(torch.stack([own, -own]), "max")
-        differs = (highest + negated_lowest > _TOLERANCE * highest.abs()).any()
+        highest, spread = self._group.highest_and_spread(own)
+        differs = (spread > _TOLERANCE * highest.abs()).any()
         self._of_this_step.append((download(differs), message))
 
     def warn_if(self, flag: Tensor, message: str) -> None:

@@ -196,8 +196,8 @@ class ReplicatedGradients(Gradients):
         if grads:
             own = torch.stack([_checksums(grad) for grad in grads.values()]).cpu()
             own = own.nan_to_num(nan=-1, posinf=-1, neginf=-1)
-            both = self._group.all_reduce_(torch.stack([own, -own]), "max").numpy()
-            differs = (both[0] + both[1] > _TOLERANCES * np.abs(both[0, :, :1])).any(axis=1)
+            highest, spread = (each.numpy() for each in self._group.highest_and_spread(own))
+            differs = (spread > _TOLERANCES * np.abs(highest[:, :1])).any(axis=1)
             if differs.any():
                 label = self.parameters.label(list(grads)[int(differs.argmax())])
                 raise OutOfStepError(
