@@ -61,6 +61,7 @@ READS = [
     "[each.sum() for each in kept]",
     "kept.append(p.grad.view(-1)[1:])",
     "kept.append(p.grad.detach())",
+    "kept.append(torch.zeros_like(p)), setattr(kept[-1], 'data', p.grad.view_as(p))",
     "kept.append(p.grad.clone())",
     "kept.append(torch.from_numpy(p.grad.numpy()))",
     "kept.append(in_inference_mode(lambda: torch.atleast_1d(p.grad)))",
@@ -319,7 +320,7 @@ def test_the_compiler_reads_a_gradient_only_where_the_script_does(pool2):
 def run_shared_memory():
     pair = Pair()
     pair.train(between=lambda: [model.share_memory() for model, _ in pair.sides])
-    assert pair.model[0].weight.grad.is_shared()
+    assert pair.model[0].weight.grad.is_shared() and pair.model[0].weight.grad.data.is_shared()
 
 
 def test_share_memory(pool2):

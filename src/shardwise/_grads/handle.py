@@ -56,6 +56,8 @@ class GradientHandle(Tensor):
     value: Tensor | None = None
     # Set on the sum `p.grad + addend` that autograd makes with create_graph=True.
     addend: Tensor | None = None
+    # An alias of the whole gradient, which keeps memory that is used by its address in place.
+    pin: Tensor | None = None
     # Stood for a gradient that turned out not to exist, and reads as zero.
     is_withdrawn = False
     # By operator name. Each gives NotImplemented for arguments that it cannot serve.
@@ -73,10 +75,14 @@ class GradientHandle(Tensor):
         return _run_on_wholes(func, args, kwargs or {}) if result is NotImplemented else result
 
     @property
+    def root(self) -> "GradientHandle":
+        """The handle that was put in `p.grad`."""
+        return self if self.origin is None else self.origin
+
+    @property
     def is_current(self) -> bool:
-        origin = self if self.origin is None else self.origin
         is_plain = self.value is None and self.addend is None
-        return is_plain and origin is self.owner.handles[self.param_index]
+        return is_plain and self.root is self.owner.handles[self.param_index]
 
     @torch_private.never_compiled
     def whole(self, use: Use) -> Tensor:
@@ -87,7 +93,7 @@ class GradientHandle(Tensor):
             self.owner.reduce_pending([self.param_index])
         if self.is_current:  # still, now that clearing has been noticed
             return self.owner.whole(self.param_index, use)
-        if self.value is None and (self if self.origin is None else self.origin).is_withdrawn:
+        if self.value is None and self.root.is_withdrawn:
             self.value = blank_like(self).zero_()
         if self.value is None:
             raise RuntimeError(
@@ -99,7 +105,7 @@ class GradientHandle(Tensor):
 
     def alias(self, like: Tensor | None = None) -> "GradientHandle":
         alias = make_handle(self.owner, self.param_index, self if like is None else like)
-        alias.origin = self if self.origin is None else self.origin
+        alias.origin = self.root
         return alias
 
     @property
@@ -165,11 +171,10 @@ class GradientHandle(Tensor):
         return super().untyped_storage() if is_described else self._pinned().untyped_storage()
 
     def is_shared(self) -> bool:
-        return "pin" in vars(self) and bool(vars(self)["pin"].is_shared())
+        return self.root.pin is not None and bool(self.root.pin.is_shared())
 
     def _pinned(self) -> Tensor:
-        """For memory that is used by its address: it counts as viewed while the gradient lasts."""
-        pin = vars(self if self.origin is None else self.origin)["pin"] = self.whole(Use.SHARE)
+        pin = self.root.pin = self.whole(Use.SHARE)
         return pin
 
 
