@@ -2,6 +2,7 @@
 
 import copy
 from pickle import PicklingError
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from lightning.fabric.plugins import MixedPrecision
 from torch import nn
 
 from shardwise import CheckpointError
+from shardwise._optim.whole_state import WholeState
 from shardwise.adapters.lightning.unified import FabricShardedStrategy
+from shardwise.integration import Controls
 from tests.lightning_adapter.support import (
     NAMES,
     adamw,
@@ -283,6 +286,19 @@ def _state_dict_alone(stage):
 @both_stages
 def test_any_rank_takes_the_optimizers_state_dict_alone(pool2, stage):
     pool2.run(_state_dict_alone, stage)
+
+
+def _save_gathers_to_the_writer(path):
+    fabric, model = make_fabric("shardwise"), make_model()
+    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+    train(fabric, model, optimizer, range(1))
+    with mock.patch.object(WholeState, "read", side_effect=AssertionError("read by every rank")):
+        fabric.save(path, {"optimizer": optimizer})
+    return Controls(optimizer.optimizer).is_consolidated
+
+
+def test_a_save_gathers_the_state_to_rank_0_alone(pool2, tmp_path):
+    assert pool2.run(_save_gathers_to_the_writer, tmp_path / "saved.pt") == [True, False]
 
 
 def _unfreezing():
