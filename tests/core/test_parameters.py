@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._comm import polls
+from shardwise._comm import Meeting, polls
+from shardwise._grads.shards import GradientShards
 from tests.core.pair import Pair, clip_by_value
 from tests.core.test_optimizers import Lamb
 from tests.support.reference import (
@@ -368,6 +370,27 @@ def run_rebuilt():
     assert_same_on_all_ranks(model.parameters())
     square_loss(model, 0, this_rank()).backward()
     assert type(model[0].weight.grad) is torch.Tensor
+
+
+def run_dropped_in_a_meeting(owner, method):
+    old, pair = [Pair().train(1)], Pair()
+    engine, original = weakref.ref(old[0].optimizer._engine), getattr(owner, method)
+
+    def dropping(*args, **kwargs):
+        if this_rank() == 0:
+            old.clear()  # as the collector may, at any time
+        return original(*args, **kwargs)
+
+    with mock.patch.object(owner, method, dropping):
+        pair.backward()
+    pair.step()
+    pair.train(1)
+    assert engine() is None or engine().member.closed_because
+
+
+@pytest.mark.parametrize("moment", [(GradientShards, "fingerprint"), (Meeting, "wait")])
+def test_an_optimizer_dropped_on_one_rank_during_a_meeting(pool2, moment):
+    pool2.run(run_dropped_in_a_meeting, *moment)
 
 
 def test_a_dropped_optimizer_is_freed_with_its_hooks(pool2):

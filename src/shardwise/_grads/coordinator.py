@@ -78,6 +78,8 @@ class Coordinator:
         self._came_late = False
         # The script has called `full_grad` since its last collective call.
         self.has_read = False
+        self._meetings_under_way = 0
+        self._dropped: list[Member] = []
 
     def enrol(self, member: Member) -> None:
         member.serial, self._members[self.next_serial] = self.next_serial, member
@@ -86,6 +88,31 @@ class Coordinator:
     def close(self, member: Member, reason: str) -> None:
         self._members.pop(member.serial, None)
         member.close(reason)
+
+    def drop(self, member: Member) -> None:
+        """From the collector, at any time and on any thread."""
+        self._dropped.append(member)
+        if self.lock.acquire(blocking=False):
+            try:
+                self._close_dropped()
+            finally:
+                self.lock.release()
+
+    def _close_dropped(self) -> None:
+        is_awaited = self.backward is not None and self.backward.reduction is None
+        while self._dropped and not (self._meetings_under_way or is_awaited):
+            self.close(self._dropped.pop(), "was dropped")
+
+    @contextmanager
+    def _keeping_members(self) -> Iterator[None]:
+        """What a rank announces at a meeting must hold until it has acted on it."""
+        with self.lock:
+            self._meetings_under_way += 1
+            try:
+                yield
+            finally:
+                self._meetings_under_way -= 1
+                self._close_dropped()
 
     @property
     def members(self) -> dict[int, Member]:
@@ -121,16 +148,18 @@ class Coordinator:
         """
         self.require_idle(call.operation.value)
         self._refresh(but=call.serial if is_fresh else None)
-        return self._see_through(call, self._open(call, skips), skips)
+        with self._keeping_members():
+            return self._see_through(call, self._open(call, skips), skips)
 
     def serve(self, follow: Callable[[Meeting, Call], None]) -> None:
         """One meeting, for a rank that has run out of inputs in Join."""
         self._refresh()
-        meeting = self._open(None)
-        with self.exchanging(Operation.IDLE):
-            meeting, first = self._agree(None, meeting)
-            if not self._take_part(meeting, first, joined=True):
-                follow(meeting, first)
+        with self._keeping_members():
+            meeting = self._open(None)
+            with self.exchanging(Operation.IDLE):
+                meeting, first = self._agree(None, meeting)
+                if not self._take_part(meeting, first, joined=True):
+                    follow(meeting, first)
 
     def _refresh(self, but: int | None = None) -> None:
         for serial, member in self.members.items():
@@ -227,9 +256,10 @@ class Coordinator:
     # Reductions.
 
     def reduce_now(self, member: Member, widens: bool = False) -> None:
-        meeting = self.meet(Call(Operation.BACKWARD, member.serial, widens))
-        with self.exchanging(Operation.BACKWARD):
-            self._finish(self._start_reduction(meeting))
+        with self._keeping_members():
+            meeting = self.meet(Call(Operation.BACKWARD, member.serial, widens))
+            with self.exchanging(Operation.BACKWARD):
+                self._finish(self._start_reduction(meeting))
 
     def begin_backward(self, member: Member) -> BackwardPass:
         """From the first hook of a backward pass."""
@@ -237,18 +267,20 @@ class Coordinator:
         member.local.make_room(member.parameters)
         call = Call(Operation.BACKWARD, member.serial)
         blocks = self.group.is_gloo_on_cpu(member.route.device)
-        backward = BackwardPass(call, self._open(call), PATIENCE_SECONDS if blocks else None)
-        with self.exchanging(Operation.BACKWARD):
-            have_all_come = backward.meeting.wait(backward.patience)
-        if have_all_come:
-            self._reduction_of(backward)
+        with self._keeping_members():
+            backward = BackwardPass(call, self._open(call), PATIENCE_SECONDS if blocks else None)
+            with self.exchanging(Operation.BACKWARD):
+                have_all_come = backward.meeting.wait(backward.patience)
+            if have_all_come:
+                self._reduction_of(backward)
+            self.backward = backward
 
         def end() -> None:
             with self.lock:
                 if self.backward is backward:
                     self._end_backward(backward, has_raised=False)
 
-        self.backward, backward.end = backward, weakref.ref(end)
+        backward.end = weakref.ref(end)
         torch_private.after_outermost_backward(end)
         return backward
 
@@ -265,8 +297,9 @@ class Coordinator:
             refuse_in_backward(what)
 
     def _end_backward(self, backward: BackwardPass, has_raised: bool) -> None:
-        self.backward = None
-        reduction = self._reduction_of(backward)
+        with self._keeping_members():
+            self.backward = None
+            reduction = self._reduction_of(backward)
         with self.exchanging(Operation.BACKWARD):
             self._finish(reduction, has_raised)
 

@@ -116,7 +116,8 @@ class Engine:
 
     def drop(self) -> None:
         """The optimizer is gone. Other ranks may read its pieces until they drop theirs."""
-        self.close("was dropped")
+        live_engines.discard(self)
+        self.coordinator.drop(self.member)
         self.member.source.release()
         self.state.source.release()
 
