@@ -11,6 +11,7 @@ from shardwise._optim.classes import is_elementwise, register_elementwise
 from shardwise._optim.memory import MemoryReport, estimate_memory
 from shardwise._optim.optimizer import ShardedOptimizer, shard_optimizer
 from shardwise._optim.zero_grad import normalize_optimizer
+from shardwise._params.weights.sharding import full_parameters, init_sharded, shard_parameters
 
 if TYPE_CHECKING:
     from shardwise._checkpoint.load import load_checkpoint
@@ -30,12 +31,15 @@ __all__ = [
     "MemoryReport",
     "ShardedOptimizer",
     "estimate_memory",
+    "full_parameters",
+    "init_sharded",
     "is_elementwise",
     "load_checkpoint",
     "normalize_optimizer",
     "register_elementwise",
     "save_checkpoint",
     "shard_optimizer",
+    "shard_parameters",
     "sync_buffers",
 ]
 

@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from shardwise._comm import Group, broadcast_tensors, comparing, describe, named
+from shardwise._comm import Group, GroupOrMesh, broadcast_tensors, comparing, describe, named
 from shardwise._optim.optimizer import ShardedOptimizer
+from shardwise._params import is_sharded
 from shardwise._utils import torch_private
 
 
-def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = None) -> None:
+def sync_buffers(model: nn.Module, process_group: GroupOrMesh = None) -> None:
     """Give every rank rank 0's buffers, such as BatchNorm's statistics. Collective.
 
     DDP does this before each forward pass. Without DDP, call it before you evaluate or save.
@@ -23,7 +23,7 @@ def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = Non
 
 
 def sync_module(
-    model: nn.Module, process_group: dist.ProcessGroup | None = None, ignored: Collection[str] = ()
+    model: nn.Module, process_group: GroupOrMesh = None, ignored: Collection[str] = ()
 ) -> None:
     """Give every rank rank 0's parameters and buffers, but those named in `ignored`. Collective."""
     _broadcast(model, process_group, ignored, with_parameters=True)
@@ -31,13 +31,15 @@ def sync_module(
 
 def _broadcast(
     model: nn.Module,
-    process_group: dist.ProcessGroup | None,
+    process_group: GroupOrMesh,
     ignored: Collection[str],
     source: int = 0,
     with_parameters: bool = False,
 ) -> None:
     tensors = [*(model.named_parameters() if with_parameters else ()), *model.named_buffers()]
-    if shared := {name: tensor for name, tensor in tensors if name not in ignored}:
+    if shared := {
+        name: tensor for name, tensor in tensors if name not in ignored and not is_sharded(tensor)
+    }:
         group = Group.resolve(process_group, next(iter(shared.values())).device)
         with named("Copying rank 0's model" if with_parameters else "sync_buffers"):
             with comparing(group, "models") as facts:
@@ -66,7 +68,7 @@ class DataParallel(nn.Module):
         self,
         module: nn.Module,
         optimizers: Sequence[ShardedOptimizer] = (),
-        process_group: dist.ProcessGroup | None = None,
+        process_group: GroupOrMesh = None,
         sync_buffers: Literal["forward", "step"] | None = "forward",
         ignored: Collection[str] = (),
     ) -> None:
@@ -116,5 +118,5 @@ class DataParallel(nn.Module):
 
 
 def _after_step(copy_buffers: partial[None], optimizer: Any, *_: Any) -> None:
-    if optimizer.stage == 2 and not optimizer._engine.joins:
+    if optimizer.stage in (2, 3) and not optimizer._engine.joins:
         copy_buffers()

@@ -12,7 +12,8 @@ from shardwise._optim.controls import Controls
 from shardwise._optim.drop_in import DropIn, split_options
 from shardwise._optim.fusion.step import Fusion
 from shardwise._optim.zero_grad import resolve_set_to_none
-from shardwise._params import OPTION_NAMES, Options, parameters_of
+from shardwise._params import OPTION_NAMES, Options, is_sharded, parameters_of
+from shardwise._params.weights.sharding import unshard_parameters
 from shardwise._utils import nearest, require, suggestion
 from shardwise._utils.torch_private import after_backward
 
@@ -31,6 +32,7 @@ __all__ = [
     "build_optimizer",
     "combine_norms",
     "is_checkpoint",
+    "is_sharded",
     "local_path",
     "nearest",
     "open_checkpoint",
@@ -41,6 +43,7 @@ __all__ = [
     "subgroup",
     "suggestion",
     "sync_module",
+    "unshard_parameters",
     "write_atomically",
 ]
 

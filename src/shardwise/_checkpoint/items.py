@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise._params import Weight, is_sharded, memory_order, weight_of
+
 from . import objects
 
 KeyPath = tuple[str, ...]
@@ -81,6 +83,17 @@ def boxes_of_range(
     ]
 
 
+def in_shards(value: Any) -> Weight | None:
+    """Its record, if it is a weight of which each rank holds a piece."""
+    return weight_of(value) if is_sharded(value) and weight_of(value).fits_shard else None
+
+
+def boxes_of_weight(weight: Weight, limit: int | None = None) -> list[Box]:
+    """Views that tile this rank's piece."""
+    start, flat = weight.piece
+    return boxes_of_range(flat, weight.twin.shape, memory_order(weight.twin), start, limit)
+
+
 class Piece(NamedTuple):
     """A box to write: `view` is the block at `offsets` of a tensor of `shape`."""
 
@@ -106,7 +119,7 @@ def is_dense(value: Any) -> bool:
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
         and not value.is_quantized
-        and type(value.detach()) is torch.Tensor
+        and (is_sharded(value) or type(value.detach()) is torch.Tensor)
     )
 
 

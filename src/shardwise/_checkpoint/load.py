@@ -2,34 +2,44 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
+
+from shardwise._comm import GroupOrMesh
+from shardwise._params import stores_of
 
 from . import background, items, matching, objects
 from .files import CheckpointError, local_path
 from .items import boxes_of_whole
 from .models import Models, ModelState
 from .optimizer_load import OptimizerLoad
-from .optimizers import Optimizers, named_optimizers, ranks_of
+from .optimizers import Optimizers, begin, named_optimizers
 from .reader import Checkpoint
 
 
 def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]) -> None:
     """Tensors are read into the model's own memory, a box at a time."""
     handed, filled = {}, set()
-    for name in names:
-        live = models.entries[name]
-        path: items.KeyPath = ("model", checkpoint.manifest["aliases"].get(name, name))
-        stored = checkpoint.template(path)
-        if stored is None or not items.is_dense(live) or stored.shape != live.shape:
-            handed[name] = checkpoint.read(path)
-        elif (id(live), path) not in filled:
-            filled.add((id(live), path))
-            source = path if stored.dtype == live.dtype else checkpoint.finest_copy(name)
-            checkpoint.read_into(source, boxes_of_whole(live))
+    weights = [weight for name in names if (weight := items.in_shards(models.entries[name]))]
+    with ExitStack() as stack:
+        for store in stores_of(weight.param for weight in weights):
+            own = [weight for weight in dict.fromkeys(weights) if weight.store is store]
+            stack.enter_context(store.changing(own, on_host=True))
+        for name in names:
+            live = models.entries[name]
+            path: items.KeyPath = ("model", checkpoint.manifest["aliases"].get(name, name))
+            stored = checkpoint.template(path)
+            if stored is None or not items.is_dense(live) or stored.shape != live.shape:
+                handed[name] = checkpoint.read(path)
+            elif (id(live), path) not in filled:
+                filled.add((id(live), path))
+                source = path if stored.dtype == live.dtype else checkpoint.finest_copy(name)
+                weight = items.in_shards(live)
+                boxes = items.boxes_of_weight(weight) if weight else boxes_of_whole(live)
+                checkpoint.read_into(source, boxes)
     models.install(handed)
 
 
@@ -42,7 +52,7 @@ def load_checkpoint(
     extra: Mapping[str, Any] | None = None,
     strict: bool = True,
     random_state: bool | None = None,
-    process_group: ProcessGroup | None = None,
+    process_group: GroupOrMesh = None,
     timeout: float | None = None,
 ) -> dict[str, Any]:
     """Load what `save_checkpoint` wrote, on any number of ranks. Every rank must call this.
@@ -71,8 +81,7 @@ def load_checkpoint(
         CheckpointError: On every rank, if the checkpoint is damaged or does not fit.
     """
     optimizers = named_optimizers(optimizer)
-    ranks, device = ranks_of("load_checkpoint", model, optimizers, process_group)
-    ranks.rendezvous(timeout)
+    ranks, device = begin("load_checkpoint", model, optimizers, process_group, timeout)
     with ranks.together():
         background.finish()
     with ranks.together():
@@ -105,6 +114,7 @@ def load_checkpoint(
         # The user's objects come first: only they can still refuse what they are given.
         for live, state in stateful:
             live.load_state_dict(state)
+    with ranks.together(), torch.no_grad():
         _load_model(checkpoint, models, names)
         for each in loads:
             each.run(with_model=set(names))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .files import CheckpointError
@@ -24,11 +24,19 @@ def _bare_key(root: nn.Module, key: str) -> str:
     return ".".join(kept)
 
 
+def parameters_in(model: Models) -> list[Tensor]:
+    modules = model.values() if isinstance(model, Mapping) else [model]
+    return [p for each in modules if isinstance(each, nn.Module) for p in each.parameters()]
+
+
 def _check_storable(name: str, value: Any) -> None:
     if nn.parameter.is_lazy(value):
         raise CheckpointError(f"{name!r} is not initialised yet. Run one forward pass first.")
     if isinstance(value, torch.Tensor) and value.is_meta:
-        raise CheckpointError(f"{name!r} is on the meta device. Call model.to_empty(...) first.")
+        raise CheckpointError(
+            f"{name!r} is on the meta device. Call model.to_empty(...) or "
+            "shardwise.shard_parameters(model) first."
+        )
     if isinstance(value, torch.Tensor) and hasattr(value, "device_mesh"):
         raise CheckpointError(f"{name!r} is a DTensor. Use torch.distributed.checkpoint for it.")
 

@@ -32,14 +32,16 @@ def _hyperparameters(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[
     return group
 
 
-def _room_for(stored: Tensor | None, param: Tensor, region: Region | None) -> Tensor | None:
+def _room_for(
+    stored: Tensor | None, param: Tensor, region: Region | None, device: torch.device | None
+) -> Tensor | None:
     """Memory for this rank's part of a state that is shaped like its parameter; else None."""
     if stored is None or stored.shape != param.shape or not param.dim():
         return None
     if region is None or region.whole:
         # Fused kernels need the state to have the parameter's strides.
-        return torch.empty_like(param, dtype=stored.dtype)
-    return torch.empty(region.stop - region.start, dtype=stored.dtype, device=param.device)
+        return torch.empty_like(param, dtype=stored.dtype, device=device)
+    return torch.empty(region.stop - region.start, dtype=stored.dtype, device=device)
 
 
 def _boxes(piece: Tensor, region: Region | None) -> list[Box]:
@@ -102,7 +104,8 @@ class OptimizerLoad:
         # The old state is dropped before its successor is read, so that it is never held twice.
         sharded.install({}, self._groups, self._shared, self._other)
         regions = sharded.regions(held)
-        sharded.install(self._read_state(regions), self._groups, self._shared, self._other)
+        state = self._read_state(regions, sharded.offload.state_device)
+        sharded.install(state, self._groups, self._shared, self._other)
         # The masters exist already, and are read into their own memory.
         for param, region in regions.items():
             if (source := sources[param]) and (master := sharded.master(param)) is not None:
@@ -122,11 +125,13 @@ class OptimizerLoad:
         )
         start_missing_state(self._optimizer)
 
-    def _read_state(self, regions: Mapping[Tensor, Region | None]) -> dict[Tensor, dict[str, Any]]:
+    def _read_state(
+        self, regions: Mapping[Tensor, Region | None], device: torch.device | None = None
+    ) -> dict[Tensor, dict[str, Any]]:
         """Room is made for all before any is read, or reading's buffers would fragment the heap."""
         state: dict[Tensor, dict[str, Any]] = {
             param: {
-                key: _room_for(self._checkpoint.template(path), param, region)
+                key: _room_for(self._checkpoint.template(path), param, region, device)
                 for key, path in self._paths(param).items()
             }
             for param, region in regions.items()

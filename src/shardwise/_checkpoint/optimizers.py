@@ -4,18 +4,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from shardwise._comm import Ranks
+from shardwise._comm import GroupOrMesh, Ranks
 from shardwise._optim.state import Region, ShardedState
-from shardwise._params import parameters_of
+from shardwise._params import parameters_of, stores_of
 
 from . import items
 from .files import CheckpointError
 from .items import Item, KeyPath, boxes_of_range
-from .models import Models, ModelState
+from .models import Models, ModelState, parameters_in
 
 # Starts the name of a parameter that is known only by its place in the optimizer.
 UNNAMED = "#"
@@ -71,11 +71,12 @@ def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
     return named
 
 
-def _common_group(optimizers: Iterable[Optimizer]) -> ProcessGroup | None:
-    """The process group that the sharded ones among `optimizers` run on."""
+def _common_group(optimizers: Iterable[Optimizer], params: list[Tensor]) -> ProcessGroup | None:
+    """The process group that the sharded ones among `optimizers` and `params` run on."""
     groups: list[ProcessGroup | None] = [
         _unwrapped(each).process_group for each in optimizers if sharded_state(each) is not None
     ]
+    groups += (store.group.process_group for store in stores_of(params))
     if any(group is not groups[0] for group in groups):
         raise ValueError(
             "The optimizers run on different process groups. Pass a process_group that holds all "
@@ -84,19 +85,23 @@ def _common_group(optimizers: Iterable[Optimizer]) -> ProcessGroup | None:
     return groups[0] if groups else None
 
 
-def ranks_of(
+def begin(
     operation: str,
     model: Models,
     optimizers: Mapping[str, Optimizer],
-    process_group: ProcessGroup | None,
+    process_group: GroupOrMesh,
+    timeout: float | None,
 ) -> tuple[Ranks, torch.device | None]:
-    """Who takes part in a save or a load, and this rank's accelerator, if it uses one."""
-    modules = model.values() if isinstance(model, Mapping) else [model]
+    """Collective. Who takes part in a save or a load, and this rank's accelerator, if any."""
     params = [param for each in optimizers.values() for param in parameters_of(each)]
-    params += (p for each in modules if isinstance(each, nn.Module) for p in each.parameters())
+    params += parameters_in(model)
     device = next((p.device for p in params if p.device.type not in ("cpu", "meta")), None)
-    group = _common_group(optimizers.values()) if process_group is None else process_group
-    return Ranks(operation, group, device, CheckpointError), device
+    group = _common_group(optimizers.values(), params) if process_group is None else process_group
+    ranks = Ranks(operation, group, device, CheckpointError).rendezvous(timeout)
+    for store in stores_of(params):  # so that the shards hold every write
+        store.settle()
+        store.wait_for_copies()
+    return ranks, device
 
 
 class OptimizerState:

@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed import ProcessGroup
 
-from shardwise._comm import Ranks
+from shardwise._comm import GroupOrMesh, Ranks
 
 from . import background, items, objects
 from .files import CheckpointError, local_path
 from .folder import Draft
 from .items import Blob, Item, KeyPath
 from .models import Models, ModelState
-from .optimizers import Optimizers, OptimizerState, Range, named_optimizers, ranks_of
+from .optimizers import Optimizers, OptimizerState, Range, begin, named_optimizers
 
 _STATE_BYTES_AN_ELEMENT = 8  # Adam's; it only sizes the boxes
 
@@ -53,8 +52,9 @@ class _Contents:
             "excluded": [],
             "optimizers": {},
         }
-        self._add_model(models, exclude_frozen)
+        # By the name of the optimizer, which is empty for the model's weights, and the range.
         self.pieces: dict[tuple[str, Range], list[Item]] = {}
+        self._add_model(models, exclude_frozen)
         for name, state in states.items():
             path = ("optimizer",) if list(states) == ["0"] else ("optimizer", name)
             self.manifest["optimizers"][name] = {"path": list(path), **state.describe()}
@@ -81,6 +81,15 @@ class _Contents:
             }
             if items.is_dense(value) and models.name_of(value) not in (name, None):
                 self.manifest["aliases"][name] = models.name_of(value)
+            elif weight := items.in_shards(value):
+                if weight.is_blank:
+                    raise CheckpointError(
+                        f"{name!r} was made on the meta device, and never filled."
+                    )
+                boxes = items.boxes_of_weight(weight, self.box_bytes // value.itemsize)
+                start, flat = weight.piece
+                held = (name, start, start + len(flat))
+                self.pieces["", held] = items.pieces(("model", name), value.shape, boxes)
             else:
                 self._add(("model", name), value, sampled=is_parameter)
 
@@ -142,7 +151,7 @@ def save_checkpoint(
     extra: Mapping[str, Any] | None = None,
     async_save: bool = False,
     exclude_frozen: bool = False,
-    process_group: ProcessGroup | None = None,
+    process_group: GroupOrMesh = None,
     timeout: float | None = None,
 ) -> Future[None] | None:
     """Save a run to the folder `path`. Every rank must call this.
@@ -168,8 +177,7 @@ def save_checkpoint(
         CheckpointError: On every rank, if any rank could not do its part.
     """
     optimizers = named_optimizers(optimizer)
-    ranks, device = ranks_of("save_checkpoint", model, optimizers, process_group)
-    ranks.rendezvous(timeout)
+    ranks, device = begin("save_checkpoint", model, optimizers, process_group, timeout)
     with ranks.together():
         background.finish()
         folder = local_path(path)

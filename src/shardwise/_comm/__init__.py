@@ -1,7 +1,8 @@
 """How ranks talk: process groups, the control channel, remote reads, and transports for data."""
 
-from shardwise._comm.channel import OutOfStepError, named, peer_errors
+from shardwise._comm.channel import OutOfStepError, PeerError, named, peer_errors
 from shardwise._comm.control import (
+    WISHES,
     Meeting,
     broadcast_object,
     comparing,
@@ -12,9 +13,17 @@ from shardwise._comm.control import (
     out_of_step,
 )
 from shardwise._comm.flat import FlatView, broadcast_bytes, broadcast_tensors
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, GroupOrMesh
 from shardwise._comm.ranks import Ranks, polls, rendezvous
 from shardwise._comm.reads import ReadError, Source
 from shardwise._comm.route import TRANSPORTS, Route, Transports
-from shardwise._comm.scheme import Level, Scheme, position_of, read_scheme, subgroup
-from shardwise._comm.transport import Sum, Waits, run
+from shardwise._comm.scheme import (
+    Level,
+    Partition,
+    Scheme,
+    position_of,
+    read_scheme,
+    read_shard_groups,
+    subgroup,
+)
+from shardwise._comm.transport import Bounds, Sum, Waits, run

@@ -97,13 +97,17 @@ class Answers:
             multiprocessing.util.Finalize(None, _end, exitpriority=-1)
 
     def offer(self, key: int, offer: Offer, device: torch.device) -> None:
-        self._staging_for(device)  # now, as pinning memory may wait for the device
+        self.expect(device)
         with self._lock:
             self._offers[key] = offer
             self._held.add(key)
             if self._is_idle.is_set():
                 self._is_idle.clear()
                 self._in_thread(self._serve)
+
+    def expect(self, device: torch.device) -> None:
+        """Ahead of any request for pieces there, as pinning memory may wait for the device."""
+        self._staging_for(device)
 
     def holds(self, key: int) -> bool:
         return key in self._held
@@ -217,6 +221,8 @@ class Answers:
         except Exception as error:
             outcome, parcel = Outcome.FAILED, Parcel(f"{type(error).__name__}: {error}")
         self._send(_integers(parcel.outline_bytes, parcel.total_bytes), peer)
+        if offer.version.written is not None:  # the host waits, as offloaded pieces lie there
+            offer.version.written.synchronize()
         staging, stream = self._staging_for(parcel.device)
         module = torch.get_device_module(parcel.device)
         with on_device(parcel.device), module.stream(stream) if stream else nullcontext():

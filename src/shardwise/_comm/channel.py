@@ -2,6 +2,7 @@
 
 import _thread
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -89,6 +90,18 @@ class _Work:
             self._ended.set()
 
 
+class _Polled(_Work):
+    """A wait that may be given up for good, and so must leave no thread inside gloo."""
+
+    def __call__(self, patience: float | None) -> bool:
+        start = time.monotonic()
+        while patience is not None and not all(w.get_future().done() for w in self._handles):
+            if (waited := time.monotonic() - start) >= patience:
+                return False
+            time.sleep(min(waited / 8, 0.005))
+        return super().__call__(None)
+
+
 class Channel:
     """A c10d backend or process group, whose methods launch an exchange and give its `Wait`."""
 
@@ -104,7 +117,7 @@ class Channel:
             return wait
         options: Any = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
-        return _Work(partial(self._backend.allreduce, [tensor], options))
+        return _Polled(partial(self._backend.allreduce, [as_real(tensor)], options))
 
     def all_gather(self, whole: Tensor, own: Tensor) -> Wait:
         launch = torch_private.all_gather_flat(self._backend)

@@ -16,12 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._comm.channel import OutOfStepError
+from shardwise._comm.channel import Channel, OutOfStepError, Wait
 from shardwise._comm.group import Group
 from shardwise._utils import CPU
 
 # Room for the fields of any meeting, its topic included.
 _FIELDS = 24
+# A wish is its server's key times this, plus a number that the server understands.
+WISHES = 1 << 24
+# What a rank answers in a meeting's second exchange. The highest counts.
+_PRESENT, _UNABLE, _LEFT = 0.0, 1.0, 2.0
 
 
 def fingerprint(facts: object) -> int:
@@ -32,34 +36,93 @@ class Meeting:
     """The highest and lowest value of each field, over the ranks that gave one and not None.
 
     All ranks on a `topic` list the same fields. `caller` is this rank's call, for errors.
+
+    A rank may come with a *wish* for weights in place of a topic. All ranks then serve the lowest
+    wish, whatever they came for, and those who want something else meet again.
+
+    A rank that may tire of waiting says so, and a second exchange then tells whether any did. One
+    that leaves sends its part of that at once. So a meeting takes place for all ranks or for none.
     """
 
     def __init__(
-        self, group: Group, topic: str, fields: Mapping[str, float | None], caller: str = ""
+        self,
+        group: Group,
+        topic: str,
+        fields: Mapping[str, float | None],
+        caller: str = "",
+        *,
+        is_counted: bool = True,
+        gives_way: bool = False,
     ) -> None:
-        self._group, self._caller = group, caller or topic
-        fields = {"topic": fingerprint(topic), **fields}
-        self._places = {name: place for place, name in enumerate(fields)}
-        # One maximum finds both, as the second row is negated.
-        self._extremes = np.full((2, _FIELDS), -math.inf)
-        for place, value in enumerate(fields.values()):
-            if value is not None:
-                self._extremes[:, place] = value, -value
-        self._staged = torch.from_numpy(self._extremes).to(group.control.device)
-        group.meetings.begin()
-        self._wait = group.control.all_reduce(self._staged, "max")
+        """Only a meeting that every rank comes to exactly once `is_counted`.
 
-    def wait(self, patience: float | None = None) -> bool:
-        """False if some rank has not come within `patience` seconds."""
-        if not self._wait(patience):
-            return False
-        if self._staged.device != CPU:
-            self._extremes = self._staged.cpu().numpy()
-        if self.differs("topic"):
-            callers = gather_objects(self._group, self._caller)
-            rank = next(rank for rank, caller in enumerate(callers) if caller != callers[0])
-            raise out_of_step((0, callers[0]), (rank, callers[rank]))
+        One that `gives_way` is called off, and is no error, if another rank came for another topic.
+        """
+        self._group, self._caller, self._gives_way = group, caller or topic, gives_way
+        common = {"topic": fingerprint(topic), "wish": None, "gives_way": gives_way, "may_leave": 0}
+        self._fields = {**common, **fields}
+        self._places = {name: place for place, name in enumerate(self._fields)}
+        self._is_over = False
+        if is_counted:
+            group.meetings.begin()
+
+    def wait(self, patience: float | None = None, insists: bool = False) -> bool:
+        """False if the meeting is off, as when a rank has not come within `patience` seconds.
+
+        It can then be waited for again. Unless it `insists`, a rank does not wait for those who
+        have not yet come to the last meeting that it left.
+        """
+        left, own_wish = self._group.meetings.left, self._fields["wish"]
+        patience = patience if self._group.control.device == CPU else None
+        while not self._is_over:
+            while left:
+                if not left[0](patience if insists or patience is None else 0):
+                    return False
+                left.popleft()
+            if not self._exchange(patience):
+                return False
+            wish = int(self.lowest("wish")) if self.has("wish") else None
+            server = None if wish is None else self._group.meetings.servers.get(wish // WISHES)
+            is_able = wish is None or (server is not None and server.can_serve(wish % WISHES))
+            verdict = _PRESENT if is_able else _UNABLE
+            if wish is not None or self.highest("may_leave"):
+                verdict = self._confirm(verdict)
+            if verdict == _LEFT:
+                continue
+            if wish is not None:
+                if server is not None and verdict == _PRESENT:
+                    server.serve(wish % WISHES)
+                if wish == own_wish:
+                    return verdict == _PRESENT
+            elif not self.differs("topic"):
+                self._is_over = True
+            elif self._gives_way:
+                return False
+            elif not self.highest("gives_way"):
+                callers = gather_objects(self._group, self._caller)
+                rank = next(rank for rank, caller in enumerate(callers) if caller != callers[0])
+                raise out_of_step((0, callers[0]), (rank, callers[rank]))
         return True
+
+    def _exchange(self, patience: float | None) -> bool:
+        control, self._fields["may_leave"] = self._group.control, patience is not None
+        # One maximum finds both extremes, as the second row is negated.
+        extremes = np.full((2, _FIELDS), -math.inf)
+        for place, value in enumerate(self._fields.values()):
+            if value is not None:
+                extremes[:, place] = value, -value
+        wait, result = _all_reduce(control, extremes)
+        if not wait(patience):
+            self._group.meetings.left += wait, _all_reduce(control, np.array([_LEFT]))[0]
+            return False
+        self._extremes = result.cpu().numpy()
+        return True
+
+    def _confirm(self, verdict: float) -> float:
+        """Every rank has come, and so answers within its patience."""
+        wait, result = _all_reduce(self._group.control, np.array([verdict]))
+        wait(None)
+        return float(result)
 
     def highest(self, field: str) -> float:
         return float(self._extremes[0, self._places[field]])
@@ -72,6 +135,12 @@ class Meeting:
 
     def differs(self, *fields: str) -> bool:
         return any(self.highest(field) > self.lowest(field) for field in fields)
+
+
+@torch.inference_mode(False)  # gloo's own threads write the result
+def _all_reduce(channel: Channel, values: np.ndarray) -> tuple[Wait, Tensor]:
+    staged = torch.from_numpy(values).to(channel.device)
+    return channel.all_reduce(staged, "max"), staged
 
 
 def meet(group: Group, topic: str, **fields: float | None) -> Meeting:

@@ -10,24 +10,41 @@ expert all-to-all) would interleave with our buckets in another order on each ra
 import os
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._comm.channel import Channel, PeerError, ReduceOp, peer_errors
+from shardwise._comm.channel import Channel, PeerError, ReduceOp, Wait, peer_errors
 from shardwise._utils import CPU, torch_private
+
+GroupOrMesh = dist.ProcessGroup | DeviceMesh | None
+
+
+class Server(Protocol):
+    """What grants a wish that some rank has brought to a meeting."""
+
+    def can_serve(self, item: int) -> bool: ...
+    def serve(self, item: int) -> None: ...
 
 
 @dataclass
-class MeetingCount:
-    """How many meetings this rank has come to: a clock that the ranks of a group share."""
+class Meetings:
+    """What lasts from one meeting of a group to the next."""
 
+    # How many this rank has come to: a clock that the ranks share.
     count: int = 0
+    # The exchanges of one that this rank has left, until the others have come to it.
+    left: deque[Wait] = field(default_factory=deque)
+    servers: "weakref.WeakValueDictionary[int, Server]" = field(
+        default_factory=weakref.WeakValueDictionary
+    )
     # A weak reference to what must hear of each.
     on_begin: Callable[[], Callable[[], None] | None] = field(default_factory=lambda: lambda: None)
 
@@ -45,7 +62,7 @@ class _Channels:
     by_backend: dict[str, Channel] = field(default_factory=dict)
     is_abandoned: bool = False
     is_joined_by_gloo: bool = False
-    meetings: MeetingCount = field(default_factory=MeetingCount)
+    meetings: Meetings = field(default_factory=Meetings)
     # Kept, since destroying a communicator waits for what is still under way on it.
     replaced: list[Channel] = field(default_factory=list)
 
@@ -55,6 +72,17 @@ class _Channels:
 
 
 _channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Channels]" = weakref.WeakKeyDictionary()
+
+
+def _group_of_mesh(mesh: DeviceMesh) -> dist.ProcessGroup | None:
+    if mesh.ndim == 1:
+        return mesh.get_group()
+    if mesh.ndim > 2 or mesh.size() != dist.get_world_size():
+        raise ValueError(
+            "A DeviceMesh as process_group must have one dimension, or two (replicate, shard) that "
+            f"hold all {dist.get_world_size()} ranks of the job. This one has shape {mesh.shape}."
+        )
+    return None
 
 
 class Group:
@@ -79,10 +107,10 @@ class Group:
         self._channels = _channels[process_group]
 
     @classmethod
-    def resolve(
-        cls, process_group: dist.ProcessGroup | None, device: torch.device | None = None
-    ) -> "Group":
+    def resolve(cls, process_group: GroupOrMesh, device: torch.device | None = None) -> "Group":
         """The given group, else the default one, else this process alone."""
+        if isinstance(process_group, DeviceMesh):
+            process_group = _group_of_mesh(process_group)
         if dist.is_available() and dist.is_initialized():
             if process_group is not None and dist.get_rank(process_group) < 0:
                 raise ValueError("This rank is not a member of the given process_group.")
@@ -98,6 +126,14 @@ class Group:
 
     def backend(self, device: torch.device) -> str | None:
         return self._backends.get(device.type)
+
+    def default_device(self) -> torch.device:
+        """The current one of the accelerator that its backend is for; else the CPU."""
+        kinds = (
+            kind for kind, backend in self._backends.items() if backend not in ("gloo", "fake")
+        )
+        kind = next((kind for kind in kinds if kind != "cpu"), None)
+        return torch.device(kind, torch.get_device_module(kind).current_device()) if kind else CPU
 
     def is_gloo_on_cpu(self, device: torch.device) -> bool:
         return device.type == "cpu" and self.backend(device) == "gloo"
@@ -127,7 +163,7 @@ class Group:
         return self._channels.control
 
     @property
-    def meetings(self) -> MeetingCount:
+    def meetings(self) -> Meetings:
         return self._channels.meetings
 
     @property
@@ -147,7 +183,11 @@ class Group:
 
     def data(self, device: torch.device) -> Channel:
         """Collective the first time."""
-        backend, known = self._backends[device.type], self._channels.by_backend
+        # A model may be sharded on the CPU before it moves to its device.
+        backend = (
+            self._backends.get("cpu", "gloo") if device == CPU else self._backends[device.type]
+        )
+        known = self._channels.by_backend
         if backend not in known:
             with peer_errors():
                 known[backend] = Channel(self._new_communicator(backend), device)
@@ -204,9 +244,8 @@ class Group:
                 "GLOO_SOCKET_IFNAME to the network interface that joins the hosts.",
                 stacklevel=2,
             )
-            kind = next(iter(self._backends))
-            current = torch.device(kind, torch.get_device_module(kind).current_device())
-            return self.data(self.device if self.device and self.backend(self.device) else current)
+            is_usable = self.device and self.backend(self.device)
+            return self.data(self.device if self.device and is_usable else self.default_device())
         self._channels.is_joined_by_gloo = True
         return channel
 

@@ -66,7 +66,7 @@ class HostLinks:
                 if self.peers[peer].gettimeout() != seconds:
                     self.peers[peer].settimeout(seconds)
                 messages[peer] = self.peers[peer].recv(len(messages[self._rank]))
-            except TimeoutError:
+            except (TimeoutError, BlockingIOError):
                 if patience is not None:
                     return False
                 raise PeerError(f"rank {peer} was silent for {self._timeout:g} s") from None

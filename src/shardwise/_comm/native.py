@@ -50,6 +50,11 @@ class NativeTransport(Transport):
 
         self._in_flight.append((wait, finish))
 
+    def all_reduce(self, own: Tensor, total: Sum) -> None:
+        """Overwrites `own`. The caller drains, since this is called as another operation ends."""
+        wait = self._channel.all_reduce(own, "sum")
+        self._in_flight.append((wait, partial(total.deliver, 0, [own])))
+
     def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
         yield from self.drain(self.IN_FLIGHT)
         start, stop = bounds[0], bounds[-1]

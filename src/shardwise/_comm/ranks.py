@@ -12,11 +12,10 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from shardwise._comm import control
 from shardwise._comm.channel import named, peer_errors
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, GroupOrMesh
 
 T = TypeVar("T")
 # The rank that saves alone is nearly always rank 0, and so is the rank that comes late for a good
@@ -40,7 +39,7 @@ class Ranks:
     def __init__(
         self,
         operation: str,
-        process_group: dist.ProcessGroup | None = None,
+        process_group: GroupOrMesh = None,
         device: torch.device | None = None,
         error: type[Exception] = RuntimeError,
     ) -> None:

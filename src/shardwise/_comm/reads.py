@@ -57,21 +57,28 @@ class Source:
         self._group, self._name, self._fix = group, name, fix
         self._version, self._depth = Version(), 0
         self._answers: Answers | None = None
+        # The same on every rank, and no other source of the group has it.
+        self.key = 0
         if group.process_group is None or group.size == 1:
             return
         if group.process_group not in _by_group:
             own = Answers(group) if group.is_joined_by_gloo else None
             _by_group[group.process_group] = _Reads(own, group.store)
         self._reads = _by_group[group.process_group]
-        self._answers, self._key = self._reads.answers, group.meetings.count
+        self._answers, self.key = self._reads.answers, group.meetings.count
         if self._answers:
-            self._answers.offer(self._key, Offer(answer, self._version), group.device or CPU)
+            self._answers.offer(self.key, Offer(answer, self._version), group.device or CPU)
         meet(group, "a new source")  # so no rank asks before all have offered
+
+    def expect(self, device: torch.device) -> None:
+        """Some pieces will lie there."""
+        if self._answers:
+            self._answers.expect(device)
 
     def release(self) -> None:
         """This rank will read no more. Its pieces are kept until every other has said so."""
         if self._answers:
-            self._answers.release(self._key)
+            self._answers.release(self.key)
 
     # Changes. Every rank makes the same.
 
@@ -130,7 +137,7 @@ class Source:
         group, reads, store = self._group, self._reads, self._reads.store
         if reads.alone_after == group.meetings.count or not dist.is_initialized():
             return False
-        facts = fingerprint([self._key, self._version.count, read])
+        facts = fingerprint([self.key, self._version.count, read])
         key, verdict = f"shardwise/read/{group.meetings.count}/{facts}", _ALONE
         grace = FIRST_GRACE_SECONDS if reads.alone_after is None else _GRACE_SECONDS
         with suppress(RuntimeError):  # the store's host may have ended
@@ -150,8 +157,8 @@ class Source:
         assert self._answers is not None
         self._require_steady()
         outcome, answer = Outcome.GONE, None
-        for _ in polls(answers.SILENCE_SECONDS) if self._answers.holds(self._key) else ():
-            outcome, answer = self._answers.ask(rank, self._key, item, self._version.count)
+        for _ in polls(answers.SILENCE_SECONDS) if self._answers.holds(self.key) else ():
+            outcome, answer = self._answers.ask(rank, self.key, item, self._version.count)
             if outcome is not Outcome.BEHIND:
                 break
         if outcome is Outcome.ANSWERED:

@@ -1,4 +1,4 @@
-"""Reading a `sharding_scheme`: levels of groups, whose grid gives each rank its shard."""
+"""Which rank gets which shard: the levels of a `sharding_scheme`, and hybrid sharding's groups."""
 
 import math
 import weakref
@@ -9,10 +9,11 @@ from functools import reduce
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.channel import peer_errors
 from shardwise._comm.control import gather_objects
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, GroupOrMesh
 from shardwise._utils import suggestion
 
 Scheme = Sequence[Mapping[str, Any]]
@@ -104,6 +105,28 @@ def read_partition(lists: Any, where: str) -> Partition:
     if any(list(ranks) != sorted(ranks) for ranks in partition):
         raise ValueError(f"{where} must list each group's ranks in rising order, not {lists!r}.")
     return partition
+
+
+def read_shard_groups(given: GroupOrMesh, size: int | None, group: Group) -> Partition | None:
+    """The runs of ranks that each hold every shard. None if there is one, and so no replica."""
+    if isinstance(given, DeviceMesh) and given.ndim == 2:
+        if size not in (None, given.size(1)):
+            raise ValueError(
+                f"shard_group_size is {size}, but the mesh shards over {given.size(1)} ranks. "
+                "Pass only one of them."
+            )
+        rows = [sorted(row) for row in given.mesh.tolist()]
+    elif size is not None and group.size % size:
+        raise ValueError(f"shard_group_size={size} does not divide the {group.size} ranks.")
+    else:
+        everyone, size = group.global_ranks, size or group.size
+        rows = [everyone[start : start + size] for start in range(0, group.size, size)]
+    if len(rows) > 1 and group.size < dist.get_world_size():
+        raise ValueError(
+            "Hybrid sharding makes process groups, which takes every rank of the job. Leave out "
+            "either process_group or shard_group_size."
+        )
+    return tuple(map(tuple, rows)) if len(rows) > 1 else None
 
 
 def subgroup(lists: Sequence[Sequence[int]], name: str = "The groups") -> dist.ProcessGroup | None:

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from shardwise._comm import Group
 from shardwise._grads import norms
-from shardwise._grads.wholes import digest
 from shardwise._params import Parameters
-from shardwise._utils import torch_private, widest_float
+from shardwise._utils import digest, torch_private, widest_float
 
 CLIPPED_APART = (
     "The gradients that were assigned to p.grad differ between the ranks but have the same norm. "

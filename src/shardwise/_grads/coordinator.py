@@ -195,6 +195,7 @@ class Coordinator:
             "notes": fingerprint(notes),
             "hyperparameters": fingerprint(stepping) if is_step else None,
             "skips": skips,
+            "has_weights": bool(self.group.meetings.servers),
             "assigned": any(each.local.assigned.powers is not None for each in members.values()),
         }
         return Meeting(self.group, "training", fields, operation.value)
@@ -270,7 +271,7 @@ class Coordinator:
         with self._keeping_members():
             backward = BackwardPass(call, self._open(call), PATIENCE_SECONDS if blocks else None)
             with self.exchanging(Operation.BACKWARD):
-                have_all_come = backward.meeting.wait(backward.patience)
+                have_all_come = backward.meeting.wait(backward.patience, insists=True)
             if have_all_come:
                 self._reduction_of(backward)
             self.backward = backward
@@ -315,7 +316,8 @@ class Coordinator:
         if meeting.has("joined") and not self.counts_joined_ranks:
             ranks -= int(self.group.all_reduce_(torch.tensor([int(joined)], device="cpu"), "sum"))
         lead, widens = int(meeting.lowest("backward_serial")), meeting.highest("backward_argument")
-        return Reduction(self.group, self.members, lead, ranks, bool(widens))
+        patience = PATIENCE_SECONDS if meeting.highest("has_weights") else None
+        return Reduction(self.group, self.members, lead, ranks, bool(widens), patience)
 
     def _finish(self, reduction: Reduction, has_raised: bool = False) -> None:
         for serial, used in reduction.finish().items():

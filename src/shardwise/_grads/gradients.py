@@ -133,7 +133,7 @@ class ReplicatedGradients(Gradients):
     def norm(self, order: float) -> Tensor:
         power = norms.total_power(self._current(), order, self._device)
         if self.exposed is not None:
-            power = norms.over_ranks_(power, order, self._group)
+            power = norms.over_ranks_(power, order, self._member.route.shard_group)
         return norms.root(power, order)
 
     def multiply(self, factor: float | Tensor) -> None:

@@ -225,7 +225,7 @@ def _reserve_small_gradients(parameters: Parameters) -> dict[int, Tensor]:
         return {}
     bucket = parameters.buckets[0]
     is_of_vectors = len(bucket.slots) > 1 and all(len(slot.shape) < 2 for slot in bucket.slots)
-    if bucket.device.type != "cpu" or not is_of_vectors:
+    if bucket.device.type != "cpu" or not is_of_vectors or bucket.shard is not None:
         return {}
-    room = bucket.weights.empty(0, bucket.layout.numel)
+    room = bucket.empty()
     return {s.index: s.unflatten(room[s.offset : s.offset + s.numel]) for s in bucket.slots}

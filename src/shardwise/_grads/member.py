@@ -27,8 +27,14 @@ class StageChoice:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters, options = parameters, parameters.options
         self._needs_stage_2 = options.reduce_in_step or options.reduce_dtype is not None
-        self.stage: Stage = 2 if self._needs_stage_2 else options.stage
+        # Stage 3 has the gradients of stage 2.
+        self._named = 3 if options.stage == 3 else 2
+        self.stage: Stage = 2 if self._needs_stage_2 or self._named == 3 else options.stage
         self.is_decided = self.stage == 1
+
+    @property
+    def shown(self) -> Stage:
+        return 3 if self._named == 3 else self.stage
 
     def decide(self) -> Stage:
         if not self.is_decided:
@@ -36,9 +42,9 @@ class StageChoice:
             if under_ddp and self.stage == 2:
                 options = " reduce_dtype and reduce_in_step need stage 2." * self._needs_stage_2
                 raise RuntimeError(
-                    "At stage 2 the optimizer averages the gradients itself, but these parameters "
-                    "run under DistributedDataParallel. Remove that wrapper, or use stage=1."
-                    + options
+                    f"At stage {self._named} the optimizer averages the gradients itself, but "
+                    "these parameters run under DistributedDataParallel. Remove that wrapper, or "
+                    "use stage=1." + options
                 )
             self.stage, self.is_decided = 1 if under_ddp else 2, True
         return self.stage

@@ -61,8 +61,8 @@ class GradientReader:
                 route.start_gather(FlatView.of([flat]), bounds)
                 route.finish()
             return flat
-        for rank, position in enumerate(route.positions):
-            start, stop = bounds[position], bounds[position + 1]
+        for rank in route.holders:
+            start, stop = bounds[route.positions[rank]], bounds[route.positions[rank] + 1]
             if start < stop and rank != self._group.rank:
                 flat[start:stop] = self._source.ask(rank, index)
         return flat
@@ -76,7 +76,7 @@ class GradientReader:
         read = ("norms", order, edited and shards.fingerprint())
         if has_met or self._source.has_company(read, self._bytes_of(indices)):
             with self._coordinator.exchanging(Operation.NORM):
-                known[order] = shards.exchange_powers(self._group, order, edited)
+                known[order] = shards.exchange_powers(self._member.route.shard_group, order, edited)
             return known[order]
         powers = shards.blank_powers()
         for index in indices:

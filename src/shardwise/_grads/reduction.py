@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 
 import numpy as np
 import torch
 
-from shardwise._comm import Group, OutOfStepError, Sum, Waits, run
+from shardwise._comm import Group, Meeting, OutOfStepError, Sum, Waits, run
 from shardwise._grads import edits, norms
 from shardwise._grads.calls import SCALED_DIFFERENTLY, sparse_message
 from shardwise._grads.member import BucketKey, Flags, Member
@@ -50,9 +50,20 @@ class Reduction:
     """
 
     def __init__(
-        self, group: Group, members: Mapping[int, Member], lead: int, ranks: int, widens: bool
+        self,
+        group: Group,
+        members: Mapping[int, Member],
+        lead: int,
+        ranks: int,
+        widens: bool,
+        vote_seconds: float | None,
     ) -> None:
-        """`ranks` divides the sum. With `widens`, some gradient is wider than its parameter."""
+        """`ranks` divides the sum. With `widens`, some gradient is wider than its parameter.
+
+        `vote_seconds` is set if ranks gather weights meanwhile. Buckets then leave at meetings too,
+        so that all ranks launch both kinds of collective in one order.
+        """
+        self._vote_seconds = vote_seconds
         self._group, self.members, self._ranks, self._widens = group, dict(members), ranks, widens
         self._schedule = schedule = members[lead].schedule
         order = schedule.order
@@ -94,14 +105,27 @@ class Reduction:
         return self._can_launch()
 
     def _can_launch(self) -> bool:
-        if self._stalled is not None or not self._queue:
-            return False
-        serial, number = self._queue[0]
-        return not self._progress[serial].awaited[number]
+        return self._stalled is None and bool(self._queue) and self._is_ready(self._queue[0])
+
+    def _is_ready(self, key: BucketKey) -> bool:
+        return not self._progress[key[0]].awaited[key[1]]
+
+    def _launch_at_meeting(self, ready: int, patience: float | None) -> bool:
+        """As many buckets as are ready on every rank."""
+        meeting = Meeting(self._group, "backward", {"ready": ready}, is_counted=False)
+        if have_met := meeting.wait(patience):
+            for _ in range(int(meeting.lowest("ready"))):
+                run(self._launch(*self._queue.popleft()))
+        return have_met
 
     def launch_ready(self, patience: float | None) -> None:
         with self._on_own_streams():
             while self._can_launch():
+                if self._vote_seconds is not None:
+                    ready = sum(1 for _ in takewhile(self._is_ready, self._queue))
+                    if self._launch_at_meeting(ready, self._vote_seconds):
+                        continue
+                    return
                 waits = self._launch(*self._queue.popleft())
                 for wait in waits:
                     if not wait(patience):
@@ -148,6 +172,10 @@ class Reduction:
         with self._on_own_streams():
             run(self._stalled or iter(()))
             while True:
+                if self._vote_seconds is not None:
+                    while self._queue:
+                        self._launch_at_meeting(len(self._queue), None)
+                    self._launch_at_meeting(0, None)  # no rank wishes for weights after this
                 while self._queue:
                     run(self._launch(*self._queue.popleft()))
                 for member in self.members.values():
@@ -211,7 +239,7 @@ class Reduction:
                 shards.measure(number, progress.squares)
         shards.forget_powers()
         with on_device(progress.device):
-            shards.powers[2.0] = norms.over_ranks_(progress.squares, 2.0, self._group)
+            shards.powers[2.0] = norms.over_ranks_(progress.squares, 2.0, member.route.shard_group)
 
     def _learn(self, ready_at: Mapping[BucketKey, int]) -> None:
         self._schedule.used.append({serial: each.used for serial, each in self._progress.items()})

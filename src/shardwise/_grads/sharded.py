@@ -192,7 +192,7 @@ class ShardedInStep(ShardedGradients):
             for number, bucket in enumerate(self.parameters.buckets):
                 if present := [slot for slot in bucket.slots if notes[slot.index] is not ABSENT]:
                     self._shards.carry_out(number)
-                    flat = bucket.weights.empty(0, bucket.layout.numel)
+                    flat = bucket.empty()
                     flat[bucket.start : bucket.stop] = self._shards.shard(number).flat
                     route.start_gather(FlatView.of([flat]), bucket.bounds)
                     route.finish()

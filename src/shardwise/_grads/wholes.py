@@ -5,7 +5,6 @@ WRITTEN, and at the next meeting each rank folds its slice into its shard. So a 
 stays equal to one that does not.
 """
 
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,10 +15,8 @@ from torch import Tensor
 
 from shardwise._grads.edits import WRITTEN
 from shardwise._grads.shards import GradientShards
-from shardwise._utils import as_real, torch_private
+from shardwise._utils import digest, torch_private
 
-# Any large odd number, which spreads each bit over the others.
-_MIXER = 0x2545F4914F6CDD1D
 _WRITTEN_TOO_EARLY = (
     "A view of p.grad was written while part of that gradient had not been averaged, as inside "
     "backward or after no_sync. Write through p.grad itself, after backward, or use stage=1 under "
@@ -40,19 +37,6 @@ class _Whole:
     tensor: Tensor
     # Set while others may hold its memory. Writes through numpy or `.data` show in nothing else.
     digest: Tensor | None = None
-
-
-def digest(tensor: Tensor) -> Tensor:
-    """A checksum, on the tensor's device. A plain sum would miss signs that flip in pairs."""
-    flat = as_real(tensor.resolve_conj()).reshape(-1).contiguous()
-    if flat.is_cpu:
-        return torch.tensor(zlib.crc32(flat.view(torch.uint8).numpy().data), device=flat.device)
-    sums = (
-        flat.view(torch.int32 if flat.itemsize > 2 else torch.int16)
-        .cumsum(0, dtype=torch.int64)
-        .mul_(_MIXER)
-    )
-    return sums.bitwise_xor_(sums >> 32).sum()
 
 
 class Wholes:

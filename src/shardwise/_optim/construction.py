@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._comm import Group, comparing, describe, read_scheme
+from shardwise._comm import Group, comparing, describe, read_scheme, read_shard_groups
 from shardwise._optim.classes import check_can_be_sharded, is_elementwise
 from shardwise._optim.probe import needs_neighbours
-from shardwise._params import Options, check_parameters, listed, memory_order
+from shardwise._params import Options, check_parameters, is_sharded, listed, memory_order, weight_of
+from shardwise._params.weights import sharding
 from shardwise._utils import torch_private
 
 
@@ -22,8 +24,13 @@ def agree_on_optimizer(
     The last result is that of `needs_neighbours`.
     """
     group = Group.resolve(settings.get("process_group"))
+    module = settings.get("module")
+    is_given = settings.get("stage") == 3 and isinstance(module, torch.nn.Module)
+    if module is not None and is_given and any(param.is_meta for param in module.parameters()):
+        sharding.shard_parameters(module, **Options(**settings).of_parameters())
     with comparing(group, "models or optimizers") as facts:
         options, built = Options(**settings), build()
+        options = _with_sharded_weights(options, listed(built.param_groups)[0], group)
         check_can_be_sharded(built)
         facts += [*_facts_of(built.param_groups), *_settings_of(built, options, group)]
         with_neighbours = group.size > 1 and needs_neighbours(built)
@@ -32,6 +39,31 @@ def agree_on_optimizer(
             group.device = param.device
             _check_transport(options.transport, group, param.device)
     return built, options, group, with_neighbours
+
+
+def _with_sharded_weights(options: Options, params: list[Tensor], group: Group) -> Options:
+    """Weights that are sharded already make it stage 3, with the options that they were given."""
+    module = options.module if options.stage != 1 else None
+    sharded = [param for param in params if is_sharded(param)]
+    if sharded and options.stage in (1, 2):
+        raise ValueError(
+            f"These parameters are sharded, which is stage 3, but stage is {options.stage}. Pass "
+            "stage=3 and module=model."
+        )
+    if not sharded and options.stage != 3:
+        return options
+    if module is None and not (sharded and all(weight_of(param).block for param in sharded)):
+        raise ValueError("Stage 3 needs the model whose weights it shards: pass module=model.")
+    inside = set() if module is None else set(module.parameters())
+    if module is not None and inside.isdisjoint(params):
+        raise ValueError("module holds none of the optimizer's parameters. Pass their model.")
+    options = sharding.inherit(
+        options, [*sharded, *(module.parameters() if inside and module else ())]
+    )
+    if Group.resolve(options.process_group).process_group is not group.process_group:
+        raise ValueError("These weights are sharded over a process_group. Pass that one here too.")
+    sharding.require_placed_as(options, (param for param in sharded if param not in inside))
+    return options
 
 
 def agree_on_group(
@@ -62,7 +94,8 @@ def _settings_of(built: Optimizer, options: Options, group: Group) -> list[str]:
     levels = read_scheme(options.sharding_scheme, group)
     plain = {
         **vars(options),
-        "process_group": None,
+        "process_group": read_shard_groups(options.process_group, options.shard_group_size, group),
+        "module": None,
         "sharding_scheme": [(level.scale_factor, len(level.members)) for level in levels],
     }
     return [

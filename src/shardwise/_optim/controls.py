@@ -33,6 +33,11 @@ class Controls:
         """Also true once a newer optimizer has taken any of its parameters."""
         return self._engine.member.closed_because is not None
 
+    def close(self) -> None:
+        """As the optimizer's own `close`, but sharded weights stay so. It communicates nothing."""
+        self._engine.close("was closed")
+        self._engine.member.checks.finish()
+
     def decline_loss_scale(self) -> None:
         """Have `GradScaler` unscale before `step`, as it otherwise does not for `fused=True`."""
         self._engine.takes_loss_scale = False
@@ -57,7 +62,9 @@ class Controls:
         """Move to stage 2, for a model wrapper that is built after the optimizer."""
         engine, reduce_dtype = self._engine, reduce_dtype or self.options.reduce_dtype
         engine.require_open()
-        engine.parameters.options = replace(self.options, stage=2, reduce_dtype=reduce_dtype)
+        engine.parameters.options = replace(
+            self.options, stage=3 if self.options.stage == 3 else 2, reduce_dtype=reduce_dtype
+        )
         engine.choice.stage, engine.choice.is_decided = 2, False
         engine.member.unwatch()
         engine.member.watch()
@@ -92,6 +99,12 @@ class Controls:
 
         `norm`, `scale` and the update then see edits to those, until the update ends.
         """
+        if self.options.is_offloaded or self.options.stage == 3:
+            raise RuntimeError(
+                "The inner optimizer's pieces cannot be handed out between the phases of a step at "
+                "stage 3, or while they are offloaded. Use stage 1 or 2 without offload, or edit "
+                "the model's own p.grad before the step."
+            )
         with self._engine.working():
             self._engine.parameters.refresh(rebind=True)
             for bucket in self._engine.parameters.buckets:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._comm import (
@@ -22,6 +22,7 @@ from shardwise._comm import (
     named,
     position_of,
     read_scheme,
+    read_shard_groups,
     rendezvous,
 )
 from shardwise._grads.calls import Call, Operation
@@ -34,10 +35,12 @@ from shardwise._grads.owner import HandleOwner
 from shardwise._grads.sharded import ShardedGradients, ShardedInStep
 from shardwise._optim.classes import is_elementwise
 from shardwise._optim.inner import InnerOptimizer
+from shardwise._optim.offload import Offload
 from shardwise._optim.state import ShardedState
 from shardwise._optim.whole_state import WholeState
-from shardwise._params import Options, Parameters, listed, memory_order
-from shardwise._utils import CPU, on_device
+from shardwise._params import Options, Parameters, is_sharded, listed, memory_order, stores_of
+from shardwise._params.weights import sharding
+from shardwise._utils import CPU, on_device, wait_for
 
 live_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -59,9 +62,10 @@ class Engine:
         self.coordinator = coordinator_for(group) if group.size > 1 else Coordinator(group)
         device = group.device or CPU
         transports = self.coordinator.transports
-        self.route = Route(self._levels, group, transports, options.transport, device)
-        position, sliced = self.route.positions[group.rank], is_elementwise(type(built))
-        self.parameters = Parameters(outer, options, position, group.size, sliced)
+        shard_groups = read_shard_groups(options.process_group, options.shard_group_size, group)
+        self.route = Route(self._levels, group, transports, options.transport, device, shard_groups)
+        sliced = is_elementwise(type(built))
+        self.parameters = Parameters(outer, options, self.route, group.rank, sliced)
         self.adopt(params)
 
         self.choice, checks = StageChoice(self.parameters), DeviceChecks(group)
@@ -74,10 +78,9 @@ class Engine:
         sharded = ShardedInStep if options.reduce_in_step else ShardedGradients
         self.sharded = sharded(self.member, self.coordinator, self.owner)
         self.inner = InnerOptimizer(built, self.parameters, group.size > 1, with_neighbours)
-        self.state = ShardedState(self.parameters, self.inner, group, checks)
-        self.whole_state = WholeState(
-            self.state, self.parameters, self.inner, group, self.route.positions
-        )
+        self.offload = Offload(self.parameters, self.inner)
+        self.state = ShardedState(self.parameters, self.inner, self.offload, group, checks)
+        self.whole_state = WholeState(self.state, self.parameters, self.inner, group, self.route)
 
         self.steps = 0
         self.grad_norm: Tensor | None = None
@@ -103,16 +106,36 @@ class Engine:
         for other in list(live_engines):
             if other is not self and any(id(p) in other.parameters.index_of for p in params):
                 other.close("was replaced by a newer optimizer on the same parameters")
+        options, store = self.options, None
+        if options.stage == 3 and options.module is not None:
+            store = sharding.take_module(options.module, options)
+        if options.stage == 3:
+            sharding.require_placed_as(options, params)
+        elif any(map(is_sharded, params)):
+            raise ValueError("Sharded parameters need an optimizer at stage 3.")
         self.parameters.refresh()
         self.parameters.place(self.parameters.index(p) for p in params if p.requires_grad)
+        for each in [store] if store else stores_of(params):
+            each.arrange()
+            each.wait_for_copies()
         # Permuted, so that a tensor in another memory format needs no packed copy.
-        broadcast_tensors(self.group, [p.data.permute(memory_order(p)) for p in params], source=0)
+        whole = [p.data.permute(memory_order(p)) for p in params if not is_sharded(p)]
+        broadcast_tensors(self.group, whole, source=0)
+        wait_for(self.parameters.device if options.offload_optimizer else None)
         for bucket in self.parameters.buckets:
             bucket.absorb_outside_writes()
 
     def close(self, reason: str) -> None:
         live_engines.discard(self)
         self.coordinator.close(self.member, reason)
+        self.parameters.release_weights()
+
+    def models(self) -> list[nn.Module]:
+        """Those whose weights it has sharded, or has taken over."""
+        if self.options.stage == 3 and self.options.module is not None:
+            return [self.options.module]
+        known = (model for store in stores_of(self.parameters.params) for model in store.models)
+        return [m for m in known if any(id(p) in self.parameters.index_of for p in m.parameters())]
 
     def drop(self) -> None:
         """The optimizer is gone. Other ranks may read its pieces until they drop theirs."""

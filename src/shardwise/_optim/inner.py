@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from shardwise._optim.classes import (
     keys_beside_params,
     may_choose_fused,
 )
-from shardwise._params import Groups, Parameters, Slot, State
+from shardwise._optim.rewind import Rewind
+from shardwise._params import Groups, Parameters, Slot, State, is_sharded
+from shardwise._params.weights.sharding import full_parameters
 from shardwise._utils import CPU, torch_private
 
 # Each call to `step` costs the host half a millisecond, and only the first delays the gather.
@@ -107,6 +110,7 @@ class InnerOptimizer:
         self._has_fused_kernel: list[bool] = []
         # Of the step under way.
         self._by_buckets = self.can_scale = False
+        self._rewind: Rewind | None = None
         # Keys that are no parameter, and that the class has used on this rank since the last load.
         # It may keep a tensor's state under its name; then only this rank's is up to date.
         self.used_keys: set[Any] = set()
@@ -166,6 +170,7 @@ class InnerOptimizer:
                 if slot.whole:
                     # Some optimizers skip frozen tensors, or read marks that the user put on them.
                     vars(piece).update(vars(slot.param))
+                    vars(piece).pop("sharded_weight", None)
                 piece.requires_grad_()
                 old = before.get(slot, piece)
                 if (old.dtype, old.device) != (piece.dtype, piece.device):
@@ -174,7 +179,7 @@ class InnerOptimizer:
         self._has_fused_kernel = [
             bool(pieces)
             and all(p.dtype in (torch.float32, torch.float64) for p in pieces)
-            and pieces[0].device.type in devices
+            and parameters.params[0].device.type in devices
             for pieces in self._pieces
         ]
         self._view_state()
@@ -207,8 +212,10 @@ class InnerOptimizer:
     def _alias(self, index: int) -> Tensor:
         """Always the same object, in case the class keeps state under it."""
         param = self._parameters.params[index]
-        alias = self._aliases.setdefault(index, param.detach())
-        alias.data = param.data
+        with torch_private.without_torch_function():  # sharded, it is whole only during a step
+            data = param.detach() if is_sharded(param) else param.data
+        alias = self._aliases.setdefault(index, data)
+        alias.data = data
         return alias.requires_grad_(param.requires_grad)
 
     def update_outer(self, groups: Groups | None = None) -> None:
@@ -227,7 +234,8 @@ class InnerOptimizer:
     def begin_step(self, numbers: Collection[int], kwargs: Mapping[str, Any]) -> list[list[int]]:
         """Over these buckets. Gives those of each call to `step`, in forward order."""
         inner = self.follow_outer()
-        start_missing_state(inner)
+        if not self._parameters.options.is_offloaded:
+            start_missing_state(inner)
         hooks = (torch_private.optimizer_hooks(inner, kind) for kind in ("step_pre", "step_post"))
         self._by_buckets = self._is_pipelined and not kwargs and not any(hooks)
         # Adam's fused kernel applies a factor on its way, which saves a pass over the gradients.
@@ -244,12 +252,38 @@ class InnerOptimizer:
         width = max(1, -(-len(order) // calls))
         return [order[start : start + width] for start in range(0, len(order), width)]
 
+    @contextmanager
+    def whole_neighbours(self) -> Iterator[None]:
+        """Around a step, since the class reads them."""
+        if not (self._with_neighbours and any(map(is_sharded, self._parameters.params))):
+            yield
+            return
+        with full_parameters(self._parameters.params):
+            yield
+        self.follow_outer()  # the aliases let go
+
+    @contextmanager
+    def calls(self, count: int) -> Iterator[None]:
+        """Around that many calls to `step`, which must count as one."""
+        if self._by_buckets or count < 2:
+            yield
+            return
+        self._rewind = Rewind(self.optimizer, self._parameters.state)
+        try:
+            yield
+        finally:
+            self._rewind.finish()
+            self._rewind = None
+            self.update_outer()
+
     def step(
         self, numbers: list[int], kwargs: Mapping[str, Any], scale: float, found_inf: Tensor | None
     ) -> None:
         """Update these buckets' pieces from their `.grad`, which is then cleared."""
         inner, groups = self.optimizer, self.optimizer.param_groups
         buckets = [self._parameters.buckets[number] for number in numbers]
+        if self._parameters.options.is_offloaded:
+            start_missing_state(inner, {id(piece) for each in buckets for piece in each.pieces})
         if self._by_buckets:
             owned: dict[int, list[Tensor]] = {}
             for number, pieces in (item for n in numbers for item in self._by_bucket[n].items()):
@@ -271,9 +305,16 @@ class InnerOptimizer:
                 return
             if self._by_buckets:
                 torch_private.step_without_hooks(inner)
-            else:
+            elif self._rewind is None:
                 type(inner).step(inner, **kwargs)
                 self.update_outer()
+            else:
+                earlier = set(self.used_keys)
+                self.used_keys.clear()
+                type(inner).step(inner, **kwargs)
+                self.keep_replaced_state()
+                self._rewind.after_call(self.used_keys)
+                self.used_keys |= earlier
         finally:
             vars(inner).pop("grad_scale", None)
             vars(inner).pop("found_inf", None)
@@ -309,10 +350,14 @@ class InnerOptimizer:
         return {key: saved[key] for key in saved.keys() - {"state", "param_groups"}}
 
 
-def start_missing_state(optimizer: Optimizer) -> None:
-    """Adagrad makes its state in its constructor; in older versions, never in a step."""
+def start_missing_state(optimizer: Optimizer, only: Collection[int] | None = None) -> None:
+    """Adagrad makes its state in its constructor; in older versions, never in a step.
+
+    `only` holds the ids of the tensors to see to.
+    """
     for group in optimizer.param_groups if type(optimizer) is optim.Adagrad else ():
-        if new := [weight for weight in group["params"] if not optimizer.state.get(weight)]:
+        listed = (weight for weight in group["params"] if only is None or id(weight) in only)
+        if new := [weight for weight in listed if not optimizer.state.get(weight)]:
             start = optimizer.defaults["initial_accumulator_value"]
             fresh = optim.Adagrad(new, initial_accumulator_value=start, fused=group.get("fused"))
             optimizer.state.update(fresh.state)

@@ -1,12 +1,15 @@
 """Bytes that one rank holds, beside what it would hold unsharded."""
 
 from dataclasses import astuple, dataclass
+from operator import sub
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from shardwise._optim.engine import Engine
-from shardwise._params import SIXTEEN_BIT
+from shardwise._params import SIXTEEN_BIT, Options, Stage, is_sharded, weight_of
+from shardwise._utils import format_bytes
 
 _ROWS = ("parameters", "gradients", "optimizer state", "master weights", "total")
 
@@ -27,63 +30,92 @@ class MemoryUse:
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """Bytes on one rank, without activations and staging buffers. Prints as a table."""
+    """Bytes on one rank, without activations, staging and gathered blocks. Prints as a table.
+
+    `sharded` is on the device, and `host` is what is offloaded.
+    """
 
     ranks: int
     stage: int | str
     sharded: MemoryUse
     unsharded: MemoryUse
+    host: MemoryUse = MemoryUse(0, 0, 0, 0)
 
     def __str__(self) -> str:
         title = f"{self.ranks} ranks, stage {self.stage}" if self.ranks > 1 else "1 rank"
-        columns = [(*astuple(use), use.total) for use in (self.sharded, self.unsharded)]
-        lines = [f"{title:<24}{'this rank':>12}{'unsharded':>12}"]
-        lines += [
-            f"{name:<24}{format_bytes(ours):>12}{format_bytes(plain):>12}"
-            for name, ours, plain in zip(_ROWS, *columns, strict=True)
-        ]
-        return "\n".join(lines)
+        uses = {"this rank": self.sharded, "unsharded": self.unsharded}
+        if self.host.total:
+            uses = {"device": self.sharded, "host": self.host, "unsharded": self.unsharded}
+        columns = [map(format_bytes, (*astuple(use), use.total)) for use in uses.values()]
+        rows = [(title, *uses), *zip(_ROWS, *columns, strict=True)]
+        return "\n".join(f"{n:<24}" + "".join(f"{cell:>12}" for cell in row) for n, *row in rows)
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
+def _report(
+    ranks: int, stage: int | str, options: Options, own: MemoryUse, plain: MemoryUse, shards: int
+) -> MemoryReport:
+    """`shards` is the bytes of `own.parameters` that are sharded."""
+    state = (own.state, own.master_weights) if options.offload_optimizer else (0, 0)
+    host = MemoryUse(shards if options.offload_parameters else 0, 0, *state)
+    device = MemoryUse(*map(sub, astuple(own), astuple(host)))
+    return MemoryReport(ranks, stage, device, plain, host)
 
 
 def estimate_memory(
-    parameters: int, ranks: int, dtype: torch.dtype = torch.float32, stage: int = 2
+    parameters: int,
+    ranks: int,
+    dtype: torch.dtype = torch.float32,
+    stage: int = 2,
+    *,
+    offload_optimizer: bool = False,
+    offload_parameters: bool = False,
+    shard_group_size: int | None = None,
 ) -> MemoryReport:
     """What `memory_report()` would give for Adam on that many trainable parameters."""
     for name, count in (("parameters", parameters), ("ranks", ranks)):
         if isinstance(count, bool) or not isinstance(count, int) or count < 1:
             raise ValueError(f"{name} must be a positive whole number, not {count!r}.")
-    if stage not in (1, 2):
-        raise ValueError(f"stage must be 1 or 2, not {stage!r}.")
+    if stage not in (1, 2, 3):
+        raise ValueError(f"stage must be 1, 2 or 3, not {stage!r}.")
+    options = Options(
+        cast(Stage, stage),
+        offload_optimizer=offload_optimizer,
+        offload_parameters=offload_parameters,
+        shard_group_size=shard_group_size,
+    )
+    if ranks % (shard_group_size or 1):
+        raise ValueError(f"shard_group_size={shard_group_size} does not divide the {ranks} ranks.")
     has_masters = dtype in SIXTEEN_BIT
     weight, update = dtype.itemsize, 4 if has_masters else dtype.itemsize
 
-    def use(owned: int, gradients: int) -> MemoryUse:
+    def use(weights: int, owned: int, gradients: int) -> MemoryUse:
         masters = owned * update if has_masters else 0
-        return MemoryUse(parameters * weight, gradients, 2 * owned * update, masters)
+        return MemoryUse(weights * weight, gradients, 2 * owned * update, masters)
 
-    shard = -(-parameters // ranks)
-    gradients = shard * update if stage == 2 and ranks > 1 else parameters * weight
-    return MemoryReport(ranks, stage, use(shard, gradients), use(parameters, parameters * weight))
+    shard = -(-parameters // (shard_group_size or ranks))
+    gradients = shard * update if stage > 1 and ranks > 1 else parameters * weight
+    own = use(shard if stage == 3 else parameters, shard, gradients)
+    plain = use(parameters, parameters, parameters * weight)
+    return _report(ranks, stage, options, own, plain, own.parameters)
 
 
 def measure_memory(engine: Engine) -> MemoryReport:
     """Gradients count as at the end of a backward pass, whether or not they exist just now.
 
-    Those that the script has made whole come on top.
+    Gradients and weights that the script has made whole come on top. At stage 3 the weights are
+    those of the whole model, whether or not the optimizer has them.
     """
     parameters, buckets = engine.parameters, engine.parameters.buckets
     parameters.refresh()
     params = [parameters.params[index] for index in parameters.members]
-    weights = sum(param.nbytes for param in params)
     full_gradients = gradients = sum(param.nbytes for param in params if param.requires_grad)
+    params = list({*params, *(param for model in engine.models() for param in model.parameters())})
+    sharded = [weight_of(param) for param in params if is_sharded(param)]
+    shards = sum(shard.flat.nbytes for shard in {weight.shard for weight in sharded} if shard)
+    weights = shards + sum(param.nbytes for param in params if not is_sharded(param))
+    weights += sum(
+        w.twin.nbytes for w in sharded if w.mirror is not None and (w.writes or w.is_viewed)
+    )
     masters = sum(bucket.master.nbytes for bucket in buckets if bucket.master is not None)
     full_masters = sum(
         slot.numel * bucket.update_dtype.itemsize
@@ -92,16 +124,14 @@ def measure_memory(engine: Engine) -> MemoryReport:
         if bucket.master is not None
     )
     if engine.group.size > 1 and engine.choice.stage != 1:
-        shards = sum((b.stop - b.start) * b.update_dtype.itemsize for b in buckets)
-        wholes = engine.member.local.wholes.nbytes
-        gradients = shards + (full_gradients if engine.options.reduce_in_step else wholes)
+        gradients = sum((b.stop - b.start) * b.update_dtype.itemsize for b in buckets)
+        gradients += (
+            full_gradients if engine.options.reduce_in_step else engine.member.local.wholes.nbytes
+        )
     state, full_state = _state_bytes(engine)
-    return MemoryReport(
-        engine.group.size,
-        engine.choice.stage,
-        MemoryUse(weights, gradients, state, masters),
-        MemoryUse(weights, full_gradients, full_state, full_masters),
-    )
+    own = MemoryUse(weights, gradients, state, masters)
+    plain = MemoryUse(sum(p.nbytes for p in params), full_gradients, full_state, full_masters)
+    return _report(engine.group.size, engine.choice.shown, engine.options, own, plain, shards)
 
 
 def _state_bytes(engine: Engine) -> tuple[int, int]:

@@ -9,11 +9,11 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 
-from shardwise._comm import Scheme, comparing, named
+from shardwise._comm import GroupOrMesh, Scheme, comparing, named
 from shardwise._grads.calls import Operation
 from shardwise._grads.norms import check_order
 from shardwise._optim import classes, construction, step
@@ -22,7 +22,15 @@ from shardwise._optim.join import ShardJoinHook
 from shardwise._optim.memory import MemoryReport, measure_memory
 from shardwise._optim.state import MASTER_KEY, NoState
 from shardwise._optim.zero_grad import resolve_set_to_none
-from shardwise._params import OPTION_NAMES, Stage, check_clip_limit, parameters_of
+from shardwise._params import (
+    OPTION_NAMES,
+    Stage,
+    check_clip_limit,
+    is_sharded,
+    parameters_of,
+    weight_of,
+)
+from shardwise._params.weights.sharding import unshard_parameters
 from shardwise._utils import on_device, suggestion, torch_private
 
 _PHASES = ("_run_phases", "_reduce_gradients", "_clip_grad_norm", "_update_parameters")
@@ -30,7 +38,7 @@ _Self = TypeVar("_Self", bound="ShardedOptimizer")
 
 
 class ShardedOptimizer(Optimizer, Joinable):
-    """Runs `optimizer_class` with its state, and at stage 2 the gradients, split over the ranks.
+    """Runs `optimizer_class` with its state, and by stage more, split over the ranks.
 
     Construction is collective, and gives every rank rank 0's weights. With no process group, or
     one rank, nothing is sharded.
@@ -39,8 +47,10 @@ class ShardedOptimizer(Optimizer, Joinable):
         params: Parameters or groups, as for any torch optimizer.
         optimizer_class: The optimizer to run. `optimizer_kwargs` go to it.
         stage: 1 shards the state, and DDP or the user averages the gradients. 2 also shards the
-            gradients, which the optimizer averages during backward. "auto" is 1 under DDP, else 2.
-        process_group: The ranks that share the optimizer. By default, all.
+            gradients, which the optimizer averages during backward. 3 also shards the weights of
+            `module`. "auto" is 1 under DDP, else 2; or 3 for weights that are sharded already.
+        process_group: The ranks that share the optimizer. By default, all. A `DeviceMesh` of two
+            dimensions replicates along its first, and shards along its second.
         max_grad_norm: Clip to this global norm in each step. None and 0 clip nothing.
         sharding_scheme: Levels of groups, through which gradients are reduced first to last.
         master_weights: Update 16-bit parameters through float32 copies.
@@ -50,6 +60,10 @@ class ShardedOptimizer(Optimizer, Joinable):
             the sum taken in that of the update.
         gather_dtype: A narrower dtype in which weights travel. Their owner keeps an exact master.
         reduce_in_step: At stage 2, leave `p.grad` an ordinary local tensor and average in `step`.
+        module: The model, which stage 3 needs.
+        offload_optimizer: Keep the state and the masters in host memory.
+        offload_parameters: At stage 3, keep the shards of the weights in host memory.
+        shard_group_size: Shard within each run of that many ranks, and replicate across the runs.
     """
 
     def __init__(
@@ -58,7 +72,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         optimizer_class: type[Optimizer],
         *,
         stage: Stage = "auto",
-        process_group: dist.ProcessGroup | None = None,
+        process_group: GroupOrMesh = None,
         max_grad_norm: float | None = None,
         sharding_scheme: Scheme | None = None,
         master_weights: bool = True,
@@ -67,6 +81,10 @@ class ShardedOptimizer(Optimizer, Joinable):
         reduce_dtype: torch.dtype | None = None,
         gather_dtype: torch.dtype | None = None,
         reduce_in_step: bool = False,
+        module: nn.Module | None = None,
+        offload_optimizer: bool = False,
+        offload_parameters: bool = False,
+        shard_group_size: int | None = None,
         **optimizer_kwargs: Any,
     ) -> None:
         settings = {name: value for name, value in locals().items() if name in OPTION_NAMES}
@@ -138,11 +156,12 @@ class ShardedOptimizer(Optimizer, Joinable):
         if engine := vars(self).get("_engine"):
             engine.inner.keep_replaced_state()
             engine.state.is_touched = True
+            engine.offload.wait()
 
     @property
     def stage(self) -> Stage:
-        """1 or 2; "auto" until the first backward pass decides, and always on one rank."""
-        return self._engine.choice.stage
+        """1, 2 or 3; "auto" until the first backward pass decides, and always on one rank."""
+        return self._engine.choice.shown
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
@@ -152,7 +171,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def local_optimizer(self) -> Optimizer:
         """The instance of `optimizer_class` that steps this rank's pieces."""
         self._engine.parameters.refresh()
-        self._engine.state.is_touched = True
+        self._before_state_is_seen()
         return self._engine.inner.follow_outer()
 
     @property
@@ -346,8 +365,14 @@ class ShardedOptimizer(Optimizer, Joinable):
         return measure_memory(self._engine)
 
     def close(self) -> None:
-        """Remove the hooks and the sharded gradients. The model goes on as a plain one."""
+        """Remove the hooks and the sharded gradients. The model goes on as a plain one.
+
+        At stage 3 its weights are whole again, once no other open optimizer trains any of them.
+        """
         self._engine.close("was closed")
+        for model in self._engine.models():
+            if not any(is_sharded(p) and weight_of(p).is_trained for p in model.parameters()):
+                unshard_parameters(model)
         self._engine.member.checks.finish()
 
     def join_hook(self, **kwargs: Any) -> JoinHook:

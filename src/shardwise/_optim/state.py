@@ -16,7 +16,8 @@ from shardwise._comm import Group, Source
 from shardwise._grads.checks import DeviceChecks
 from shardwise._optim.classes import shared_entries
 from shardwise._optim.inner import InnerOptimizer
-from shardwise._params import Parameters, Slot
+from shardwise._optim.offload import Offload
+from shardwise._params import Parameters, Slot, is_sharded, store_of, stores_of
 from shardwise._utils import CPU
 
 MASTER_KEY = "master_weight"
@@ -65,10 +66,16 @@ class ShardedState:
     """This rank's pieces of the state and of the masters, by parameter."""
 
     def __init__(
-        self, parameters: Parameters, inner: InnerOptimizer, group: Group, checks: DeviceChecks
+        self,
+        parameters: Parameters,
+        inner: InnerOptimizer,
+        offload: Offload,
+        group: Group,
+        checks: DeviceChecks,
     ) -> None:
         """Collective."""
         self._parameters, self._inner, self._checks = parameters, inner, checks
+        self.offload = offload
         # Whether any rank holds state. Every rank knows, since all step and load alike.
         self.exists = False
         self.consolidated: Entries | None = None
@@ -90,6 +97,8 @@ class ShardedState:
     def changing(self, is_collective: bool = False) -> Iterator[None]:
         """Around whatever rewrites the pieces. Every rank does so as often as the others."""
         self.consolidated = None
+        if not is_collective:
+            self.offload.wait()
         with self.source.changing(self._parameters.device, is_collective):
             yield
 
@@ -121,6 +130,9 @@ class ShardedState:
         """This rank's pieces that have state, masters included. Every save and read starts here."""
         self._checks.finish()
         parameters = self._parameters
+        for store in stores_of(parameters.params):  # a written weight wins over its master
+            store.look()
+        self.offload.wait()
         parameters.refresh(rebind=True)
         masters = [bucket.current_master() for bucket in parameters.buckets]
         found = {}
@@ -176,15 +188,16 @@ class ShardedState:
             for param, entry in state.items()
         }
         with self.changing():
-            self._inner.load(merged, {i: each for i, each in entries.items() if each}, extra or {})
+            with self.offload.loading():
+                self._inner.load(merged, {i: e for i, e in entries.items() if e}, extra or {})
             # In place: schedulers and framework wrappers hold these very dictionaries.
             for live, group in zip(parameters.groups, merged, strict=True):
                 live.update(group)
             parameters.state.update(shared)
             for slot, piece in self._inner.pieces():
-                if parameters.bucket(slot.index).master is not None:
+                if (bucket := parameters.bucket(slot.index)).master is not None:
                     master = state.get(slot.param, {}).get(MASTER_KEY)
-                    piece.detach().copy_(slot.cut(slot.param.data) if master is None else master)
+                    piece.detach().copy_(bucket.own_weight(slot) if master is None else master)
             self.exists |= bool(state)
 
     def take_over(self, built: Optimizer) -> None:
@@ -278,6 +291,8 @@ class ShardedState:
         is_placed = self._parameters.index_of.get(id(param)) in self._parameters.slots
         with self.changing():
             param.detach().copy_(value)
+            if is_sharded(param):
+                store_of(param).settle()
             if is_placed and (master := self.master(param)) is not None:
                 master.copy_(self._slot(param).cut(value.detach()))
 

@@ -58,32 +58,48 @@ def update_and_gather(
     parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
     if meeting is not None:
         found_inf = _agree_on_update(engine, meeting, found_inf)
-    with gradients.updating(meeting) as present, engine.state.changing(is_collective=True):
+    parameters.settle_weights()
+    with (
+        inner.whole_neighbours(),
+        gradients.updating(meeting) as present,
+        parameters.changing_weights(present),
+        engine.state.changing(is_collective=True),
+    ):
         engine.state.mark_stepped()
         engine.steps += 1
+        runs = inner.begin_step({parameters.bucket_of[index] for index in present}, kwargs)
+        chunks = [chunk for numbers in runs for chunk in engine.offload.chunks(numbers)]
         try:
-            for numbers in inner.begin_step({parameters.bucket_of[i] for i in present}, kwargs):
-                with profiler_label("shardwise.update"):
-                    may_defer = inner.can_scale and found_inf is None
-                    scale = gradients.take_scale(numbers) if may_defer else 1.0
+            with engine.offload.streaming(chunks), inner.calls(len(chunks)):
+                for numbers in runs:
+                    _update(engine, numbers, kwargs, found_inf)
                     for number in numbers:
-                        parameters.buckets[number].absorb_outside_writes()
-                        gradients.attach(number)
-                    inner.step(numbers, kwargs, scale, found_inf)
-                for number in numbers:
-                    _start_gather(engine, parameters.buckets[number])
+                        _start_gather(engine, parameters.buckets[number])
         finally:
             gradients.hide()
         with profiler_label("shardwise.gather"):
             engine.route.finish()
-        # As after the plain optimizer, autograd then refuses a graph that saved the old weights.
-        torch.autograd.graph.increment_version([parameters.params[index] for index in present])
+
+
+def _update(
+    engine: Engine, numbers: list[int], kwargs: Mapping[str, Any], found_inf: Tensor | None
+) -> None:
+    buckets, inner, gradients = engine.parameters.buckets, engine.inner, engine.gradients()
+    scale = gradients.take_scale(numbers) if inner.can_scale and found_inf is None else 1.0
+    for chunk in engine.offload.chunks(numbers):
+        with profiler_label("shardwise.update"), engine.offload.on_device(chunk):
+            for number in chunk:
+                buckets[number].absorb_outside_writes()
+                gradients.attach(number)
+            inner.step(chunk, kwargs, scale, found_inf)
+            for number in chunk:
+                buckets[number].round_master_into_weights()
 
 
 def _start_gather(engine: Engine, bucket: Bucket) -> None:
-    with profiler_label("shardwise.gather"):
-        bucket.round_master_into_weights()
-        engine.route.start_gather(bucket.gathered, bucket.bounds)
+    if bucket.shard is None:  # at stage 3 each block is gathered when it runs
+        with profiler_label("shardwise.gather"):
+            engine.route.start_gather(bucket.gathered, bucket.bounds)
 
 
 def gather(engine: Engine) -> None:
@@ -91,12 +107,17 @@ def gather(engine: Engine) -> None:
     with engine.working():
         engine.parameters.refresh(rebind=True)
         engine.meet(Operation.GATHER)
-        with engine.exchanging(Operation.GATHER), engine.state.changing(is_collective=True):
+        engine.parameters.settle_weights()
+        engine.offload.wait()
+        with (
+            engine.exchanging(Operation.GATHER),
+            engine.parameters.changing_weights(engine.parameters.slots),
+            engine.state.changing(is_collective=True),
+        ):
             for bucket in engine.parameters.buckets:
+                bucket.round_master_into_weights()
                 _start_gather(engine, bucket)
             engine.route.finish()
-        slots = engine.parameters.slots.values()
-        torch.autograd.graph.increment_version([slot.param for slot in slots])
 
 
 def _agree_on_update(engine: Engine, meeting: Meeting, found_inf: Tensor | None) -> Tensor | None:

@@ -1,13 +1,13 @@
 """The optimizer's state read whole, in plain torch format: by all ranks together, or by one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._comm import Group, broadcast_bytes, gather_objects, named
+from shardwise._comm import Group, Route, broadcast_bytes, gather_objects, named
 from shardwise._optim.classes import FUSED_ON
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.state import ALL, MASTER_KEY, Entries, Region, ShardedState, is_bulk
@@ -38,10 +38,10 @@ class WholeState:
         parameters: Parameters,
         inner: InnerOptimizer,
         group: Group,
-        positions: Sequence[int],
+        route: Route,
     ) -> None:
         self._state, self._parameters, self._inner = state, parameters, inner
-        self._group, self._positions = group, positions
+        self._group, self._route = group, route
 
     def _own(self, index: int = ALL) -> Pieces:
         found = ((self._parameters.index(p), *piece) for p, piece in self._state.local().items())
@@ -71,7 +71,8 @@ class WholeState:
     def _gather(self, recipient: int | None, index: int = ALL) -> Entries | None:
         """Collective. Full CPU tensors on `recipient`, or on all; other ranks stage one buffer."""
         group, device, own = self._group, self._parameters.device or CPU, self._own(index)
-        pieces = [value.to(device) for value in _bulk_of(own)]
+        own = own if 0 in self._route.holders else []  # the others hold replicas
+        pieces = [value.to(self._state.offload.state_device) for value in _bulk_of(own)]
         # Half a bucket, so that with the backend's own copy a rank holds at most one.
         staged = max(int(min(self._parameters.bucket_bytes() / 2, 2**26)), 1024)
         full: Entries | None = {} if recipient in (None, group.rank) else None
@@ -89,7 +90,7 @@ class WholeState:
     def _read_alone(self, index: int) -> Entries:
         parameters, own = self._parameters, self._own(index)
         full: Entries = {}
-        for rank in range(self._group.size) if index == ALL else self._holders(index):
+        for rank in self._route.holders if index == ALL else self._holders(index):
             theirs = own if rank == self._group.rank else self._state.source.ask(rank, index)
             for target, piece in zip(
                 _make_room(full, _outline(theirs)), _bulk_of(theirs), strict=True
@@ -99,7 +100,7 @@ class WholeState:
             if number != ALL and (master := entry.get(MASTER_KEY)) is not None:
                 # As in a step, a weight that its master does not round to was written, and wins.
                 weight = parameters.params[number].detach().to(CPU)
-                rounded = master.to(parameters.bucket(number).gathered.dtype)
+                rounded = master.to(parameters.bucket(number).wire_dtype)
                 torch.where(rounded == weight, master, weight.to(master.dtype), out=master)
         return full
 
@@ -109,8 +110,8 @@ class WholeState:
         layout = self._parameters.bucket(index).layout
         return [
             rank
-            for rank, position in enumerate(self._positions)
-            if any(piece.index == index for piece in layout.pieces(position))
+            for rank in self._route.holders
+            if any(piece.index == index for piece in layout.pieces(self._route.positions[rank]))
         ]
 
     def _is_consolidated(self) -> bool:

@@ -2,10 +2,10 @@
 
 Parameters stay where the user put them, and a bucket only *views* them as one flat range. So
 whatever relies on their storage goes on working: cuDNN's flat weights, CUDA IPC, CUDA graphs, and
-serialisers.
+serialisers. At stage 3 a bucket has only this rank's shard of that range.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -17,6 +17,8 @@ from shardwise._comm import FlatView
 from shardwise._params.layout import BucketLayout, Piece
 from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._params.validation import memory_order
+from shardwise._params.weights.weight import WeightShard
+from shardwise._utils import host_memory
 
 # Elements compared at a time. Temporaries stay in a CPU's cache, and small beside a GPU's memory.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 23
@@ -67,8 +69,16 @@ class Bucket:
     """Parameters that travel together, with this rank's pieces of them and their fp32 master."""
 
     def __init__(
-        self, layout: BucketLayout, params: Sequence[Tensor], position: int, options: Options
+        self,
+        layout: BucketLayout,
+        params: Sequence[Tensor],
+        position: int,
+        options: Options,
+        shard: WeightShard | None,
+        needed: Callable[[], int],
     ) -> None:
+        """`shard` holds the weights at stage 3. `needed` gives the bytes to offload, for errors."""
+        self.shard, self._needed = shard, needed
         self.bounds, self.layout, self._options = layout.bounds, layout, options
         # This rank's shard.
         self.start, self.stop = layout.bounds[position], layout.bounds[position + 1]
@@ -95,31 +105,77 @@ class Bucket:
         """Follow the parameters' present memory, dtype and device."""
         first = self.slots[0].param
         self.dtype, self.device = first.dtype, first.device
-        for slot in self.slots:
-            if not slot.param.permute(slot.order).is_contiguous():
-                slot.param.data = slot.unflatten(slot.flatten(slot.param.data).contiguous())
         # Padding is only ever written with zeros.
         self._zeros = torch.zeros(max(1, *self._gaps), dtype=self.dtype, device=self.device)
         self._padding = [
             (place + 1, self._zeros[:gap]) for place, gap in enumerate(self._gaps) if gap
         ][::-1]
-        self.weights = self.flat_view([slot.param.data for slot in self.slots], self.dtype)
+        if self.shard is None:
+            for slot in self.slots:
+                if not slot.param.permute(slot.order).is_contiguous():
+                    slot.param.data = slot.unflatten(slot.flatten(slot.param.data).contiguous())
+            self.weights = self.flat_view([slot.param.data for slot in self.slots], self.dtype)
+        else:
+            self.weights = FlatView.of([self.shard.flat], self.start)
 
         wire = self._options.gather_dtype
         is_rounded = wire and self.dtype.is_floating_point and wire.itemsize < self.dtype.itemsize
-        # The weights as they travel.
-        self.gathered = replace(self.weights, dtype=wire if wire and is_rounded else self.dtype)
+        # The dtype in which the weights travel.
+        self.wire_dtype = wire if wire and is_rounded else self.dtype
         is_widened = self._options.master_weights and self.dtype in SIXTEEN_BIT
         self.update_dtype = torch.float32 if is_widened else self.dtype
-        # What the inner optimizer updates, one for each of `owned`.
-        self.pieces: list[Tensor]
         if is_widened or is_rounded:
             known = self.weights.read(self.start, self.stop) if self.master is None else self.master
-            self.master = known.to(self.device, self.update_dtype, copy=True)
-            self.pieces = [slot.within(self.master) for slot in self.owned]
+            like = torch.empty_like(known, dtype=self.update_dtype, device="meta")
+            if self._options.offload_optimizer:
+                self.master = host_memory(like, self.device, self._needed)
+            else:
+                self.master = torch.empty_like(like, device=self.device)
+            self.master.copy_(known)
         else:
             self.master = None
-            self.pieces = [slot.cut(slot.param.data) for slot in self.owned]
+        # What the inner optimizer updates, one for each of `owned`.
+        self.pieces = self._cut_pieces()
+
+    def _cut_pieces(self) -> list[Tensor]:
+        if self.master is None:
+            return [self.own_weight(slot) for slot in self.owned]
+        return [slot.within(self.master) for slot in self.owned]
+
+    def own_weight(self, slot: Slot) -> Tensor:
+        """This rank's piece of a weight: the memory itself."""
+        return (
+            slot.cut(slot.param.data) if self.shard is None else slot.within(self.weights.parts[0])
+        )
+
+    @property
+    def gathered(self) -> FlatView:
+        """The weights as they travel."""
+        return replace(self.weights, dtype=self.wire_dtype)
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.layout.numel, dtype=self.dtype, device=self.device)
+
+    def offloaded(self) -> list[Tensor]:
+        """Its master and its shard of the weights, of those that live in host memory."""
+        found: list[Tensor] = []
+        if self.master is not None and self._options.offload_optimizer:
+            found.append(self.master)
+        if self.shard is not None and self._options.offload_parameters:
+            found.append(self.weights.parts[0])
+        return found
+
+    def move_offloaded(self, move: Callable[[Tensor], Tensor]) -> None:
+        """Use what `move` gives for each of `offloaded`. The pieces stay the same objects."""
+        if not (tensors := self.offloaded()):
+            return
+        for tensor in tensors:
+            if tensor is self.master:
+                self.master = move(tensor)
+            else:
+                self.weights = FlatView.of([move(tensor)], self.start)
+        for piece, moved in zip(self.pieces, self._cut_pieces(), strict=True):
+            piece.data = moved
 
     def flat_view(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> FlatView:
         """One tensor for each slot, as the bucket's flat range. None reads as zeros."""
@@ -136,7 +192,7 @@ class Bucket:
     def round_master_into_weights(self) -> None:
         """The owner takes the rounded weights too, so that all ranks compute with the same."""
         if self.master is not None:
-            self.weights.write((self.start, self.master.to(self.gathered.dtype)))
+            self.weights.write((self.start, self.master.to(self.wire_dtype)))
 
     def absorb_outside_writes(self) -> None:
         """A weight that its master does not round to was written by the user, and wins.
@@ -159,7 +215,7 @@ class Bucket:
         for start in range(self.start, self.stop, size):
             stop = min(start + size, self.stop)
             exact = master[start - self.start : stop - self.start]
-            yield exact, exact.to(self.gathered.dtype), self.weights.read(start, stop)
+            yield exact, exact.to(self.wire_dtype), self.weights.read(start, stop).to(exact.device)
 
     def _absorb_into(self, master: Tensor) -> Tensor:
         for exact, rounded, live in self._chunks(master):

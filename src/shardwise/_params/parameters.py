@@ -1,24 +1,33 @@
 """The user's groups, followed as they change, and the buckets that their parameters lie in."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._comm import fingerprint
+from shardwise._comm import OutOfStepError, Route, fingerprint
 from shardwise._params.buckets import Bucket, Slot
-from shardwise._params.layout import Entry, flat_layout, whole_layout
-from shardwise._params.options import Options
+from shardwise._params.layout import BucketLayout, Entry, flat_layout, whole_layout
+from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._params.validation import check_parameters
+from shardwise._params.weights.parameter import is_sharded
+from shardwise._params.weights.store import (
+    CPU_BUCKET_BYTES,
+    WeightStore,
+    kind_of,
+    store_of,
+    stores_of,
+)
+from shardwise._params.weights.weight import weight_of
 
 Groups = list[dict[str, Any]]
 State = dict[Any, Any]
 
-# On a CPU, small buckets free gradients early and stay in the cache.
-_CPU_BUCKET_BYTES = 2 << 20
 # On a GPU each collective costs the host, but the last bucket's is not hidden behind backward. So
 # a model gets about a dozen, no smaller than DDP's, and no larger than staging should hold.
 _GPU_BUCKETS, _GPU_BUCKET_BYTES = 12, (25 << 20, 100 << 20)
@@ -28,7 +37,7 @@ class Parameters:
     """Parameters are known by index, and get a slot once they train. Slots never change."""
 
     def __init__(
-        self, outer: Optimizer, options: Options, position: int, ranks: int, is_elementwise: bool
+        self, outer: Optimizer, options: Options, route: Route, rank: int, is_elementwise: bool
     ) -> None:
         # Weakly, so that dropping the optimizer closes it although hooks hold this object.
         self._outer = weakref.ref(outer)
@@ -48,7 +57,8 @@ class Parameters:
         self.signature = 0
         # Counts the changes to `membership` and to any bucket's `pieces`.
         self.generation = 0
-        self._position, self._loads = position, [0] * ranks
+        self._position, self._loads = route.positions[rank], [0] * len(route.holders)
+        self._is_alone = len(route.positions) == 1
         self._identities: list[list[int]] = []
         self._placed: list[Tensor] = []
         self._addresses: list[int] = []
@@ -93,6 +103,9 @@ class Parameters:
     def bucket(self, index: int) -> Bucket:
         return self.buckets[self.bucket_of[index]]
 
+    def bytes_to_offload(self) -> int:
+        return bytes_to_offload(self.params, len(self._loads), self.options)
+
     def update_dtype(self, index: int) -> torch.dtype:
         return self.bucket(index).update_dtype if index in self.slots else self.params[index].dtype
 
@@ -100,7 +113,7 @@ class Parameters:
         if self.options.bucket_cap_mb:
             return self.options.bucket_cap_mb * 2**20
         if all(param.is_cpu for param in self.params[:1]):
-            return _CPU_BUCKET_BYTES
+            return CPU_BUCKET_BYTES
         total = sum(param.nbytes for param in self.params if param.requires_grad)
         return min(max(total / _GPU_BUCKETS, _GPU_BUCKET_BYTES[0]), _GPU_BUCKET_BYTES[1])
 
@@ -133,35 +146,89 @@ class Parameters:
             return
         # Biases and norms sit between all the layers. Kept apart, they hold up no large bucket.
         new.sort(key=lambda index: self.params[index].dim() > 1)
-        ranks, entries = len(self._loads), []
+        by_store: dict[WeightStore | None, list[Entry]] = {}
         for index in new:
             param = self.params[index]
-            entries.append(Entry(index, param.numel(), param.itemsize, param.dtype))
+            store, kind = (
+                (store_of(param), kind_of(weight_of(param)))
+                if is_sharded(param)
+                else (None, param.dtype)
+            )
+            by_store.setdefault(store, []).append(Entry(index, param.numel(), param.itemsize, kind))
             # Spawned ranks inherit one copy of a CPU model, in shared memory.
-            if ranks > 1 and param.is_cpu and param.is_shared():
+            if not self._is_alone and param.is_cpu and param.is_shared():
                 param.data = param.data.clone()
-        if ranks > 1 and self.is_elementwise:
-            layouts = flat_layout(entries, ranks, self.bucket_bytes())
-        else:
-            # One rank sends nothing, so each tensor is a bucket and may change its dtype alone.
-            layouts = whole_layout(entries, self._loads, self.bucket_bytes() if ranks > 1 else -1)
-        for layout in layouts:
-            bucket = Bucket(layout, self.params, self._position, self.options)
-            for slot in bucket.slots:
-                self.slots[slot.index], self.bucket_of[slot.index] = slot, len(self.buckets)
-                self._placed.append(slot.param)
-                self._addresses.append(slot.param.data_ptr())
-            self.buckets.append(bucket)
-        self.signature = fingerprint([self.signature, entries])
+        for store, entries in by_store.items():
+            if store is not None:
+                store.agree_on_writes()
+            for layout in self._layouts(entries, store):
+                self._add_bucket(layout, store)
+            self.signature = fingerprint([self.signature, entries])
         self.generation += 1
+
+    def _layouts(self, entries: list[Entry], store: WeightStore | None) -> list[BucketLayout]:
+        if self._is_alone:  # it sends nothing, so each tensor may change its dtype alone
+            return whole_layout(entries, self._loads, -1)
+        cap = self.bucket_bytes()
+        if store is not None and not self.options.bucket_cap_mb:
+            cap = store.bucket_bytes(self.params[0].device)
+        if self.is_elementwise:
+            return flat_layout(entries, len(self._loads), cap)
+        return whole_layout(entries, self._loads, cap)
+
+    def _add_bucket(self, layout: BucketLayout, store: WeightStore | None) -> None:
+        params, shard = [self.params[entry.index] for entry in layout.entries], None
+        if store is None:
+            self._placed += params
+        else:
+            shard = store.new_shard(layout, list(map(weight_of, params)))
+            shard.is_trained = True
+        needed = partial(bytes_to_offload, self.params, len(self._loads), self.options)
+        bucket = Bucket(layout, self.params, self._position, self.options, shard, needed)
+        for slot in bucket.slots:
+            self.slots[slot.index], self.bucket_of[slot.index] = slot, len(self.buckets)
+        self._addresses += [param.data_ptr() for param in params if store is None]
+        self.buckets.append(bucket)
+
+    # Stage 3.
+
+    def settle_weights(self) -> None:
+        """Collective. Bring the script's writes into the shards that are about to be stepped."""
+        for store in stores_of(self.params):
+            store.settle()
+        for bucket in self.buckets:
+            for slot in bucket.slots if bucket.shard is not None else ():
+                weight = weight_of(slot.param) if is_sharded(slot.param) else None
+                if weight is None or weight.shard is not bucket.shard or not weight.fits_shard:
+                    raise OutOfStepError(
+                        f"Since the optimizer was built, {self.label(slot.index)} changed its "
+                        "shape, dtype or device. Convert the model first, then build the optimizer."
+                    )
+
+    @contextmanager
+    def changing_weights(self, indices: Iterable[int]) -> Iterator[None]:
+        """Collective, after `settle_weights`. Around an update of these parameters."""
+        params = [self.params[index] for index in indices]
+        with ExitStack() as stack:
+            for store in stores_of(params):
+                own = [weight_of(p) for p in params if is_sharded(p) and store_of(p) is store]
+                stack.enter_context(store.changing(own))
+            yield
+        # As after the plain optimizer, autograd then refuses a graph that saved the old weights.
+        torch.autograd.graph.increment_version([p for p in params if not is_sharded(p)])
+
+    def release_weights(self) -> None:
+        for bucket in self.buckets:
+            if bucket.shard is not None:
+                bucket.shard.is_trained = False
 
     @torch.inference_mode(False)
     def _follow_memory(self, addresses: list[int], rebind: bool) -> None:
         """Catch up with `model.to(...)` and with assignments to `.data`."""
-        if rebind and len(self._loads) > 1:  # two ranks must not update the same memory
+        if rebind and not self._is_alone:  # two ranks must not update the same memory
             check_parameters(*listed(self.groups))
         stop = 0
-        for bucket in self.buckets:
+        for bucket in (each for each in self.buckets if each.shard is None):
             start, stop = stop, stop + len(bucket.slots)
             if addresses[start:stop] == self._addresses[start:stop]:
                 continue
@@ -173,6 +240,17 @@ class Parameters:
             bucket.bind()
             self._addresses[start:stop] = [slot.param.data_ptr() for slot in bucket.slots]
             self.generation += 1
+
+
+def bytes_to_offload(params: Sequence[Tensor], shards: int, options: Options) -> int:
+    """About what one rank keeps in host memory with Adam."""
+    total = 0
+    for param in params:
+        has_master = options.master_weights and param.dtype in SIXTEEN_BIT
+        if options.offload_optimizer and param.requires_grad:
+            total += 12 * param.numel() if has_master else 2 * param.nbytes
+        total += param.nbytes if options.offload_parameters else 0
+    return total // shards
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from shardwise._params.weights.parameter import is_sharded
 from shardwise._utils import torch_private
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
@@ -30,7 +31,8 @@ def check_parameters(params: Sequence[Tensor], labels: Sequence[str]) -> None:
 def overlaps(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
     """The places of tensors that surely share memory. One with gaps may interleave with another."""
     reach, holder = 0, 0
-    for start, place in sorted((p.data_ptr(), n) for n, p in enumerate(params) if p.numel()):
+    whole = ((n, p) for n, p in enumerate(params) if not is_sharded(p) and p.numel())
+    for start, place in sorted((p.data_ptr(), n) for n, p in whole if torch_private.has_storage(p)):
         if start < reach:
             yield holder, place
         length = params[place].nbytes if is_dense(params[place]) else 1
@@ -46,7 +48,8 @@ def _obstacle(param: Tensor) -> str | None:
         )
     if param.is_meta:
         return (
-            "is on the meta device. Give it real memory first, as with model.to_empty(device=...)"
+            "is on the meta device. Give it real memory first, as with model.to_empty(device=...), "
+            "or pass stage=3 and module=model"
         )
     if param.layout != torch.strided:
         return f"is sparse ({param.layout}). Use a dense tensor, or a plain optimizer for it"
@@ -58,7 +61,10 @@ def _obstacle(param: Tensor) -> str | None:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.permute(memory_order(tensor)).is_contiguous()
+    if tensor.is_contiguous():
+        return True
+    layout = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")  # reads no values
+    return layout.permute(memory_order(tensor)).is_contiguous()
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:

@@ -1,4 +1,14 @@
 """Helpers that know nothing of sharding."""
 
-from shardwise._utils.devices import CPU, as_real, download, on_device, upload, widest_float
-from shardwise._utils.messages import nearest, require, suggestion
+from shardwise._utils.devices import (
+    CPU,
+    as_real,
+    digest,
+    download,
+    host_memory,
+    on_device,
+    upload,
+    wait_for,
+    widest_float,
+)
+from shardwise._utils.messages import format_bytes, nearest, require, suggestion

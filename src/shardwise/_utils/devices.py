@@ -1,5 +1,6 @@
 """Working with a device without making the host wait for it. CPU tensors run the same lines."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -10,7 +11,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from shardwise._utils.messages import format_bytes
+
 CPU = torch.device("cpu")
+# Any large odd number, which spreads each bit over the others.
+_MIXER = 0x2545F4914F6CDD1D
 
 
 def on_device(device: torch.device | None) -> AbstractContextManager[Any]:
@@ -29,6 +34,38 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def digest(tensor: Tensor) -> Tensor:
+    """A checksum, on the tensor's device. A plain sum would miss signs that flip in pairs."""
+    flat = as_real(tensor.resolve_conj()).reshape(-1).contiguous()
+    if flat.is_cpu:
+        return torch.tensor(zlib.crc32(flat.view(torch.uint8).numpy().data), device=flat.device)
+    sums = (
+        flat.view(torch.int32 if flat.itemsize > 2 else torch.int16)
+        .cumsum(0, dtype=torch.int64)
+        .mul_(_MIXER)
+    )
+    return sums.bitwise_xor_(sums >> 32).sum()
+
+
+def host_memory(like: Tensor, device: torch.device, needed: Callable[[], int]) -> Tensor:
+    """Empty, and pinned for copies to and from `device`. For errors, `needed()` is the total."""
+    try:
+        with on_device(device), torch.inference_mode(False):
+            return torch.empty_like(like, device=CPU, pin_memory=device != CPU)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"Could not pin {format_bytes(like.nbytes)} of host memory. To offload, this rank "
+            f"needs about {format_bytes(needed())}, and so does every other on this host. Free "
+            f"some, raise the limit on locked memory, use more hosts or offload less. ({error})"
+        ) from error
+
+
+def wait_for(device: torch.device | None) -> None:
+    """Before the host touches pinned memory that copies may still be reading or writing."""
+    if device not in (None, CPU):
+        torch.get_device_module(device).synchronize(device)
 
 
 def upload(values: npt.ArrayLike, device: torch.device, dtype: torch.dtype) -> Tensor:

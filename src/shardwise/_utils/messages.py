@@ -19,6 +19,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {match!r}?" if match else ""
 
 
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
 def require(module: str, *, purpose: str) -> ModuleType:
     """Import an optional package, or raise an ImportError that says what to install."""
     try:

@@ -25,6 +25,13 @@ foreach_mul_, foreach_zero_ = torch._foreach_mul_, torch._foreach_zero_
 check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 map_tensors = partial(_pytree.tree_map_only, Tensor)
+leaves = _pytree.tree_leaves
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+has_storage = torch._C._has_storage
+# As `torch.utils.swap_tensors`, which refuses the weak references that an LSTM keeps.
+swap_tensors = torch._C._swap_tensor_impl
+view_base = attrgetter("_base")
+may_hook_saved_tensors = vars(torch._C._autograd)["_saved_tensors_hooks_is_enabled"]
 # Of a backend, its collectives on one flat tensor; of a Joinable, its place in a Join.
 all_gather_flat = attrgetter("_allgather_base")
 reduce_scatter_flat = attrgetter("_reduce_scatter_base")
@@ -97,6 +104,27 @@ def is_in_backward() -> bool:
 def is_accumulating_gradient() -> bool:
     node = torch._C._current_autograd_node()
     return node is not None and node.name() == "torch::autograd::AccumulateGrad"
+
+
+def can_read_saved_tensor_hooks() -> bool:
+    return hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost pair."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def cast_leaf(tensor: Tensor) -> Tensor | None:
+    """The trainable leaf that `tensor` is an unedited conversion of, as autocast makes them."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or tensor._version:
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
+def state_dict_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return list(module._state_dict_hooks.values())
 
 
 def after_outermost_backward(callback: Callable[[], None]) -> None:

@@ -1,0 +1,171 @@
+"""The classes that a sharded `Parameter` takes on. It stays the same object.
+
+Released, its data is a placeholder, and any operation on it runs as plain torch on the whole
+weight. Only what surely reads no values is spared the gather.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from shardwise._utils import torch_private
+
+DATA: Any = Tensor.data
+_VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
+_WITHOUT_VALUES = frozenset(
+    {"size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "get_device"}
+    | {"is_floating_point", "is_complex", "is_signed", "is_inference", "is_conj", "is_neg"}
+    | {"is_shared", "is_pinned", "_is_view", "has_names", "is_same_size", "result_type", "__dir__"}
+    | {"requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+    | {"new_empty", "new_zeros", "new_ones", "new_full", "_has_compatible_shallow_copy_type"}
+)
+_OF_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order", "storage_offset"})
+_ALIKE = frozenset({f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")})
+_CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
+# The memory is then used by its address, which nothing shows.
+_ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "_typed_storage"})
+
+
+class Record(Protocol):
+    """What a parameter needs of the record of its weight."""
+
+    # On the meta device, with the strides of the whole.
+    twin: Tensor
+    is_pinned: bool
+    is_exporting: bool
+
+    @staticmethod
+    def using(weights: Sequence[Any], is_shared: bool) -> AbstractContextManager[None]: ...
+    def assign(self, value: Tensor) -> None: ...
+    def export(self) -> Tensor: ...
+    def on_copy(self, param: nn.Parameter) -> None: ...
+
+
+class WholeParameter(nn.Parameter):
+    """A sharded parameter while it is in use. Operations run at full speed."""
+
+    sharded_weight: Record
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # as in `type(p)(value)`
+
+    @property
+    def data(self) -> Tensor:
+        """A write through this moves no version counter."""
+        with self.sharded_weight.using([self.sharded_weight], is_shared=True):
+            alias: Tensor = DATA.__get__(self)
+        return alias
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:
+            self.sharded_weight.assign(value.data)
+
+    def _as_plain(self) -> nn.Parameter:
+        return nn.Parameter(self.detach(), self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        memo[id(self)] = plain = copy.deepcopy(self._as_plain())
+        self.sharded_weight.on_copy(plain)
+        return plain
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self._as_plain()
+        vars(plain).update(item for item in vars(self).items() if item[0] != "sharded_weight")
+        return plain.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._as_plain())
+
+
+class ShardedParameter(WholeParameter):
+    """A sharded parameter while it is released."""
+
+    @classmethod
+    @torch_private.never_compiled
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        is_attribute = name in ("__get__", "__set__", "__delete__")
+        if is_attribute:
+            name = getattr(func.__self__, "__name__", "")
+        is_described = name in _ADDRESSES and torch_private.is_being_compiled()
+        if (
+            name not in _VIEW_ATTRIBUTES
+            if is_attribute
+            else name in _WITHOUT_VALUES or is_described
+        ):
+            with torch_private.without_torch_function():
+                return func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            return _gradients(*args, **kwargs)
+        if args and type(param := args[0]) is ShardedParameter:
+            result = _without_gather(name, func, param, args[1:], kwargs)
+            if result is not NotImplemented:
+                return result
+        return _run_on_wholes(name, func, args, kwargs)
+
+
+def is_sharded(param: Tensor) -> bool:
+    """Whether this is a parameter that stage 3 has sharded."""
+    return type(param) in (ShardedParameter, WholeParameter)
+
+
+def _without_gather(
+    name: str, func: Any, param: ShardedParameter, rest: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    weight = param.sharded_weight
+    if name in _OF_LAYOUT:
+        return func(weight.twin, *rest, **kwargs)
+    if name in _ALIKE:
+        return func(
+            weight.twin, *rest, **{**kwargs, "device": kwargs.get("device") or param.device}
+        )
+    if name == "detach" and weight.is_exporting:
+        return weight.export()
+    if name == "copy_" and rest and rest[0] is param:
+        return param
+    if name in _CONVERSIONS and "memory_format" not in kwargs:
+        sample = param.new_empty(0)
+        return param if func(sample, *rest, **kwargs) is sample else NotImplemented
+    return NotImplemented
+
+
+def _run_on_wholes(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    found = (
+        each for each in torch_private.leaves((args, kwargs)) if type(each) is ShardedParameter
+    )
+    if not (weights := list(dict.fromkeys(each.sharded_weight for each in found))):
+        raise TypeError(
+            f"{name} was given a sharded parameter inside an object that shardwise cannot look "
+            "into. Pass it in a list, or call this inside shardwise.full_parameters(model)."
+        )
+    # Collectives and custom operators do not always declare what they write.
+    may_write = str(getattr(func, "__module__", "")).startswith(("torch.distributed", "torch._ops"))
+    with weights[0].using(weights, may_write or name in _ADDRESSES):
+        for weight in weights:
+            weight.is_pinned |= name in _ADDRESSES
+        return func(*args, **kwargs)
+
+
+def _gradients(
+    outputs: Any, inputs: Sequence[Any], *rest: Any, materialize_grads: bool = False, **options: Any
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`. Its whole backward pass must not run with dispatch turned off."""
+
+    def edge(each: Any) -> Any:
+        with torch_private.without_torch_function():
+            return get_gradient_edge(each) if is_sharded(each) else each
+
+    grad: Callable[..., tuple[Tensor | None, ...]] = torch.autograd.grad
+    found = grad(outputs, list(map(edge, inputs)), *rest, **options)
+    return tuple(
+        torch.zeros_like(each, requires_grad=True) if own is None and materialize_grads else own
+        for each, own in zip(inputs, found, strict=True)
+    )

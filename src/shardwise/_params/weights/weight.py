@@ -1,0 +1,319 @@
+"""One sharded weight: where its elements lie, and the whole copies that this rank has of it."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._params.layout import BucketLayout
+from shardwise._params.validation import is_dense
+from shardwise._params.weights.parameter import DATA, ShardedParameter, WholeParameter, is_sharded
+from shardwise._params.weights.saved import SavedWeights
+from shardwise._utils import CPU, digest, torch_private
+
+_STALE_EXPORT = (
+    "The script wrote to a tensor from an earlier model.state_dict(). At stage 3 that is a copy "
+    "once the weight has changed, so the model did not get the write. Call state_dict() again, or "
+    "load_state_dict."
+)
+
+
+@dataclass(eq=False)
+class WeightShard:
+    """This rank's shard of one bucket of weights. It is in host memory if they are offloaded."""
+
+    layout: BucketLayout
+    start: int
+    flat: Tensor
+    # Where the weights are used.
+    device: torch.device
+    # An optimizer steps it, so its layout must stay.
+    is_trained: bool = False
+
+
+class Store(Protocol):
+    """What a weight needs of the collection that it belongs to."""
+
+    # Those that have a mirror or an export.
+    tracked: "dict[Weight, None]"
+
+    def look(self, keep: Collection["Weight"] = ()) -> None: ...
+    def gather(self, weight: "Weight") -> Tensor: ...
+    def on_copy(self, param: nn.Parameter) -> None: ...
+
+
+@dataclass
+class _Export:
+    """A CPU copy in a state dict. Until the weight changes, a write to it is one to the weight."""
+
+    tensor: Tensor
+    version: int
+    # None once it is out of date.
+    digest: Tensor | None
+
+
+class Weight:
+    """Its value on this rank is the `mirror` if there is one, and else what the shards hold.
+
+    A mirror is an ordinary tensor, kept while it is in use, viewed or written.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, param: nn.Parameter, store: Store, number: int, twin: Tensor | None) -> None:
+        """Its memory becomes the first mirror; unless it has none, and comes with a meta `twin`."""
+        self.param: Any = param
+        self.store, self.number = store, number
+        self.shard: WeightShard | None = None
+        self.offset = 0
+        # The block that gathers it, and its name there.
+        self.block: Any = None
+        self.name = f"a weight of shape {tuple(param.shape)}"
+        self.mirror: Tensor | None = None
+        # How often the mirror has been found changed since the shards last had its value.
+        self.writes = int(twin is None)
+        # It was made on the meta device, and nothing has filled it.
+        self.is_blank = twin is not None
+        self.is_pinned = self.is_exporting = False
+        self.uses, self.span = 0, range(0)
+        self._bound: Tensor | None = None
+        self._export: _Export | None = None
+        # Set while others may hold the mirror's memory. Some writes show in nothing else.
+        self._digest: Tensor | None = None
+        self._version = 0
+        self._take_kind_of(self._keep(param.data) if twin is None else twin, param.device)
+        self.kind_in_shard = self.kind
+        vars(param)["sharded_weight"] = self
+        self._show(None)
+
+    def _take_kind_of(self, tensor: Tensor, device: torch.device) -> None:
+        self.twin = torch.empty_like(tensor, device="meta")
+        self.kind = (tensor.shape, self.twin.stride(), tensor.dtype, device)
+        # NaN, so that code which gets past torch's dispatch cannot take it for data.
+        self._placeholder = tensor.new_full((), torch.nan, device=device).expand(tensor.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.kind[3]
+
+    @property
+    def is_trained(self) -> bool:
+        return self.shard is not None and self.shard.is_trained
+
+    @property
+    def fits_shard(self) -> bool:
+        return self.shard is not None and self.kind == self.kind_in_shard
+
+    @property
+    def piece(self) -> tuple[int, Tensor]:
+        """This rank's elements in memory order, and the place of the first."""
+        assert self.shard is not None
+        first, flat = self.offset - self.shard.start, self.shard.flat
+        start, stop = (min(max(at, 0), len(flat)) for at in (first, first + self.twin.numel()))
+        return start - first if start < stop else 0, flat[start:stop]
+
+    # In use.
+
+    def _show(self, tensor: Tensor | None) -> None:
+        param, self._bound = self.param, tensor
+        param.__class__ = WholeParameter
+        DATA.__set__(param, self._placeholder if tensor is None else tensor)
+        if tensor is None:
+            param.__class__ = ShardedParameter
+        address = 0 if tensor is None else tensor.data_ptr()
+        self.span = range(address, address and address + self.twin.nbytes)
+
+    def bind(self, gathered: Tensor | None = None) -> None:
+        """Make the parameter whole: its mirror, or else its place in a block's memory."""
+        self.uses += 1
+        if self.uses == 1:
+            self._show(gathered if self.mirror is None else self.mirror)
+            if self.mirror is None:
+                self._version = torch_private.write_count(self.param)
+
+    def unbind(self) -> None:
+        self.uses -= 1
+        if self.uses or not is_sharded(self.param):
+            return
+        param = self.param
+        if param.data_ptr() != self.span.start:  # as `set_` does
+            self.assign(DATA.__get__(param))
+        elif torch_private.write_count(param) != self._version:
+            self.whole()
+        self._show(None)
+        if self.mirror is not None and self.is_viewed:
+            self.share()
+
+    @staticmethod
+    @contextmanager
+    def using(weights: Sequence["Weight"], is_shared: bool) -> Iterator[None]:
+        """Whole, for code outside their blocks. With `is_shared`, it may write unseen."""
+        for store in dict.fromkeys(weight.store for weight in weights if not weight.uses):
+            store.look(keep=set(weights))
+        with ExitStack() as stack:
+            for weight in weights:
+                if is_shared:
+                    weight.share()
+                elif not weight.uses:
+                    weight.whole()
+                weight.bind()
+                stack.callback(weight.unbind)
+            if weights and torch.is_grad_enabled() and torch_private.may_hook_saved_tensors():
+                stack.enter_context(SavedWeights(weights, Weight.read, defer=True))
+            yield
+
+    def read(self) -> Tensor:
+        """For backward."""
+        if not is_sharded(self.param):  # it has been given back since
+            alias: Tensor = self.param.detach()
+            return alias
+        self.store.look(keep=[self])
+        return self.whole()
+
+    # The mirror.
+
+    @torch.inference_mode(False)
+    def whole(self) -> Tensor:
+        if self.mirror is None and self._bound is not None:
+            version = self._version  # a write to the block's memory is yet to be noticed
+            self._show(self._keep(self._bound.clone()))
+            self._version = version
+        elif self.mirror is None:
+            self._keep(self.store.gather(self))
+        assert self.mirror is not None
+        return self.mirror
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        self.mirror, self._digest, self.store.tracked[self] = tensor, None, None
+        self._version = torch_private.write_count(self.param)
+        return tensor
+
+    @property
+    def is_viewed(self) -> bool:
+        is_held = self.uses > 0 or self.is_pinned
+        return is_held or (self.mirror is not None and torch_private.shares_memory(self.mirror))
+
+    def share(self) -> None:
+        if self._digest is None:
+            self._digest = digest(self.whole())
+
+    @torch.inference_mode(False)
+    def assign(self, value: Tensor) -> None:
+        """`param.data = value`, as `model.to(...)` does too."""
+        if value.layout != torch.strided or value.is_meta or type(value) is not Tensor:
+            raise RuntimeError(
+                f"The data of {self.name} is sharded, and can be replaced only by a plain, dense "
+                "tensor. Convert the model before you shard it, or after optimizer.close()."
+            )
+        is_alike = (value.shape, value.dtype) == (self.twin.shape, self.twin.dtype)
+        if is_alike and self.is_trained and value.stride() != self.kind[1]:
+            value = torch.empty_like(self.twin, device=value.device).copy_(value)
+        elif not owns_its_memory(value) or value.is_inference():
+            value = value.clone()
+        self._take_kind_of(self._keep(value), value.device)
+        self._show(value if self._bound is not None else None)
+        self.mark_written()
+        if self.is_viewed:
+            self.share()
+
+    def mark_written(self) -> None:
+        self.writes += 1
+        self.is_blank = False
+        self.outdate_export()
+
+    def notice_writes(self) -> None:
+        if self.mirror is None and self._bound is None:
+            return
+        has_changed = torch_private.write_count(self.param) != self._version
+        if has_changed:
+            self.whole()
+        if self._digest is not None:
+            before, self._digest = self._digest, digest(self.whole())
+            has_changed |= not torch.equal(before, self._digest)
+        self._version = torch_private.write_count(self.param)
+        if has_changed:
+            self.mark_written()
+
+    def follow_shards(self, read: Callable[[], Tensor] | None, drop: bool = False) -> None:
+        """The shards have this weight's value. With `read` it is new, and views must show it."""
+        self.writes = 0
+        if read:
+            self.outdate_export()
+        if self.is_viewed and not (drop and not self.uses):
+            if read:
+                self.whole().copy_(read())
+            self._keep(self.whole())
+            self.share()
+        else:
+            self.mirror = self._digest = None
+
+    def tidy(self) -> None:
+        """Notice what is cheap to notice, and let go of what nobody needs."""
+        self.notice_export(thoroughly=False)
+        if self.mirror is not None and not self.is_viewed:
+            self.notice_writes()
+            self._digest = None
+            if not self.writes:
+                self.mirror = None
+        if self.mirror is None and self._export is None:
+            del self.store.tracked[self]
+
+    def give_back(self) -> None:
+        """Make it an ordinary parameter again, with the mirror for its memory."""
+        self._show(self.mirror)
+        self.param.__class__ = nn.Parameter
+        del self.param.sharded_weight
+
+    def on_copy(self, param: nn.Parameter) -> None:
+        self.store.on_copy(param)
+
+    # State dicts.
+
+    @torch.inference_mode(False)
+    def export(self) -> Tensor:
+        """The same tensor until the weight changes, so that tied names share their memory."""
+        self.is_exporting = False
+        self.store.look(keep=[self])
+        self.notice_export(thoroughly=False)
+        self.notice_writes()
+        if self._export is None or self._export.digest is None:
+            source = self.store.gather(self) if self.mirror is None else self.mirror
+            tensor = source.to(CPU, copy=source is self.mirror).data
+            self._export, self.store.tracked[self] = _Export(tensor, 0, digest(tensor)), None
+        return self._export.tensor.detach()
+
+    def notice_export(self, thoroughly: bool) -> None:
+        if (export := self._export) is None:
+            return
+        is_held = torch_private.shares_memory(export.tensor)
+        version, export.version = export.version, torch_private.write_count(export.tensor)
+        if export.digest is None and version != export.version:
+            warnings.warn(_STALE_EXPORT, stacklevel=2)
+        elif export.digest is not None and (thoroughly or not is_held or version != export.version):
+            now = digest(export.tensor)
+            if not torch.equal(now, export.digest):
+                if self.mirror is None and self._bound is None:
+                    self._keep(torch.empty_like(self.twin, device=self.device))
+                self.whole().copy_(export.tensor)
+                self._digest = None if self._digest is None else digest(self.whole())
+                self.mark_written()
+                export.digest = now
+        if not is_held:
+            self._export = None
+
+    def outdate_export(self) -> None:
+        if self._export is not None:
+            self._export.digest = None
+
+
+def weight_of(param: Tensor) -> Weight:
+    weight: Weight = vars(param)["sharded_weight"]
+    return weight
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Otherwise its neighbours in the storage would count as views of it, for ever."""
+    return is_dense(tensor) and tensor.untyped_storage().nbytes() == tensor.nbytes
