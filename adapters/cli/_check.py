@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device",
         choices=["gpu", "cpu"],
         default="gpu",
-        help="where the model will train, which decides on offload (default: gpu)",
+        help="where the model will train, which decides on cpu_checkpointing (default: gpu)",
     )
 
 

@@ -1,4 +1,4 @@
-"""Stands in for `import deepspeed` at ZeRO stages 0, 1 and 2; docs/deepspeed.md describes it."""
+"""Stands in for `import deepspeed` at ZeRO stages 0 to 3; docs/deepspeed.md describes it."""
 
 from typing import TYPE_CHECKING
 
@@ -31,7 +31,7 @@ _LEFT_OUT = {
     "checkpointing": "Use torch.utils.checkpoint.",
     **dict.fromkeys(
         ["PipelineModule", "pipe", "moe", "init_inference", "tp_model_init", "compression"],
-        "It covers data-parallel training at ZeRO stages 0 to 2; use DeepSpeed for the rest.",
+        "It covers data-parallel training at ZeRO stages 0 to 3; use DeepSpeed for the rest.",
     ),
 }
 

@@ -86,7 +86,8 @@ class _Rescaler:
         scaling, param = self.scaling(), self.param()
         if scaling is None or param is None or (_running and _running[-1] is scaling):
             return
-        with torch.enable_grad():
+        # The node is found through a view, for which stage 3 would gather the weight.
+        with torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
             node = torch.autograd.graph.get_gradient_edge(param).node
         self.armed = node.register_prehook(self._rescale)
 

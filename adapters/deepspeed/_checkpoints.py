@@ -18,6 +18,7 @@ from shardwise.integration import (
     write_atomically,
 )
 
+from ._config.keys import GATHER_ON_SAVE
 from ._getters import ConfigGetters
 from ._optimizer import EngineOptimizer
 from ._resume import Resumption, Wanted
@@ -180,13 +181,34 @@ class Checkpoints(ConfigGetters):
         keep_vars: bool = False,
         exclude_frozen_parameters: bool = False,
     ) -> dict[str, Any]:
+        if self.zero_optimization_partition_weights() and exclude_frozen_parameters:
+            # The frozen weights, which may be nearly all, are never gathered.
+            state = self._entries(destination, prefix, True, True)
+            return state if keep_vars else _on_the_cpu(state, is_wanted=True)
+        return self._entries(destination, prefix, keep_vars, exclude_frozen_parameters)
+
+    def _entries(
+        self, destination: Any, prefix: str, keep_vars: bool, exclude_frozen: bool
+    ) -> dict[str, Any]:
         state: dict[str, Any] = self.module.state_dict(
             destination=destination, prefix=prefix, keep_vars=keep_vars
         )
         for name, param in self.module.named_parameters(remove_duplicate=False):
-            if exclude_frozen_parameters and not param.requires_grad:
+            if exclude_frozen and not param.requires_grad:
                 state.pop(prefix + name, None)
         return state
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """The state dict on rank 0's CPU, and None elsewhere. Fastest if every rank calls it."""
+        if not self.zero_optimization_partition_weights():
+            raise ValueError("Only stage 3 has weights to consolidate. Use module_state_dict().")
+        is_first = self._group.rank == 0
+        state = _on_the_cpu(self._entries(None, "", True, exclude_frozen_parameters), is_first)
+        return state if is_first else None
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
     def save_16bit_model(
         self,
@@ -194,13 +216,37 @@ class Checkpoints(ConfigGetters):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Rank 0 writes the model's state dict, in the types that it has. No rank waits for it."""
+        """Rank 0 writes the model's state dict, in the types that it has. No rank waits for it.
+
+        As in DeepSpeed, stage 3 writes nothing and returns False unless the config allows it.
+        """
+        if not self.zero_optimization_partition_weights():
+            state: Any = self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
+        elif self.zero_gather_16bit_weights_on_model_save():
+            state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        else:
+            if self._group.rank == 0:
+                _log.warning("save_16bit_model wrote nothing. Set %s to true.", GATHER_ON_SAVE)
+            return False
         if self._group.rank == 0:
-            state = self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
             write_weights(state, os.path.join(save_dir, save_filename))
         return True
 
     save_fp16_model = save_16bit_model
+
+
+def _on_the_cpu(state: dict[str, Any], is_wanted: bool) -> dict[str, Any]:
+    """Replaces the live tensors by copies, one at a time. Tied names share theirs.
+
+    A rank that wants none only helps to gather them.
+    """
+    copies = {}
+    for value in state.values():
+        if isinstance(value, torch.Tensor) and value not in copies:
+            whole = value.detach()
+            copies[value] = whole.to("cpu", copy=True) if is_wanted else None
+    state.update({name: copies[v] for name, v in state.items() if isinstance(v, torch.Tensor)})
+    return state
 
 
 def _find(root: Path, tag: object) -> Path | None:

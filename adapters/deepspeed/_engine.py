@@ -281,12 +281,15 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
 
     def empty_partition_cache(self) -> None:
-        """Does nothing, as in DeepSpeed below stage 3."""
+        """Does nothing: stage 3 releases each block as soon as it has run."""
 
     def destroy(self) -> None:
-        """Take the hooks off the model, which can then be trained in any other way."""
+        """Take the hooks off the model, which can then be trained in any other way.
+
+        Stage 3's weights stay sharded, since scripts call this to free memory.
+        """
         if self.optimizer is not None:
-            self.optimizer.close()
+            self.optimizer.release()
 
 
 def _times(loss: Tensor, factor: float) -> Tensor:

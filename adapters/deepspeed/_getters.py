@@ -7,10 +7,10 @@ import torch
 
 from ._config import Settings
 from ._config.components import OWN_OPTIMIZERS
+from ._config.keys import GATHER_ON_SAVE, OFFLOAD_OPTIMIZER, STAGE
 from ._config.review import MICRO, STEPS, TOTAL
 
 T = TypeVar("T")
-_STAGE = "zero_optimization.stage"
 
 
 def _setting(path: str, kind: Callable[[Any], T]) -> Callable[["ConfigGetters"], T]:
@@ -27,10 +27,10 @@ class ConfigGetters:
     gradient_accumulation_steps = _setting(STEPS, int)
     managed_gradient_accumulation = _setting("managed_gradient_accumulation", bool)
     gradient_clipping = _setting("gradient_clipping", float)
-    zero_optimization_stage = _setting(_STAGE, int)
-    zero_optimization = _setting(_STAGE, bool)
-    zero_optimization_partition_gradients = _setting(_STAGE, lambda stage: stage >= 2)
-    zero_optimization_partition_weights = _setting(_STAGE, lambda stage: stage == 3)
+    zero_optimization_stage = _setting(STAGE, int)
+    zero_optimization = _setting(STAGE, bool)
+    zero_optimization_partition_gradients = _setting(STAGE, lambda stage: stage >= 2)
+    zero_optimization_partition_weights = _setting(STAGE, lambda stage: stage == 3)
     fp16_enabled = _setting("fp16.enabled", bool)
     bfloat16_enabled = _setting("bf16.enabled", bool)
     torch_autocast_enabled = _setting("torch_autocast.enabled", bool)
@@ -39,9 +39,10 @@ class ConfigGetters:
     dynamic_loss_scale = _setting("fp16.loss_scale", lambda scale: scale == 0)
     steps_per_print = _setting("steps_per_print", lambda steps: int(steps) or None)
     dataloader_drop_last = _setting("dataloader_drop_last", bool)
-    # What this engine never does, whatever the config says.
-    zero_cpu_offload = wall_clock_breakdown = _setting(_STAGE, lambda _: False)
-    zero_gather_16bit_weights_on_model_save = zero_cpu_offload
+    zero_cpu_offload = _setting(OFFLOAD_OPTIMIZER, lambda device: device == "cpu")
+    zero_gather_16bit_weights_on_model_save = _setting(GATHER_ON_SAVE, bool)
+    # This engine never does it, whatever the config says.
+    wall_clock_breakdown = _setting(STAGE, lambda _: False)
 
     def get_batch_info(self) -> tuple[int, int, int]:
         return self._settings[TOTAL], self._settings[MICRO], self._settings[STEPS]

@@ -7,26 +7,26 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.integration import OPTION_NAMES, DataParallel, Ranks, suggestion, sync_module
+from shardwise.integration import OPTION_NAMES, DataParallel, Options, Ranks, suggestion
 
-from . import _precision, comm
+from . import _placement, _precision, comm
 from ._backward import BackwardScaling
 from ._config import ConfigSource, DeepSpeedConfigError, Settings
 from ._engine import DeepSpeedEngine
 from ._loss_scale import LossScaler
 from ._muon import Muon, split_for_muon
 from ._optimizer import EngineOptimizer
-from .accelerator import get_accelerator
+from ._zero_init import outside_init
 from .runtime.dataloader import DeepSpeedDataLoader
 
 _log = logging.getLogger("shardwise")
 _SET_BY_CONFIG = {"stage": "zero_optimization.stage", "max_grad_norm": "gradient_clipping"}
 
 
+@outside_init()
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
@@ -46,7 +46,8 @@ def initialize(
     """Return `(engine, optimizer, training_dataloader, lr_scheduler)`, with None for absent ones.
 
     Every rank must call this. It starts the process group if there is none, casts the model, moves
-    it to this rank's device and gives it rank 0's weights.
+    it to this rank's device and gives it rank 0's weights. At stage 3 it shards them, even with no
+    optimizer.
 
     Args:
         args: Parsed arguments, whose `deepspeed_config` may name the config.
@@ -67,15 +68,20 @@ def initialize(
     source = _choose_config(args, config, config_params)
     comm.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     device = _choose_device(args)
-    group = Ranks("initialize", options.pop("process_group", None) or _group_of(mpu), device)
+    if options.get("process_group") is None:
+        options["process_group"] = _placement.group_of(mpu)
+    group = Ranks("initialize", options["process_group"], device)
     given = {"optimizer": optimizer, "scheduler": lr_scheduler}
     settings = _agree_on(source, group, device, [name for name in given if given[name] is not None])
     if settings.scheduler and optimizer is None and settings.optimizer is None:
         raise DeepSpeedConfigError('The config has a "scheduler", but there is no optimizer.')
+    options = settings.options() | options
+    if settings.stage == 3:
+        options["module"] = model
+    checked = Options(**options)
 
     _precision.cast_model(model, settings)
-    model.to(device)
-    sync_module(model, group.process_group)
+    (_placement.shard if settings.stage == 3 else _placement.replicate)(model, checked, device)
     built = _build_optimizer(optimizer, settings, model, model_parameters)
     sharded = None if built is None else _shard(built, settings, group, device, options)
     if sharded is not None:
@@ -120,7 +126,7 @@ def _check_arguments(model: Any, optimizer: Any, mesh_param: Any, options: dict[
         if hasattr(param, "ds_id") or getattr(param, "allreduce", True) is False:
             raise NotImplementedError(
                 f"{name} is split between ranks by DeepSpeed's zero.Init or MoE layer, which is "
-                "not supported. Every rank must hold the whole model."
+                "not supported. Build the model under this adapter's zero.Init, with no such layer."
             )
     if not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
         raise TypeError(
@@ -132,8 +138,8 @@ def _check_arguments(model: Any, optimizer: Any, mesh_param: Any, options: dict[
     for name in options:
         if name in _SET_BY_CONFIG:
             raise TypeError(f'{name} is set by "{_SET_BY_CONFIG[name]}" in the config.')
-        if name not in OPTION_NAMES:
-            known = [*OPTION_NAMES, *initialize.__annotations__]
+        if name not in OPTION_NAMES or name == "module":
+            known = sorted({*OPTION_NAMES, *initialize.__annotations__} - {"module"})
             raise TypeError(f"initialize() has no argument {name!r}.{suggestion(name, known)}")
 
 
@@ -154,26 +160,10 @@ def _choose_config(args: Any, config: Any, config_params: Any) -> ConfigSource:
 
 
 def _choose_device(args: Any) -> torch.device:
-    local_rank = comm.get_local_rank()
     if hasattr(args, "local_rank"):
-        args.local_rank = local_rank  # torchrun, unlike DeepSpeed's launcher, passes no such flag
-    index = getattr(args, "device_rank", local_rank)
-    device = torch.device(get_accelerator().device_name(index))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
-
-
-def _group_of(mpu: Any) -> dist.ProcessGroup | None:
-    if mpu is None:
-        return None
-    group: dist.ProcessGroup = mpu.get_data_parallel_group()
-    if dist.get_world_size(group) != dist.get_world_size():
-        raise NotImplementedError(
-            "This mpu splits the model between ranks, which is not supported: its data-parallel "
-            "group must hold all of them. Use DeepSpeed for model parallelism."
-        )
-    return group
+        # torchrun, unlike DeepSpeed's launcher, passes no such flag.
+        args.local_rank = comm.get_local_rank()
+    return _placement.local_device(getattr(args, "device_rank", None))
 
 
 def _agree_on(
@@ -204,11 +194,11 @@ def _build_optimizer(
         return None
     if settings.optimizer is not None and settings.optimizer.factory is Muon:
         params = list(split_for_muon(params, model))
-        if settings["gradient_clipping"] and settings["zero_optimization.stage"]:
+        if settings["gradient_clipping"] and settings.stage:
             warnings.warn(
                 "Under ZeRO, DeepSpeed clips Muon's finished update, which shrinks its rate. Here "
                 "the gradient is clipped, so a rate that was tuned there may be too high.",
-                stacklevel=3,
+                stacklevel=4,
             )
     built = client(params) if settings.optimizer is None else settings.optimizer.build(params)
     if not isinstance(built, Optimizer):
@@ -223,17 +213,12 @@ def _listed(params: Any) -> Any:
 
 
 def _shard(
-    built: Optimizer, settings: Settings, group: Ranks, device: torch.device, given: dict[str, Any]
+    built: Optimizer,
+    settings: Settings,
+    group: Ranks,
+    device: torch.device,
+    options: dict[str, Any],
 ) -> EngineOptimizer:
-    configured = {name: settings.values.get(f"shardwise.{name}") for name in OPTION_NAMES}
-    configured["reduce_dtype"] = (
-        settings["communication_data_type"] or settings["data_types.grad_accum_dtype"]
-    )
-    # At stage 0 scripts may do anything with p.grad, so it must be an ordinary tensor.
-    is_stage_0 = settings["zero_optimization.stage"] == 0
-    configured["reduce_in_step"] = is_stage_0 and settings.accumulates_locally
-    configured["process_group"] = group.process_group
-    options = {name: value for name, value in configured.items() if value is not None} | given
     scaling = BackwardScaling(
         LossScaler.configured(settings, _precision.autocast_dtype(settings, device)),
         group.size if settings["gradient_allreduce_op"] == "sum" else 1,

@@ -5,7 +5,6 @@ import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -38,7 +37,7 @@ class EngineOptimizer(ShardedOptimizer):
         check_grad_overflow: bool,
         **options: Any,
     ) -> "EngineOptimizer":
-        self = cls.from_optimizer(built, stage=2, **options)
+        self = cls.from_optimizer(built, **options)
         self.optimizer, self.scaling = built, scaling
         self.clip_grad, self.check_grad_overflow = clip_grad, check_grad_overflow
         _newest_first[:] = [weakref.ref(self), *(ref for ref in _newest_first if ref())]
@@ -80,16 +79,18 @@ class EngineOptimizer(ShardedOptimizer):
     def _update_with(self, factor: float | Tensor, kwargs: dict[str, Any]) -> None:
         """The factor must go on fp32 gradients: an unscaled one would underflow in fp16."""
         if isinstance(factor, Tensor) or factor != 1:
-            is_narrow = any(param.itemsize < 4 for param in parameters_of(self))
-            if is_narrow and dist.get_world_size(self.process_group) == 1:  # it has no shards
-                Controls(self).expose_gradients()
-            Controls(self).scale(factor)
+            Controls(self).scale(factor, in_update=True)
         super()._update_parameters(**kwargs)
 
     def close(self) -> None:
+        self.release()
+        super().close()
+
+    def release(self) -> None:
+        """As `close`, but sharded weights stay so."""
         _newest_first[:] = [ref for ref in _newest_first if ref() is not self]
         self.scaling.close()
-        super().close()
+        Controls(self).close()
 
 
 def owner_of(param: Tensor) -> EngineOptimizer | None:

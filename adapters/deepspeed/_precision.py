@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -19,26 +19,44 @@ def cast_model(model: nn.Module, settings: Settings) -> None:
     """As in DeepSpeed, buffers keep their type unless "data_types" says otherwise."""
     if settings.dtype is None:
         return
-    for param in model.parameters():
-        if param.dtype in _CASTABLE:
-            param.data = param.data.to(settings.dtype)
-            param.grad = None
-    patterns = [pattern.replace("*", ".*") for pattern in _kept_in_fp32(model, settings)]
+    cast_parameters(model, set(model.parameters()), settings.dtype, settings)
+    is_kept = _kept_in_fp32(model, settings.dtype, settings)
     for name, buffer in model.named_buffers():
-        is_kept = any(re.search(pattern, name) for pattern in patterns)
-        dtype = torch.float32 if is_kept else settings["data_types.buffer_dtype"]
+        dtype = torch.float32 if is_kept(name) else settings["data_types.buffer_dtype"]
         if dtype is not None and buffer.dtype in _CASTABLE:
             buffer.data = buffer.data.to(dtype)
 
 
-def _kept_in_fp32(model: nn.Module, settings: Settings) -> Iterator[str]:
+def cast_parameters(
+    model: nn.Module, among: set[nn.Parameter], dtype: torch.dtype, settings: Settings
+) -> None:
+    """DeepSpeed keeps parameters in fp32 only at stage 3, and only if they are not offloaded."""
+    may_keep = settings.stage == 3 and not settings.options()["offload_parameters"]
+    is_kept = _kept_in_fp32(model, dtype, settings)
+    names = model.named_parameters(remove_duplicate=False)
+    kept = {param for name, param in names if may_keep and is_kept(name)}
+    for param in model.parameters():
+        if param in among and param.dtype in _CASTABLE:
+            param.grad = None
+            if param.dtype != (wanted := torch.float32 if param in kept else dtype):
+                param.data = param.data.to(wanted)
+
+
+def _kept_in_fp32(
+    model: nn.Module, dtype: torch.dtype, settings: Settings
+) -> Callable[[str], bool]:
+    patterns = [pattern.replace("*", ".*") for pattern in _fp32_patterns(model, dtype, settings)]
+    return lambda name: any(re.search(pattern, name) for pattern in patterns)
+
+
+def _fp32_patterns(model: nn.Module, dtype: torch.dtype, settings: Settings) -> Iterator[str]:
     """The config's names, or else those that a Hugging Face model lists."""
     if settings["data_types.keep_in_fp32_modules"] is not None:
         yield from settings["data_types.keep_in_fp32_modules"]
         return
     for prefix, module in model.named_modules():
         names = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
-        if settings.dtype == torch.float16:
+        if dtype == torch.float16:
             names += getattr(module, "_keep_in_fp32_modules", None) or ()
         yield from (rf"^{re.escape(prefix)}\.*{name}" if prefix else name for name in names)
 

@@ -13,7 +13,7 @@ from shardwise import CheckpointError, ShardedOptimizer
 from shardwise.integration import Controls, Ranks
 
 from ._saved.checkpoint import DeepSpeedCheckpoint, read, read_state
-from ._saved.groups import SavedGroup, SavedParameter
+from ._saved.groups import SavedGroup, SavedParameter, Spread
 from ._saved.unpickle import placeholders_in
 
 # These describe the run that saved, or are DeepSpeed's own bookkeeping.
@@ -114,18 +114,29 @@ class Resumption:
     @torch.no_grad()
     def run(self, ranks: Ranks) -> None:
         with ranks.together():
-            entries = self._saved.module.items()
-            # Plain tensors stay mapped from the file, since the model copies them.
-            state = {name: v if isinstance(v, Tensor) else read(v) for name, v in entries}
-            if self._wanted.custom_load_fn is not None:
-                self._wanted.custom_load_fn(src=state, dst=self._module)
-            else:
-                self._module.load_state_dict(state, strict=self._wanted.strict)
-            del state
+            self._load_model()
             self._refine_weights()
             if self._optimizer is not None:
                 controls = Controls(self._optimizer)
                 controls.load_whole_state(list(self._sources), self._whole_state, self._groups)
+
+    def _load_model(self) -> None:
+        saved, custom = self._saved.module, self._wanted.custom_load_fn
+        live = {} if custom else dict(self._module.named_parameters(remove_duplicate=False))
+        # What stage 3 spread over the files is joined a tensor at a time: all of it may not fit.
+        spread = {name: v for name, v in saved.items() if isinstance(v, Spread) and name in live}
+        # Plain tensors stay mapped from the file, since the model copies them.
+        state = {
+            name: v if isinstance(v, Tensor) else read(v)
+            for name, v in saved.items()
+            if name not in spread
+        }
+        if custom is not None:
+            custom(src=state, dst=self._module)
+        else:
+            self._module.load_state_dict(state, strict=self._wanted.strict and not spread)
+        for name, value in spread.items():
+            live[name].copy_(value.read())
 
     def _refine_weights(self) -> None:
         """A model in fp32 takes the masters of a run in 16 bits, not their rounded copies."""

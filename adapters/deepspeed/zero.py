@@ -1,22 +1,48 @@
-"""Stands in for the parts of `deepspeed.zero` that scripts keep around for stage 3."""
+"""Stands in for `deepspeed.zero`."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
-__all__ = ["GatheredParameters", "Init"]
+from torch import Tensor, nn
+
+import shardwise
+
+from ._zero_init import DeepSpeedTensorOverride, Init
+
+__all__ = ["DeepSpeedTensorOverride", "GatheredParameters", "Init", "register_external_parameter"]
 
 
-def GatheredParameters(
-    params: Any, modifier_rank: int | None = None, fwd_module: Any = None, enabled: bool = True
-) -> AbstractContextManager[None]:
-    """Does nothing, as in DeepSpeed below stage 3: every rank has the whole parameters."""
-    return nullcontext()
+class GatheredParameters(AbstractContextManager[None]):
+    """Keeps stage 3's parameters whole, and ignores all other tensors.
+
+    With `modifier_rank` every rank must enter it, and all leave with that rank's values.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        is_many = isinstance(params, Iterable) and not isinstance(params, Tensor)
+        given = () if not enabled else params if is_many else [params]
+        self._given = [each for each in given if isinstance(each, Tensor)]
+        self._source = modifier_rank
+        self._entered: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(shardwise.full_parameters(self._given, source=self._source))
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._entered.pop().__exit__(*error)
 
 
-def Init(*args: Any, enabled: bool = True, **kwargs: Any) -> AbstractContextManager[None]:
-    if enabled:
-        raise NotImplementedError(
-            "zero.Init shards the parameters (stage 3), which is not supported. Pass "
-            "enabled=False if the model's weights fit on each rank, or else use torch's FSDP."
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Only checks its argument: a parameter is gathered wherever it is used."""
+    if not isinstance(parameter, nn.Parameter):
+        raise RuntimeError(
+            f"parameter must be a torch.nn.Parameter, not {type(parameter).__name__}."
         )
-    return nullcontext()

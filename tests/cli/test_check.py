@@ -34,7 +34,7 @@ def test_each_key_gets_its_verdict(cli, config):
 
 
 def test_refused_keys_fail_the_command_and_give_the_way_out(cli, config):
-    file = config(zero_optimization={"stage": 3}, gradient_cliping=1.0)
+    file = config(zero_optimization={"stage": 4}, gradient_cliping=1.0)
     result = cli("check", file, error="refused: zero_optimization.stage, gradient_cliping")
     assert "gradient_clipping" in result.out
     assert not cli("check", file, "--json", error="refused").data["accepted"]
@@ -43,9 +43,18 @@ def test_refused_keys_fail_the_command_and_give_the_way_out(cli, config):
 def test_the_ranks_and_the_device_can_change_a_verdict(cli, config):
     cli("check", config(), "--ranks", 4)
     cli("check", config(), "--ranks", 3, error="train_batch_size")
-    file = config(zero_optimization={"stage": 2, "offload_optimizer": {"device": "cpu"}})
-    cli("check", file, error="offload_optimizer")
+    file = config(activation_checkpointing={"cpu_checkpointing": True})
+    cli("check", file, error="cpu_checkpointing")
     cli("check", file, "--device", "cpu")
+
+
+def test_stage_3_and_offload_to_the_cpu_are_honoured_and_nvme_is_not(cli, config):
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+    assert set(verdicts(cli("check", config(zero_optimization=zero), "--json")).values()) == {
+        "honoured"
+    }
+    file = config(zero_optimization={**zero, "offload_param": {"device": "nvme"}})
+    assert "NVMe" in cli("check", file, error="offload_param.device").out
 
 
 @pytest.mark.parametrize("content", [None, b'{"train_batch_size": ', b"[1]", b"\xff\x00\x80"])

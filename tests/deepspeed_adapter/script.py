@@ -14,6 +14,7 @@ REAL, OURS = "deepspeed", "shardwise.adapters.deepspeed"
 # torch_adam spares real DeepSpeed the compilation of its kernel.
 ADAM = {"type": "Adam", "params": {"lr": 0.01, "weight_decay": 0.1, "torch_adam": True}}
 SGD = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
 
 
 def load(package, module=""):
@@ -26,11 +27,11 @@ def load(package, module=""):
     return importlib.import_module(f"{package}.{module}".rstrip("."))
 
 
-def config_of(stage=2, optimizer=ADAM, steps=1, **more):
+def config_of(stage=2, optimizer=ADAM, steps=1, zero=(), **more):
     return {
         "train_micro_batch_size_per_gpu": 4,
         "gradient_accumulation_steps": steps,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1e3},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1e3, **dict(zero)},
         "zero_allow_untested_optimizer": True,
         **({"optimizer": optimizer} if optimizer else {}),
         **more,
@@ -110,7 +111,9 @@ def loop(engine, steps, data=own_batch, bare_backward=False, poisoned=()):
 
 
 def weights_of(engine):
-    return {name: value.clone() for name, value in engine.module.state_dict().items()}
+    package = OURS if type(engine).__module__.startswith(OURS) else REAL
+    with load(package).zero.GatheredParameters(engine.module.parameters()):
+        return {name: value.clone() for name, value in engine.module.state_dict().items()}
 
 
 def masters_of(package, engine):

@@ -15,7 +15,15 @@ from shardwise import CheckpointError
 from shardwise.adapters.deepspeed._saved.checkpoint import DeepSpeedCheckpoint
 from shardwise.adapters.deepspeed.utils import zero_to_fp32
 from tests.deepspeed_adapter import script
-from tests.deepspeed_adapter.script import OURS, REAL, SGD, assert_same, config_of, share_of_six
+from tests.deepspeed_adapter.script import (
+    OFFLOAD,
+    OURS,
+    REAL,
+    SGD,
+    assert_same,
+    config_of,
+    share_of_six,
+)
 
 COSINE = {"type": "WarmupCosineLR", "params": {"total_num_steps": 9, "warmup_num_steps": 2}}
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "loss_scale_window": 3}}
@@ -52,17 +60,21 @@ def resume(config, folder):
     return {"halfway": script.weights_of(engine), **go_on(engine)}
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("stage", "zero"), [(0, {}), (1, {}), (2, {}), (3, {}), (2, OFFLOAD), (3, OFFLOAD)], ids=str
+)
 @pytest.mark.parametrize("precision", [{}, BF16], ids=["fp32", "bf16"])
-def test_a_resumed_run_is_the_unbroken_one_to_the_bit(pool2, tmp_path, stage, precision):
-    unbroken = pool2.run(save_halfway, OURS, six_rows(stage, **precision), tmp_path)
+def test_a_resumed_run_is_the_unbroken_one_to_the_bit(pool2, tmp_path, stage, zero, precision):
+    config = six_rows(stage, zero=zero, **precision)
+    unbroken = pool2.run(save_halfway, OURS, config, tmp_path)
     assert (tmp_path / "latest").read_text() == "global_step4"
-    assert_same(pool2.run(resume, six_rows(stage, **precision), tmp_path), unbroken, 0)
+    assert_same(pool2.run(resume, config, tmp_path), unbroken, 0)
 
 
-def test_another_stage_and_number_of_ranks(pool2, pool3, tmp_path):
-    unbroken = pool3.run(save_halfway, OURS, six_rows(2), tmp_path)[0]
-    assert_same(pool2.run(resume, six_rows(0), tmp_path)[1], unbroken)
+@pytest.mark.parametrize(("first", "second"), [(2, 0), (3, 1), (2, 3)])
+def test_another_stage_and_number_of_ranks(pool2, pool3, tmp_path, first, second):
+    unbroken = pool3.run(save_halfway, OURS, six_rows(first), tmp_path)[0]
+    assert_same(pool2.run(resume, six_rows(second, zero=OFFLOAD), tmp_path)[1], unbroken)
 
 
 def resume_in_fp16(folder):
@@ -100,10 +112,30 @@ def saved_by(real, pool2, tmp_path_factory):
 @pytest.mark.parametrize("more", [{}, {"optimizer": SGD}], ids=["adam", "sgd"])
 def test_a_run_of_deepspeed_on_2_ranks_goes_on_on_3(saved_by, pool3, stage, more):
     folder, unbroken = saved_by(REAL, stage, **more)
-    if stage == 3:  # its model has no weights to compare
-        unbroken = saved_by(REAL, 2, **more)[1]
-    for result in pool3.run(resume, six_rows(min(stage, 2), **more), folder):
+    for result in pool3.run(resume, six_rows(stage, **more), folder):
         assert_same(result, unbroken)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_run_of_deepspeed_goes_on_at_stage_3_with_offload(saved_by, pool3, stage):
+    folder, unbroken = saved_by(REAL, stage, zero=OFFLOAD, zero_force_ds_cpu_optimizer=False)
+    assert_same(pool3.run(resume, six_rows(3, zero=OFFLOAD), folder)[1], unbroken)
+
+
+def resume_a_meta_model(folder):
+    with torch.device("meta"):
+        model = script.Net()
+    engine = script.load(OURS).initialize(
+        model=model, model_parameters=script.two_groups(model), config=six_rows(3)
+    )[0]
+    engine.load_checkpoint(folder)
+    return {"halfway": script.weights_of(engine), **go_on(engine)}
+
+
+@pytest.mark.parametrize("package", [OURS, REAL])
+def test_a_model_on_the_meta_device_is_filled_at_stage_3(saved_by, pool3, package):
+    folder, unbroken = saved_by(package, 3)
+    assert_same(pool3.run(resume_a_meta_model, folder)[1], unbroken)
 
 
 @pytest.mark.parametrize(
@@ -135,10 +167,12 @@ def test_fused_adam_counts_steps_on_one_parameter_a_group(real, saved_by, pool3,
     assert_same(pool3.run(resume, six_rows(0), folder)[0], unbroken)
 
 
-def test_muon_saved_by_deepspeed(saved_by, pool3):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_muon_saved_by_deepspeed(saved_by, pool3, stage):
     muon = {"optimizer": {"type": "Muon", "params": {"torch_adam": True}}, "gradient_clipping": 0}
-    folder, unbroken = saved_by(REAL, **muon)
-    assert_same(pool3.run(resume, six_rows(2, **muon), folder)[0]["weights"], unbroken["weights"])
+    folder, unbroken = saved_by(REAL, stage, zero={"reduce_scatter": stage < 3}, **muon)
+    resumed = pool3.run(resume, six_rows(stage, **muon), folder)[0]
+    assert_same(resumed["weights"], unbroken["weights"])
 
 
 def load_masters(config, folder):
@@ -159,23 +193,24 @@ def test_the_masters_of_deepspeeds_bf16_run(real, saved_by, pool3, stage):
     ours = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(folder)
     assert ours.keys() == script.Net().state_dict().keys()  # at stage 1 theirs lacks frozen ones
     assert_same({name: ours[name] for name in theirs}, theirs, 0)
-    for precision in (BF16, {}):
-        masters = pool3.run(load_masters, six_rows(2, **precision), folder)[1]
+    for config in (six_rows(2, **BF16), six_rows(3, **BF16), six_rows(3), six_rows(2)):
+        masters = pool3.run(load_masters, config, folder)[1]
         assert_same(masters, {name: theirs[name] for name in masters}, 0)
     assert not torch.equal(masters["first.weight"], masters["first.weight"].bfloat16().float())
 
 
 @pytest.mark.parametrize(
-    ("stage", "more"), [(0, {}), (2, {}), (1, {"data_types": {"grad_accum_dtype": "fp32"}})]
+    ("stage", "more"),
+    [(0, {}), (2, {}), (3, {}), (1, {"data_types": {"grad_accum_dtype": "fp32"}})],
 )
 def test_deepspeeds_bf16_run_goes_on(saved_by, pool2, stage, more):
     folder, unbroken = saved_by(REAL, stage, **BF16, **more)
     assert_same(pool2.run(resume, six_rows(stage, **BF16, **more), folder)[0], unbroken, 2**-7)
 
 
-def load_parts(folder, halfway):
+def load_parts(stage, folder, halfway):
     def load(**options):
-        engine = script.start(OURS, six_rows(2), seed=7)
+        engine = script.start(OURS, six_rows(stage), seed=7)
         assert engine.load_checkpoint(folder, **options)[1]["epoch"] == 3
         assert_same(script.weights_of(engine), halfway, 0)
         has_moments = bool(engine.optimizer.full_state(engine.first.weight))
@@ -189,9 +224,10 @@ def load_parts(folder, halfway):
 
 
 @pytest.mark.parametrize("package", [OURS, REAL])
-def test_loading_parts(saved_by, pool2, package):
-    folder, result = saved_by(package)
-    pool2.run(load_parts, folder, result["halfway"])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_loading_parts(saved_by, pool2, package, stage):
+    folder, result = saved_by(package, stage)
+    pool2.run(load_parts, stage, folder, result["halfway"])
 
 
 def with_a_new_layer(model):
@@ -225,8 +261,9 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(saved_by, pool2, packa
     pool2.run(load_what_does_not_fit, saved_by(package)[0])
 
 
-def save_in_other_ways(folder):
-    engine = script.start(OURS, six_rows(2, **BF16))
+def save_in_other_ways(stage, folder):
+    gather = {"stage3_gather_16bit_weights_on_model_save": True}
+    engine = script.start(OURS, six_rows(stage, zero=gather, **BF16))
     engine.save_checkpoint(folder, "first")
     script.loop(engine, range(2))
     engine.save_checkpoint(folder, "lean", save_latest=False, exclude_frozen_parameters=True)
@@ -239,8 +276,9 @@ def save_in_other_ways(folder):
     return script.weights_of(engine), script.masters_of(OURS, engine)
 
 
-def test_tags_and_frozen_parameters(pool2, tmp_path):
-    weights, masters = pool2.run(save_in_other_ways, tmp_path)[0]
+@pytest.mark.parametrize("stage", [2, 3])
+def test_tags_and_frozen_parameters(pool2, tmp_path, stage):
+    weights, masters = pool2.run(save_in_other_ways, stage, tmp_path)[0]
     assert (tmp_path / "latest").read_text() == "first"
     trained = {name: value for name, value in weights.items() if "frozen" not in name}
     assert_same(torch.load(tmp_path / "model/pytorch_model.bin", weights_only=True), trained, 0)
@@ -250,8 +288,9 @@ def test_tags_and_frozen_parameters(pool2, tmp_path):
 
 
 @pytest.mark.parametrize("package", [OURS, REAL])
-def test_zero_to_fp32(saved_by, tmp_path, package):
-    folder, result = saved_by(package)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_zero_to_fp32(saved_by, tmp_path, package, stage):
+    folder, result = saved_by(package, stage)
     model = zero_to_fp32.load_state_dict_from_zero_checkpoint(script.Net(7), folder)
     assert_same(model.state_dict(), result["halfway"], 0)
     lean = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(folder, None, True)
@@ -265,6 +304,21 @@ def test_zero_to_fp32(saved_by, tmp_path, package):
     assert len(set(places.values())) > 1
     merged = {name: load_file(tmp_path / file)[name] for name, file in places.items()}
     assert_same(merged, result["halfway"], 0)
+
+
+def fail_to_load_on_one_rank(folder):
+    def load(src, dst):
+        if dist.get_rank() == 1:
+            raise KeyError("only here")
+        dst.load_state_dict(src)
+
+    with pytest.raises((KeyError, CheckpointError), match="only here"):
+        script.start(OURS, six_rows(3)).load_checkpoint(folder, custom_load_fn=load)
+
+
+@pytest.mark.parametrize("package", [OURS, REAL])
+def test_one_ranks_failure_to_load_at_stage_3_stops_all(saved_by, pool2, package):
+    pool2.run(fail_to_load_on_one_rank, saved_by(package, 3)[0], timeout=30)
 
 
 class MakesAFolder:

@@ -95,10 +95,12 @@ def test_batch_sizes_that_do_not_fit(given):
 @pytest.mark.parametrize(
     ("path", "value", "reason"),
     [
-        ("zero_optimization.stage", 3, "FSDP"),
-        ("zero_optimization.offload_optimizer.device", "cpu", "Offload from a GPU"),
+        ("zero_optimization.stage", 4, "0, 1, 2 or 3"),
+        ("zero_optimization.offload_optimizer.device", "nvme", "NVMe"),
+        ("zero_optimization.offload_optimizer.device", "gpu", "Did you mean 'cpu'"),
+        ("zero_optimization.zero_quantized_weights", True, "Quantization"),
         ("zero_optimization.offload_param.device", "nvme", "NVMe"),
-        ("zero_optimization.cpu_offload", True, "Offload from a GPU"),
+        ("activation_checkpointing.cpu_checkpointing", True, "save_on_cpu"),
         ("pipeline", {"seed_layers": True}, "Pipeline"),
         ("compression_training", {"weight_quantization": {"shared": {"enabled": True}}}, "Compr"),
         ("optimizer.type", "OneBitAdam", "1-bit"),
@@ -142,14 +144,69 @@ def test_refused_params(block, kind, params, refused):
 
 def test_what_changes_nothing_is_a_hint():
     assert verdict_on("zero_optimization.allgather_bucket_size", 5e8).kind == "hint"
-    assert verdict_on("zero_optimization.cpu_offload", True, on_gpu=False).kind == "hint"
+    assert verdict_on("activation_checkpointing.cpu_checkpointing", 1, on_gpu=False).kind == "hint"
     assert verdict_on("progressive_layer_drop", {"enabled": False, "theta": 0.5}).kind == "hint"
 
 
+def at_stage(stage, zero, **more):
+    return {MICRO: 4, "zero_optimization": {**zero, "stage": stage}, **more}
+
+
+CPU = {"device": "cpu"}
+
+
+@pytest.mark.parametrize(
+    ("zero", "option", "value", "acts_at_stage_2"),
+    [
+        ({"offload_optimizer": CPU}, "offload_optimizer", True, True),
+        ({"cpu_offload": True}, "offload_optimizer", True, True),
+        ({"cpu_offload": True, "offload_optimizer": CPU}, "offload_optimizer", True, True),
+        ({"offload_param": CPU}, "offload_parameters", True, False),
+        ({"cpu_offload_param": True}, "offload_parameters", True, False),
+        ({"cpu_offload_params": "true"}, "offload_parameters", True, False),
+        ({"mics_shard_size": 2}, "shard_group_size", 2, False),
+    ],
+    ids=str,
+)
+def test_keys_that_become_options(zero, option, value, acts_at_stage_2):
+    for stage, acts in ((3, True), (2, acts_at_stage_2)):
+        settings, plain = (Settings(at_stage(stage, each), 4, True) for each in (zero, {}))
+        assert settings.options() == plain.options() | ({option: value} if acts else {})
+        assert ("hint" in {verdict.kind for verdict in settings.verdicts}) != acts
+
+
+def test_stage_3s_tuning_changes_no_option():
+    zero = {
+        "zero_hpz_partition_size": 2,
+        "mics_shard_size": -1,
+        "stage3_max_live_parameters": 1e9,
+        "leaf_module": {"classes": ["Experts"]},
+        "offload_optimizer": {"device": "none", "ratio": 0.5, "pin_memory": False},
+        "cpu_offload": False,
+    }
+    ours, plain = (Settings(at_stage(3, each), 4, True).options() for each in (zero, {}))
+    assert ours == plain
+
+
+@pytest.mark.parametrize(
+    ("zero", "more", "message"),
+    [
+        ({"cpu_offload": False, "offload_optimizer": CPU}, {}, "cpu_offload = false: It contra"),
+        ({"mics_shard_size": 2}, {"shardwise": {"shard_group_size": 4}}, "contradicts.*mics"),
+        ({"mics_shard_size": 3}, {}, r"mics_shard_size = 3: It must divide .* \(4\)"),
+        ({}, {"shardwise": {"shard_group_size": 8}}, "shard_group_size = 8: It must divide"),
+        ({"override_module_apply": False}, {}, "override_module_apply"),
+    ],
+)
+def test_refusals_at_stage_3(zero, more, message):
+    with pytest.raises(DeepSpeedConfigError, match=message):
+        Settings(at_stage(3, zero, **more), 4, True)
+
+
 def test_one_error_lists_every_refusal():
-    with pytest.raises(DeepSpeedConfigError, match=r"(?s)stage = 3.*typo.*fp16\.enabled"):
+    with pytest.raises(DeepSpeedConfigError, match=r"(?s)stage = 4.*typo.*fp16\.enabled"):
         both = {"fp16": {"enabled": True}, "bf16": {"enabled": True}}
-        Settings({MICRO: 1, "zero_optimization": {"stage": 3}, "typo": 1, **both}, 1, True)
+        Settings({MICRO: 1, "zero_optimization": {"stage": 4}, "typo": 1, **both}, 1, True)
 
 
 def every_path(block=KEYS, prefix=""):

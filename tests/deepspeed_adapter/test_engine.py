@@ -16,8 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.adapters import deepspeed
 from tests.deepspeed_adapter import script
-from tests.deepspeed_adapter.script import OURS, SGD, config_of, own_batch
-from tests.support.pool import Pool
+from tests.deepspeed_adapter.script import OFFLOAD, OURS, SGD, config_of, own_batch
 from tests.support.reference import (
     assert_close,
     assert_matches,
@@ -28,14 +27,8 @@ from tests.support.reference import (
     square_loss,
 )
 
-STAGES = [0, 1, 2]
+STAGES = [0, 1, 2, 3]
 PLAIN_SGD = {"type": "SGD", "params": {"lr": 0.1}}
-
-
-@pytest.fixture(scope="module")
-def pool1():
-    with Pool(1) as pool:
-        yield pool
 
 
 def engine_of(model, config, **arguments):
@@ -121,13 +114,13 @@ def test_unused_parameters_are_left_alone(pool3, stage):
     pool3.run(train_experts, stage)
 
 
-def train_tiny_gradients_in_fp16(stage, bare_backward):
+def train_tiny_gradients_in_fp16(stage, bare_backward, zero=()):
     """Gradients of 1e-9 exist in fp16 only while they are scaled."""
     model = nn.Linear(7, 3, bias=False)
     nn.init.ones_(model.weight)
     fp16 = {"enabled": True, "loss_scale": 2**20, "auto_cast": True}
     engine = engine_of(
-        model, config_of(stage, {"type": "SGD", "params": {"lr": 1e5}}, 2, fp16=fp16)
+        model, config_of(stage, {"type": "SGD", "params": {"lr": 1e5}}, 2, zero, fp16=fp16)
     )
     for _ in range(4):
         loss = engine(torch.ones(1, 7)).float().sum() * 1e-9
@@ -148,6 +141,16 @@ def train_tiny_gradients_in_fp16(stage, bare_backward):
 def test_fp16_keeps_tiny_gradients(pool1, pool2, stage, bare_backward):
     for pool in (pool1, pool2):
         pool.run(train_tiny_gradients_in_fp16, stage, bare_backward)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_fp16_keeps_tiny_gradients_with_offload(pool1, pool2, stage):
+    for pool in (pool1, pool2):
+        pool.run(train_tiny_gradients_in_fp16, stage, False, OFFLOAD)
+
+
+def test_fp16_keeps_tiny_gradients_in_groups_of_one_rank(pool2):
+    pool2.run(train_tiny_gradients_in_fp16, 3, False, {"mics_shard_size": 1})
 
 
 def overflow_in_fp16(stage):
@@ -288,8 +291,8 @@ def test_the_scripts_own_clipping_and_gradient_penalty(pool2, stage):
     pool2.run(clip_and_penalize_by_hand, stage)
 
 
-def train_batch_norm():
-    engine = engine_of(nn.Sequential(nn.BatchNorm1d(7), make_model()), config_of())
+def train_batch_norm(stage):
+    engine = engine_of(nn.Sequential(nn.BatchNorm1d(7), make_model()), config_of(stage))
     for step in range(2):
         engine.backward(square_loss(engine, step, dist.get_rank()))
         engine.step()
@@ -301,8 +304,9 @@ def train_batch_norm():
     assert_same_on_all_ranks(engine.buffers())
 
 
-def test_statistics_stay_equal_and_one_rank_can_evaluate_alone(pool2):
-    pool2.run(train_batch_norm)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_statistics_stay_equal_and_one_rank_can_evaluate_alone(pool2, stage):
+    pool2.run(train_batch_norm, stage)
 
 
 def keep_an_empty_group():
@@ -350,9 +354,9 @@ def test_the_returned_optimizer(pool2):
     pool2.run(use_the_returned_optimizer)
 
 
-def set_a_master():
+def set_a_master(stage, zero):
     engine = script.start(
-        OURS, config_of(2, {"type": "Adam", "params": {"lr": 0}}, bf16={"enabled": 1})
+        OURS, config_of(stage, {"type": "Adam", "params": {"lr": 0}}, 1, zero, bf16={"enabled": 1})
     )
     utils, weight, value = deepspeed.utils, engine.first.weight, torch.full((13, 7), 1.001)
     assert utils.safe_get_full_optimizer_state(weight, "exp_avg") is None
@@ -367,8 +371,9 @@ def set_a_master():
         utils.safe_set_full_fp32_param(nn.Parameter(value), value)
 
 
-def test_setting_a_master(pool3):
-    pool3.run(set_a_master)
+@pytest.mark.parametrize(("stage", "zero"), [(2, {}), (3, {}), (3, OFFLOAD)], ids=str)
+def test_setting_a_master(pool3, stage, zero):
+    pool3.run(set_a_master, stage, zero)
 
 
 def drop_engines():
@@ -424,7 +429,9 @@ def start_wrongly():
     mpu = SimpleNamespace(get_data_parallel_group=lambda: halves[rank])
     bf16 = {"bf16": {"enabled": True}}
     for config, arguments, error, message in [
-        (config_of(3, **bf16), {}, deepspeed.DeepSpeedConfigError, "zero_optimization.stage = 3"),
+        (config_of(4, **bf16), {}, deepspeed.DeepSpeedConfigError, "zero_optimization.stage = 4"),
+        (config_of(2, **bf16), {"offload_parameters": True}, ValueError, "stage"),
+        (config_of(3), {"module": model}, TypeError, "no argument 'module'"),
         (config_of(gradient_clipping=1 + rank, **bf16), {}, ValueError, "gradient_clipping = 2"),
         (config_of(steps=rank, **bf16), {}, ValueError, "gradient_accumulation_steps = 0"),
         (None, {}, deepspeed.DeepSpeedConfigError, "no config"),
@@ -481,8 +488,6 @@ def test_buffer_types(pool1):
 def test_what_is_left_out_names_the_way_out():
     with pytest.raises(AttributeError, match=r"torch\.utils\.checkpoint"):
         _ = deepspeed.checkpointing
-    with pytest.raises(NotImplementedError, match="stage 3"):
-        deepspeed.zero.Init()
     with deepspeed.zero.Init(enabled=False), deepspeed.zero.GatheredParameters([]):
         assert deepspeed.get_accelerator().device_name(0) == "cpu"
 

@@ -1,5 +1,6 @@
 """examples/deepspeed_train.py, with DeepSpeed made impossible to import."""
 
+import json
 import re
 import sys
 
@@ -14,11 +15,15 @@ def losses(finished):
     return dict(re.findall(r"step (\d+): loss ([\d.]+)", finished.stdout))
 
 
-def test_it_trains_under_torchrun_and_resumes_with_no_launcher(tmp_path):
+def test_it_trains_at_stage_3_under_torchrun_and_resumes_at_2_with_no_launcher(tmp_path):
     (tmp_path / "deepspeed.py").write_text("raise ImportError('not installed')")
     env = {"PYTHONPATH": str(tmp_path)}
     arguments = [*ARGUMENTS, "--save_dir", tmp_path / "saved"]
-    first = losses(launch.torchrun(*arguments, "--steps", 20, env=env))
+    config = json.loads((launch.ROOT / ARGUMENTS[-1]).read_text())
+    config["zero_optimization"] = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    (tmp_path / "stage_3.json").write_text(json.dumps(config))
+    stage_3 = ["--zero_init", "--deepspeed_config", tmp_path / "stage_3.json"]
+    first = losses(launch.torchrun(*arguments, *stage_3, "--steps", 20, env=env))
     second = losses(launch.run([sys.executable, *arguments, "--steps", 30], env=env))
     assert (list(first), list(second)) == (["10", "20"], ["30"])
     assert float(second["30"]) < float(first["10"])

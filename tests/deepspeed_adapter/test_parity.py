@@ -13,7 +13,7 @@ from shardwise.adapters.deepspeed._loss_scale import LossScaler
 from tests.deepspeed_adapter import script
 from tests.deepspeed_adapter.script import ADAM, OURS, REAL, SGD, assert_same, config_of
 
-STAGES = [0, 1, 2]
+STAGES = [0, 1, 2, 3]
 BF16_STEP = 2**-7
 # DeepSpeed adds gradients up in bf16. With a tiny eps, Adam turns that rounding into a whole step
 # wherever a gradient nearly cancels.
@@ -24,17 +24,6 @@ SCHEDULERS = {
     "WarmupCosineLR": {"total_num_steps": 7, "warmup_num_steps": 3, "warmup_type": "linear"},
     "OneCycle": {"cycle_min_lr": 0.001, "cycle_max_lr": 0.02, "cycle_first_step_size": 3},
 }
-
-
-@pytest.fixture
-def compare(real, pool2):
-    def run(function, *args, tolerance=1e-5, **kwargs):
-        theirs = real.run(function, REAL, *args, **kwargs)
-        ours = pool2.run(function, OURS, *args, **kwargs)
-        assert_same(ours, theirs, tolerance)
-        return ours[0]
-
-    return run
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -84,7 +73,7 @@ def all_parameters(model):
 def test_muon(real, pool2, stage):
     """Only the weights: under ZeRO, DeepSpeed reports the norm of Muon's update."""
     muon = {"type": "Muon", "params": {"lr": 0.02, "weight_decay": 0.1, "torch_adam": True}}
-    config = config_of(stage, muon, gradient_clipping=0)
+    config = config_of(stage, muon, zero={"reduce_scatter": stage < 3}, gradient_clipping=0)
     theirs = real.run(script.train, REAL, config, groups=all_parameters)
     ours = pool2.run(script.train, OURS, config, groups=all_parameters)
     assert_same(ours[1]["weights"], theirs[1]["weights"])
@@ -108,15 +97,18 @@ def test_bf16(real, pool2, stage, optimizer):
     assert_same(ours, theirs, BF16_STEP)
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_bare_backward_is_divided_too(compare, stage):
     compare(script.train, config_of(stage, SGD, steps=2, gradient_clipping=0), bare_backward=True)
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_summed_gradients(compare, stage):
+def test_summed_gradients(real, pool2, stage):
+    """DeepSpeed refuses them at stage 3."""
     slow = {"type": "SGD", "params": {"lr": 0.01}}
-    compare(script.train, config_of(stage, slow, gradient_allreduce_op="sum", gradient_clipping=0))
+    summed = {"optimizer": slow, "gradient_allreduce_op": "sum", "gradient_clipping": 0}
+    theirs = real.run(script.train, REAL, config_of(min(stage, 2), **summed))
+    assert_same(pool2.run(script.train, OURS, config_of(stage, **summed)), theirs)
 
 
 @pytest.mark.parametrize("stage", [1, 2])
@@ -211,7 +203,7 @@ def bring_own_objects(package, stage, as_functions):
     )
 
 
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize("as_functions", [False, True])
 def test_the_scripts_optimizer_and_scheduler_win(compare, stage, as_functions):
     compare(bring_own_objects, stage, as_functions)
@@ -249,9 +241,11 @@ def use_full_tensors(package, stage):
     return seen, script.weights_of(engine)
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_full_tensors(compare, stage):
-    compare(use_full_tensors, stage)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_full_tensors(real, pool2, stage):
+    """At stage 3, DeepSpeed's setters fail on a size that the ranks do not divide."""
+    theirs = real.run(use_full_tensors, REAL, min(stage, 2))
+    assert_same(pool2.run(use_full_tensors, OURS, stage), theirs)
 
 
 def ask_getters(package, config):
@@ -261,6 +255,7 @@ def ask_getters(package, config):
         gradient_clipping zero_optimization zero_optimization_stage fp16_enabled bfloat16_enabled
         zero_optimization_partition_gradients zero_optimization_partition_weights optimizer_name
         scheduler_name get_data_types steps_per_print dynamic_loss_scale get_lr get_mom
+        zero_cpu_offload zero_gather_16bit_weights_on_model_save
     """.split()  # noqa: SIM905
     attributes = ["global_rank", "world_size", "dp_world_size", "device", "training"]
     return (
@@ -272,8 +267,12 @@ def ask_getters(package, config):
 
 @pytest.mark.parametrize(
     "config",
-    [config_of(1, SGD, steps=3), config_of(2, bf16={"enabled": True}, steps_per_print=5)],
-    ids=["sgd", "bf16"],
+    [
+        config_of(1, SGD, steps=3),
+        config_of(2, bf16={"enabled": True}, steps_per_print=5),
+        config_of(3, zero={"stage3_gather_fp16_weights_on_model_save": True}),
+    ],
+    ids=["sgd", "bf16", "stage 3"],
 )
 def test_getters(compare, config):
     compare(ask_getters, config)

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from shardwise.integration import OPTION_NAMES
+
+from .keys import OFFLOAD_OPTIMIZER, OFFLOAD_PARAMETERS, STAGE
 from .review import Review, Verdict
 from .source import ConfigSource, DeepSpeedConfigError, read_config
 
@@ -18,7 +21,7 @@ def check_config(
     """Say of each key whether it is honoured, only a hint, or refused, and why.
 
     Without `world_size`, the batch sizes only have to fit some number of ranks. With
-    `on_gpu=False`, offload to the CPU is a hint, since there is nothing to move.
+    `on_gpu=False`, offload of activations is a hint, since there is nothing to move.
     """
     if world_size is not None and world_size < 1:
         raise ValueError(f"world_size must be at least 1, but is {world_size}.")
@@ -43,10 +46,26 @@ class Settings(Review):
         return self.values[path]
 
     @property
+    def stage(self) -> int:
+        return int(self[STAGE])
+
+    @property
     def accumulates_locally(self) -> bool:
         """Below stage 2, each rank keeps whole gradients, so as to reduce them once an update."""
         is_wider = self["data_types.grad_accum_dtype"] not in (None, self.dtype or torch.float32)
-        return self["zero_optimization.stage"] < 2 and not is_wider
+        return self.stage < 2 and not is_wider
+
+    def options(self) -> dict[str, Any]:
+        """The config as `ShardedOptimizer`'s options, but for those that keep their default."""
+        options = {name: self.values.get(f"shardwise.{name}") for name in OPTION_NAMES} | {
+            "stage": max(self.stage, 2),
+            "reduce_dtype": self["communication_data_type"] or self["data_types.grad_accum_dtype"],
+            # At stage 0 scripts may do anything with p.grad, so it must be an ordinary tensor.
+            "reduce_in_step": self.stage == 0 and self.accumulates_locally,
+            "offload_optimizer": self[OFFLOAD_OPTIMIZER] == "cpu",
+            "offload_parameters": self[OFFLOAD_PARAMETERS] == "cpu",
+        }
+        return {name: value for name, value in options.items() if value is not None}
 
     def facts(self) -> list[str]:
         """What ranks must agree on, a line a key. Hints, such as a log's path, may differ."""

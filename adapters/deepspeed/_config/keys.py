@@ -1,7 +1,7 @@
 """The table of DeepSpeed's keys: which are honoured, which are hints, and which are refused."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from . import values
@@ -14,7 +14,9 @@ Kind = Literal["honoured", "hint", "refused"]
 class Key:
     """How one key is read and judged.
 
-    `refusal` gives the reason for which a value cannot be accepted, or None.
+    `refusal` gives the reason for which a value cannot be accepted, or None. `means` is the path
+    of the key that this one is another spelling of. Below stage 3, DeepSpeed ignores a key that
+    `needs_stage_3`, and so do we.
     """
 
     kind: Kind
@@ -23,9 +25,18 @@ class Key:
     reason: str = ""
     refusal: Callable[[Any], str | None] = lambda value: None
     gpu_refusal: Callable[[Any], str | None] = lambda value: None
+    means: str | None = None
+    needs_stage_3: bool = False
 
 
 Block = Mapping[str, "Key | Block"]
+
+STAGE = "zero_optimization.stage"
+OFFLOAD_OPTIMIZER = "zero_optimization.offload_optimizer.device"
+OFFLOAD_PARAMETERS = "zero_optimization.offload_param.device"
+GATHER_ON_SAVE = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
+MODULE_APPLY = "zero_optimization.override_module_apply"
+GROUP_SIZE = "shardwise.shard_group_size"
 
 
 def honoured(read: Reader, default: Any = None) -> Key:
@@ -79,45 +90,45 @@ def _splits_tensors(block: Any) -> bool:
     )
 
 
-def _stage_refusal(stage: int) -> str | None:
-    if stage == 3:
-        return (
-            "Stage 3 shards the parameters, which is not supported. Use stage 2 if the model's "
-            "weights fit on each rank, or else torch's FSDP."
-        )
-    return "It must be 0, 1 or 2." if stage > 3 else None
+def _device_of_flag(value: Any) -> str:
+    return "cpu" if values.flag(value) else "none"
+
+
+def _group_size(value: Any) -> int | None:
+    return values.count(value) if values.number(value) > 0 else None
 
 
 _REMOVE = "Remove it, or run this config on DeepSpeed."
-_NVME = "Offload to NVMe is not supported. Remove the block, and shard over more ranks to fit."
-_OFFLOAD = "Offload from a GPU is not supported. Remove it, and shard over more ranks to fit."
-_ON_CPU = "Nothing is moved: it is off, or the model is on the CPU already."
+_NVME = 'Offload to NVMe is not supported. Use "cpu", or shard over more ranks.'
+_ACTIVATION_OFFLOAD = (
+    "Offload of activations is not supported. Remove it, and use torch.autograd.graph.save_on_cpu."
+)
 _16_BIT_MASTERS = 'For plain 16-bit updates, set "shardwise": {"master_weights": false}.'
 
 _LOGGING = hint("It only steers DeepSpeed's logging.")
 _TRAFFIC = hint("It only tunes DeepSpeed's communication.", values.flag)
 _BUCKET = hint('Buckets are sized by "shardwise": {"bucket_cap_mb": ...}.', values.whole)
-_STAGE_3 = hint("It only tunes stage 3.")
-_OFFLOAD_TUNING = hint("It only tunes offload.")
+_STAGE_3 = hint("It only tunes the speed and memory of DeepSpeed's stage 3.")
+_OFFLOAD_TUNING = hint("It only tunes DeepSpeed's offload.")
 _ANY_OPTIMIZER = hint("Optimizers need no permission here.", values.flag)
 _ORDER = "It only reorders the arithmetic of the average."
 _FILE_FORMAT = hint("It only tunes how DeepSpeed writes its files.")
 
-_OFFLOAD_BLOCK: Block = {
-    "device": Key(
-        "hint",
-        values.one_of("none", "cpu", "nvme"),
-        reason=_ON_CPU,
-        refusal=lambda device: _NVME if device == "nvme" else None,
-        gpu_refusal=lambda device: _OFFLOAD if device == "cpu" else None,
-    ),
-    **dict.fromkeys(["nvme_path", "buffer_count", "buffer_size", "max_in_cpu"], _OFFLOAD_TUNING),
-    **dict.fromkeys(["pin_memory", "pipeline_read", "pipeline_write"], _OFFLOAD_TUNING),
-    **dict.fromkeys(["fast_init", "ratio", "super_offload", "cpuadam_cores_perc"], _OFFLOAD_TUNING),
-}
-_OFFLOAD_FLAG = Key(
-    "hint", values.flag, reason=_ON_CPU, gpu_refusal=lambda is_on: _OFFLOAD if is_on else None
+_DEVICE = Key(
+    "honoured",
+    values.one_of("none", "cpu", "nvme"),
+    "none",
+    refusal=lambda device: _NVME if device == "nvme" else None,
 )
+_OFFLOAD_BLOCK: Block = {
+    "device": _DEVICE,
+    "pin_memory": hint("What is offloaded from a GPU is always pinned."),
+    "ratio": hint("All of the state is offloaded."),
+    **dict.fromkeys(["nvme_path", "buffer_count", "buffer_size", "max_in_cpu"], _OFFLOAD_TUNING),
+    **dict.fromkeys(["pipeline_read", "pipeline_write", "fast_init"], _OFFLOAD_TUNING),
+    **dict.fromkeys(["super_offload", "cpuadam_cores_perc"], _OFFLOAD_TUNING),
+}
+_GATHER = Key("honoured", values.flag, False, needs_stage_3=True)
 
 _STAGE_3_NAMES = [
     "prefetch_bucket_size",
@@ -125,15 +136,18 @@ _STAGE_3_NAMES = [
     "model_persistence_threshold",
     "max_live_parameters",
     "max_reuse_distance",
-    "gather_16bit_weights_on_model_save",
-    "gather_fp16_weights_on_model_save",
     "module_granularity_threshold",
     "use_all_reduce_for_fetch_params",
     "allgather_sequential",
 ]
 
 _ZERO: Block = {
-    "stage": Key("honoured", values.whole, 0, refusal=_stage_refusal),
+    "stage": Key(
+        "honoured",
+        values.whole,
+        0,
+        refusal=lambda stage: "It must be 0, 1, 2 or 3." if stage > 3 else None,
+    ),
     "reduce_bucket_size": _BUCKET,
     "allgather_bucket_size": _BUCKET,
     **dict.fromkeys(["contiguous_gradients", "reduce_scatter", "allgather_partitions"], _TRAFFIC),
@@ -149,16 +163,25 @@ _ZERO: Block = {
         refusal=lambda is_on: None if is_on else "A load always restores the masters. Remove it.",
     ),
     "offload_optimizer": _OFFLOAD_BLOCK,
-    "offload_param": _OFFLOAD_BLOCK,
-    **dict.fromkeys(["cpu_offload", "cpu_offload_param", "cpu_offload_params"], _OFFLOAD_FLAG),
+    "offload_param": {**_OFFLOAD_BLOCK, "device": replace(_DEVICE, needs_stage_3=True)},
+    "cpu_offload": Key("honoured", _device_of_flag, means=OFFLOAD_OPTIMIZER),
+    **dict.fromkeys(
+        ["cpu_offload_param", "cpu_offload_params"],
+        Key("honoured", _device_of_flag, means=OFFLOAD_PARAMETERS, needs_stage_3=True),
+    ),
     "cpu_offload_use_pin_memory": _OFFLOAD_TUNING,
     "retain_gpu_grad_partition_until_step": _OFFLOAD_TUNING,
     "save_muon_momentum_buffer_in_memory": _OFFLOAD_TUNING,
     "zenflow": feature("ZenFlow", _REMOVE, _present),
     "reflow": feature("Reflow", _REMOVE, _present),
-    "zero_hpz_partition_size": feature("Stage 3's second partition", _REMOVE, _above_one),
-    "mics_shard_size": feature("MiCS", _REMOVE, lambda size: values.number(size) > 0),
-    "mics_hierarchical_params_gather": feature("MiCS", _REMOVE),
+    # Not shard_group_size: that would also copy the optimizer's state to each group.
+    "zero_hpz_partition_size": hint(
+        "No second copy of the weights is kept. To gather within each node, at the cost of a copy "
+        'of the state in each, set "shardwise": {"shard_group_size": ...}.',
+        values.whole,
+    ),
+    "mics_shard_size": Key("honoured", _group_size, means=GROUP_SIZE, needs_stage_3=True),
+    "mics_hierarchical_params_gather": _TRAFFIC,
     "zero_quantized_weights": feature("Quantization", _REMOVE),
     "zero_quantized_nontrainable_weights": feature("Quantization", _REMOVE),
     "zero_quantized_gradients": feature("Quantization", _REMOVE),
@@ -167,8 +190,19 @@ _ZERO: Block = {
     "log_trace_cache_warnings": _LOGGING,
     **dict.fromkeys(_STAGE_3_NAMES, _STAGE_3),
     **dict.fromkeys([f"stage3_{name}" for name in _STAGE_3_NAMES], _STAGE_3),
-    **dict.fromkeys(["sub_group_size", "memory_efficient_linear", "leaf_module"], _STAGE_3),
-    **dict.fromkeys(["pipeline_loading_checkpoint", "override_module_apply"], _STAGE_3),
+    **dict.fromkeys(["sub_group_size", "memory_efficient_linear"], _STAGE_3),
+    "pipeline_loading_checkpoint": _STAGE_3,
+    "leaf_module": hint("Ranks may always run different layers or experts."),
+    "override_module_apply": Key("honoured", values.flag, True, needs_stage_3=True),
+    "stage3_gather_16bit_weights_on_model_save": _GATHER,
+    **dict.fromkeys(
+        [
+            "gather_16bit_weights_on_model_save",
+            "gather_fp16_weights_on_model_save",
+            "stage3_gather_fp16_weights_on_model_save",
+        ],
+        replace(_GATHER, means=GATHER_ON_SAVE),
+    ),
 }
 
 _BF16: Block = {
@@ -235,9 +269,15 @@ KEYS: Block = {
         "transport": honoured(values.one_of("shared_memory", "point_to_point", "native")),
         "master_weights": honoured(values.flag),
         "gather_dtype": honoured(values.dtype),
+        "shard_group_size": honoured(values.count),
     },
     "activation_checkpointing": {
-        "cpu_checkpointing": _OFFLOAD_FLAG,
+        "cpu_checkpointing": Key(
+            "hint",
+            values.flag,
+            reason="Nothing is moved: it is off, or the model is on the CPU already.",
+            gpu_refusal=lambda is_on: _ACTIVATION_OFFLOAD if is_on else None,
+        ),
         "partition_activations": _MODEL_PARALLEL,
         "contiguous_memory_optimization": _ACTIVATIONS,
         "number_checkpoints": _ACTIVATIONS,
@@ -259,6 +299,7 @@ KEYS: Block = {
     **dict.fromkeys(["wall_clock_breakdown", "memory_breakdown", "dump_state"], _LOGGING),
     **dict.fromkeys(["log_level", "timers", "comms_logger", "flops_profiler"], _LOGGING),
     **dict.fromkeys(["tensorboard", "wandb", "comet", "csv_monitor", "vocabulary_size"], _LOGGING),
+    **dict.fromkeys(["comms_config", "monitor_config"], hint("DeepSpeed does not read it either.")),
     "pipeline": feature("Pipeline parallelism", _REMOVE, bool),
     "tensor_parallel": feature("Tensor parallelism", _REMOVE, _splits_tensors),
     "sequence_parallel_size": feature("Sequence parallelism", _REMOVE, _above_one),

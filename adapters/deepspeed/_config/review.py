@@ -12,7 +12,7 @@ from shardwise.integration import nearest
 
 from . import components, values
 from .components import REQUIRED, Component
-from .keys import KEYS, Block, Key, Kind, hint, honoured
+from .keys import GROUP_SIZE, KEYS, MODULE_APPLY, STAGE, Block, Key, Kind, hint, honoured
 
 TOTAL = "train_batch_size"
 MICRO = "train_micro_batch_size_per_gpu"
@@ -57,6 +57,7 @@ class Review:
     ) -> None:
         self._on_gpu = on_gpu
         self._verdicts: dict[str, Verdict] = {}
+        self._stated: set[str] = set()  # the keys with a value that is neither "auto" nor refused
         self.values = {path: key.default for path, key in _flatten(KEYS)}
         self.components: dict[str, Component] = {}
         for name, value in config.items():
@@ -65,12 +66,13 @@ class Review:
             elif name in _LOOK_UP:
                 self._read_component(name, value)
             elif name == "zero_optimization" and isinstance(value, bool):
-                self.values["zero_optimization.stage"] = int(value)
+                self.values[STAGE] = int(value)
                 self._judge(name, value, "honoured", f"It means stage {int(value)}.")
             else:
                 self._read_block("", {name: value}, KEYS)
         self._settle_batch_sizes(world_size)
         self._settle_precision(config)
+        self._settle_sharding(world_size)
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -120,6 +122,7 @@ class Review:
                 refusal = str(error)
             if not refusal:
                 self.values[path] = result
+                self._stated.add(path)
             self._judge(path, value, "refused" if refusal else key.kind, refusal or key.reason)
         elif key.default is REQUIRED:
             self._judge(path, value, "refused", _NO_DEFAULT if value else "It needs a value.")
@@ -213,6 +216,29 @@ class Review:
             self._refuse("data_types.grad_accum_dtype", 'It must be "fp32" or the model\'s type.')
         if self.values["torch_autocast.dtype"] == torch.float32:
             self._refuse("torch_autocast.dtype", 'It must be "fp16" or "bf16".')
+
+    def _settle_sharding(self, world_size: int | None) -> None:
+        """Set aside what needs stage 3, and bring the spellings of one key together."""
+        spelled: dict[str, str] = {}
+        given = dict(self.values)
+        for path, key in _flatten(KEYS):
+            if path not in self._stated:
+                continue
+            if key.needs_stage_3 and self.values[STAGE] != 3:
+                self.values[path] = key.default
+                reason = "As in DeepSpeed, it acts only at stage 3."
+                self._judge(path, self._verdicts[path].value, "hint", reason)
+            elif given[path] is not None:
+                meant = key.means or path
+                first = spelled.setdefault(meant, path)
+                if given[first] != given[path]:
+                    self._refuse(path, f"It contradicts {first}. Keep one.")
+                self.values[meant] = given[path]
+        size = self.values[GROUP_SIZE]
+        if size and world_size and world_size % size:
+            self._refuse(spelled[GROUP_SIZE], f"It must divide the number of ranks ({world_size}).")
+        if not self.values[MODULE_APPLY]:
+            self._refuse(MODULE_APPLY, "Module.apply always reaches the whole weights. Remove it.")
 
 
 def _flatten(block: Block, prefix: str = "") -> Iterator[tuple[str, Key]]:

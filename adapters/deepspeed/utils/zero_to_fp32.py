@@ -63,7 +63,7 @@ def load_state_dict_from_zero_checkpoint(
 ) -> nn.Module:
     """Move the model to the CPU and load whichever of its entries the checkpoint has."""
     state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
-    if not state.keys() & model.state_dict().keys():
+    if not state.keys() & model.state_dict(keep_vars=True).keys():
         raise CheckpointError(
             f"The model has no entry of {checkpoint_dir}, such as {next(iter(state))!r}. "
             "If it is an engine, pass engine.module."

@@ -1,0 +1,51 @@
+"""Where a model goes: on which device, among which ranks, and whole or sharded."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwise
+from shardwise.integration import Options, is_sharded, sync_module, unshard_parameters
+
+from . import comm
+from ._optimizer import owner_of
+from .accelerator import get_accelerator
+
+
+def local_device(index: int | None = None) -> torch.device:
+    index = comm.get_local_rank() if index is None else index
+    device = torch.device(get_accelerator().device_name(index))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def group_of(mpu: Any) -> dist.ProcessGroup | None:
+    if mpu is None:
+        return None
+    group: dist.ProcessGroup = mpu.get_data_parallel_group()
+    if dist.get_world_size(group) != dist.get_world_size():
+        raise NotImplementedError(
+            "This mpu splits the model between ranks, which is not supported: its data-parallel "
+            "group must hold all of them. Use DeepSpeed for model parallelism."
+        )
+    return group
+
+
+def shard(model: nn.Module, options: Options, device: torch.device) -> None:
+    shardwise.shard_parameters(model, **options.of_parameters(), device=device)
+    shardwise.sync_buffers(model, options.process_group)
+
+
+def replicate(model: nn.Module, options: Options, device: torch.device) -> None:
+    if sharded := [param for param in model.parameters() if is_sharded(param)]:
+        if any(owner_of(param) for param in sharded):
+            raise RuntimeError(
+                "Another engine trains this model at stage 3, so it cannot be made whole. Call "
+                'that engine\'s destroy() first, or set "stage": 3 for this one too.'
+            )
+        unshard_parameters(model)
+    model.to(device)
+    sync_module(model, options.process_group)
