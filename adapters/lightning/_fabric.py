@@ -1,15 +1,15 @@
 """Fabric's strategy, for either distribution's `DDPStrategy`."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from . import _folder
-from ._optimizers import for_clipping, require_disjoint
+from . import _folder, _weights
+from ._optimizers import for_clipping, held_by, require_disjoint
 from ._replica import Replica, require_replicated
 from ._strategy import Sharding
 
@@ -29,24 +29,35 @@ class _SyncControl:
 
 
 class FabricSharding(Sharding, Base):
-    """Shards the optimizers that `setup` is given, and at stage 2 uses a `Replica` for DDP."""
+    """Shards the optimizers that `setup` is given, and above stage 1 uses a `Replica` for DDP."""
 
     _backward_sync_control: Any
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if self.stage == 2:
+        if self.stage != 1:
             self._backward_sync_control = _SyncControl()
+
+    def module_sharded_context(self) -> AbstractContextManager[Any]:
+        """What `fabric.sharded_model` enters."""
+        return self._building()
+
+    @contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """What `fabric.init_module` enters."""
+        with self.module_sharded_context(), super().module_init_context(empty_init):
+            yield
 
     def setup_module_and_optimizers(
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
     ) -> tuple[nn.Module, list[Optimizer], Any]:
         require_disjoint(optimizers)
-        require_replicated(module, optimizers)
+        require_replicated(module, held_by(optimizers))
         return super().setup_module_and_optimizers(module, optimizers, scheduler)
 
     def setup_module(self, module: nn.Module) -> Any:
-        return self._replicate(module) if self.stage == 2 else super().setup_module(module)
+        self._shard_weights(module)
+        return super().setup_module(module) if self.stage == 1 else self._replicate(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         """A scheduler on `optimizer` goes on steering, since the two share their groups."""
@@ -59,7 +70,11 @@ class FabricSharding(Sharding, Base):
         super().clip_gradients_value(module, for_clipping(optimizer), *args, **kwargs)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return super().get_module_state_dict(_unwrapped(module))
+        """Only `fabric.save` calls this."""
+        module = _unwrapped(module)
+        if self.stage == 3:
+            return _weights.entries_to_save(module, self.sharded_checkpoint, self.is_global_zero)
+        return super().get_module_state_dict(module)
 
     def load_module_state_dict(
         self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True
@@ -101,6 +116,8 @@ class FabricSharding(Sharding, Base):
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        if self.stage == 3 and state and _weights.can_be_mapped(path, self.checkpoint_io):
+            return self._load_mapped(path, state, strict, weights_only)
         if not _folder.is_folder(path):
             return super().load_checkpoint(path, state, strict, weights_only)
         if not (state is None or isinstance(state, Mapping)):
@@ -110,22 +127,43 @@ class FabricSharding(Sharding, Base):
             )
         saved, optimizers = _folder.load(path, weights_only, self._process_group)
         saved.update(optimizers)
-        for key in state or ():
+        self._restore_all(path, state or {}, saved, strict)
+        _folder.read_weights(saved)
+        return saved
+
+    def _load_mapped(
+        self, path: Any, state: Any, strict: bool, weights_only: bool | None
+    ) -> dict[str, Any]:
+        saved: dict[str, Any] = _weights.map_file(path, weights_only)
+        if isinstance(state, nn.Module | Optimizer):  # `load_raw`
+            state, saved = {"": state}, {"": saved}
+        bulky = [key for key, value in state.items() if isinstance(value, nn.Module | Optimizer)]
+        _weights.copy_out(saved, but=bulky)
+        self._restore_all(path, state, saved, strict)
+        return saved
+
+    def _restore_all(self, path: Any, state: Any, saved: dict[str, Any], strict: bool) -> None:
+        """Takes out of `saved` what it restores."""
+        for key in state:
             if strict and key not in saved:
                 raise KeyError(
                     f"{path} has no {key!r}; it has {list(saved)}. Pass strict=False to load the "
                     "rest."
                 )
         # Optimizers last, so that their master weights meet the loaded weights.
-        for key in sorted(saved.keys() & set(state or ()), key=lambda k: (k in optimizers, str(k))):
+        last = {key for key in state if isinstance(state[key], Optimizer)}
+        for key in sorted(saved.keys() & set(state), key=lambda key: (key in last, str(key))):
             self._restore(state, key, saved.pop(key), strict)
-        return saved
 
     def _restore(self, state: Any, key: str, saved: Any, strict: bool) -> None:
         live = state[key]
         if isinstance(live, nn.Module):
+            saved = _folder.fill(_unwrapped(live), saved, self._process_group)
             self.load_module_state_dict(live, saved, strict)
-        elif isinstance(live, Optimizer):
+            return
+        if isinstance(saved, _folder.SavedWeights):
+            saved = saved.whole()
+        if isinstance(live, Optimizer):
             _folder.load_optimizer(live, saved, self._process_group)
         elif hasattr(live, "state_dict") and hasattr(live, "load_state_dict"):
             live.load_state_dict(saved)

@@ -4,22 +4,26 @@ The folder's `extra` holds, under `_REST`, the bytes of what Lightning would hav
 weights and the optimizers. So that part takes what a `.ckpt` takes, and `weights_only` rules it.
 """
 
+import copy
 import io
 import os
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 import shardwise
-from shardwise.integration import Ranks, open_checkpoint
+from shardwise.integration import Ranks, is_sharded, open_checkpoint
+
+from ._optimizers import Group
+from ._weights import live_entries
 
 _REST = "lightning"
+_UNREAD = Ellipsis  # stays itself in a deep copy
 Path = str | os.PathLike[str]
 
 
@@ -28,7 +32,7 @@ class Weights(nn.Module):
 
     def __init__(self, module: nn.Module, entries: Mapping[str, Any]) -> None:
         super().__init__()
-        live = module.state_dict(keep_vars=True)
+        live = live_entries(module)
         # The parameters themselves, by which ties are found and optimizer state is named.
         self.entries = {
             key: live[key] if _is_alias(value, live.get(key)) else value
@@ -39,13 +43,17 @@ class Weights(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.entries
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """`load_checkpoint` has filled the entries, and the module's own hooks run later."""
+
 
 def _is_alias(value: Any, live: Any) -> bool:
     def place(tensor: Tensor) -> tuple[Any, ...]:
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
     are_dense = all(isinstance(x, Tensor) and x.layout == torch.strided for x in (value, live))
-    return are_dense and place(value) == place(live)
+    # Asking a sharded parameter for its address would gather it.
+    return are_dense and not (is_sharded(value) or is_sharded(live)) and place(value) == place(live)
 
 
 def save(
@@ -53,7 +61,7 @@ def save(
     weights: Mapping[str, Weights],
     optimizers: Mapping[str, Optimizer],
     rest: Mapping[str, Any],
-    process_group: ProcessGroup | None,
+    process_group: Group,
 ) -> None:
     """Collective. As in a `.ckpt`, `rest` is rank 0's."""
     ranks = Ranks("save_checkpoint", process_group, error=shardwise.CheckpointError).rendezvous()
@@ -79,9 +87,9 @@ def is_folder(path: Any) -> bool:
 
 
 def load(
-    path: Path, weights_only: bool | None, process_group: ProcessGroup | None
+    path: Path, weights_only: bool | None, process_group: Group
 ) -> tuple[dict[str, Any], dict[str, "SavedOptimizer"]]:
-    """Collective. The saved dictionary with its weights on the CPU, and the optimizers, unread."""
+    """Collective. The saved dictionary and the optimizers. Weights and state are not read yet."""
     ranks = Ranks("load_checkpoint", process_group, error=shardwise.CheckpointError).rendezvous()
     with ranks.together():
         checkpoint = open_checkpoint(path)
@@ -94,11 +102,64 @@ def load(
     saved = torch.load(stream, map_location="cpu", weights_only=weights_only)
     for name, (keys, versions) in saved["weights"].items():
         prefix = f"{name}." if len(saved["weights"]) > 1 else ""
-        entries = OrderedDict((key, checkpoint.read(("model", prefix + key))) for key in keys)
-        vars(entries)["_metadata"] = versions
-        saved["rest"][name] = entries
+        saved["rest"][name] = SavedWeights(checkpoint, prefix, keys, versions)
     names = checkpoint.optimizer_names
     return saved["rest"], {name: SavedOptimizer(checkpoint, name) for name in names}
+
+
+class SavedWeights(UserDict[str, Any]):
+    """A module's state dict, whose entries are read only if somebody looks at them."""
+
+    def __init__(self, checkpoint: Any, prefix: str, keys: list[str], versions: Any) -> None:
+        super().__init__(dict.fromkeys(keys, _UNREAD))
+        self.checkpoint, self.prefix, self.names = checkpoint, prefix, keys
+        self._metadata = versions
+
+    def __getitem__(self, key: str) -> Any:
+        if self.data[key] is _UNREAD:
+            # The core's names leave out the step that torch.compile adds.
+            name = self.prefix + key.replace("_orig_mod.", "")
+            self.data[key] = self.checkpoint.read(("model", name))
+        return self.data[key]
+
+    def __or__(self, other: Any) -> Any:
+        return self.whole() | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.whole()
+
+    def whole(self) -> dict[str, Any]:
+        entries = OrderedDict(self)
+        vars(entries)["_metadata"] = self._metadata
+        return entries
+
+
+def read_weights(saved: dict[str, Any]) -> None:
+    """Makes ordinary state dicts of those in `saved`."""
+    saved.update({k: v.whole() for k, v in saved.items() if isinstance(v, SavedWeights)})
+
+
+def fill(module: nn.Module, saved: Any, process_group: Group) -> Any:
+    """Collective. What to give `load_state_dict`, once each rank has read its own pieces.
+
+    A sharded parameter that no hook has looked at is filled here, and then stands for itself.
+    """
+    if not isinstance(saved, SavedWeights):
+        return saved
+    if type(module).load_state_dict is not nn.Module.load_state_dict:  # it may leave entries out
+        return saved.whole()
+    live = live_entries(module)
+    unread = {key for key, value in saved.data.items() if value is _UNREAD}
+    unread.intersection_update(*Ranks("load_checkpoint", process_group).gather(unread))
+    if direct := {key: value for key, value in live.items() if key in unread and is_sharded(value)}:
+        weights = Weights(module, {key: direct.get(key) for key in saved.names})
+        model = {saved.prefix[:-1]: weights} if saved.prefix else weights
+        shardwise.load_checkpoint(
+            saved.checkpoint.path, model=model, strict=False, process_group=process_group
+        )
+    entries = copy.copy(saved)
+    entries.update(direct)
+    return entries.whole()
 
 
 class SavedOptimizer(Mapping[str, Any]):
@@ -124,7 +185,7 @@ class SavedOptimizer(Mapping[str, Any]):
         return f"SavedOptimizer({self.name!r} in {self.checkpoint.path})"
 
 
-def load_optimizer(optimizer: Optimizer, state: Any, process_group: ProcessGroup | None) -> None:
+def load_optimizer(optimizer: Optimizer, state: Any, process_group: Group) -> None:
     """Collective. Each rank reads only its pieces, unless a hook may have edited the whole."""
     if not isinstance(state, SavedOptimizer) or "_whole" in vars(state):
         optimizer.load_state_dict(dict(state))

@@ -1,16 +1,24 @@
 """Putting sharded optimizers in the place of the user's."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import ConstantLR
 
 from shardwise import ShardedOptimizer
-from shardwise.integration import Controls, parameters_of
+from shardwise.integration import Controls, is_sharded, parameters_of
+
+Group = ProcessGroup | DeviceMesh | None
+_MODULE_FIRST = (
+    "At stage 3 a model must be set up before its optimizer, or with it. Call "
+    "fabric.setup(model, optimizer), or setup_module before setup_optimizers."
+)
 
 
 class Optimizers:
@@ -21,6 +29,8 @@ class Optimizers:
         self._live: weakref.WeakSet[ShardedOptimizer] = weakref.WeakSet()
         # Counts the optimizers ever added, which all ranks do alike.
         self.generation = 0
+        # Those that stage 3 has sharded, oldest first.
+        self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Optimizers, (self._options,)
@@ -28,11 +38,19 @@ class Optimizers:
     def live(self) -> list[ShardedOptimizer]:
         return list(self._live)
 
+    def expect(self, module: nn.Module) -> None:
+        """Stage 3 is about to shard this model, whose optimizers come afterwards."""
+        too_early = (each for each in self._live if each.stage != 3)
+        if not set(held_by(too_early)).isdisjoint(module.parameters()):
+            raise RuntimeError(_MODULE_FIRST)
+        self._modules[module] = None
+
     def shard(self, optimizer: Optimizer) -> ShardedOptimizer:
         """Collective. One that the user has sharded keeps its own options."""
         if not isinstance(optimizer, ShardedOptimizer):
             named_alike = _class_named(type(optimizer).__name__)
-            optimizer = named_alike.from_optimizer(optimizer, **self._options)
+            options = self._options_for(parameters_of(optimizer))
+            optimizer = named_alike.from_optimizer(optimizer, **options)
         taken = set(parameters_of(optimizer))
         # The core closes an optimizer whose parameters a newer one takes.
         self._live -= {older for older in self._live if taken.intersection(parameters_of(older))}
@@ -41,8 +59,9 @@ class Optimizers:
         return optimizer
 
     def close(self, optimizer: ShardedOptimizer) -> None:
+        """A stage-3 model stays sharded, since it may not fit otherwise."""
         self._live.discard(optimizer)
-        optimizer.close()
+        Controls(optimizer).close()
 
     def shard_again(self, earlier: ShardedOptimizer) -> ShardedOptimizer:
         """Collective. A new optimizer that goes on where a closed one stopped."""
@@ -54,8 +73,21 @@ class Optimizers:
 
     def averager(self, params: Sequence[Tensor]) -> ShardedOptimizer:
         """Collective. An optimizer that is never stepped: it only averages these gradients."""
-        options: dict[str, Any] = {**self._options, "master_weights": False, "gather_dtype": None}
+        unused = {"master_weights": False, "gather_dtype": None, "offload_optimizer": False}
+        options: dict[str, Any] = {**self._options_for(params), **unused}
         return ShardedOptimizer(params, SGD, **options)
+
+    def _options_for(self, params: Sequence[Tensor]) -> dict[str, Any]:
+        if self._options["stage"] != 3:
+            return dict(self._options)
+        held = set(params)
+        for module in reversed(list(self._modules)):
+            if not held.isdisjoint(module.parameters()):
+                return {**self._options, "module": module}
+        if any(map(is_sharded, params)):
+            raise RuntimeError(_MODULE_FIRST)
+        # Tensors outside any model, such as a learned temperature, stay whole.
+        return {**self._options, "stage": 2, "offload_parameters": False}
 
 
 @cache
@@ -69,6 +101,10 @@ def for_clipping(optimizer: Optimizer) -> Optimizer:
     if isinstance(optimizer, ShardedOptimizer):
         Controls(optimizer).decline_loss_scale()
     return optimizer
+
+
+def held_by(optimizers: Iterable[Optimizer]) -> Iterable[Tensor]:
+    return (param for optimizer in optimizers for param in parameters_of(optimizer))
 
 
 def require_disjoint(optimizers: Sequence[Optimizer]) -> None:

@@ -1,16 +1,15 @@
-"""The wrapper that stands where DistributedDataParallel would, at stage 2."""
+"""The wrapper that stands where DistributedDataParallel would, at stages 2 and 3."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from shardwise import ShardedOptimizer
 from shardwise.integration import DataParallel, parameters_of, sync_module
 
-from ._optimizers import Optimizers
+from ._optimizers import Group, Optimizers, held_by
 
 
 class Replica(DataParallel):
@@ -20,7 +19,7 @@ class Replica(DataParallel):
         self,
         module: nn.Module,
         optimizers: Optimizers,
-        process_group: ProcessGroup | None,
+        process_group: Group,
         syncs_buffers: bool,
     ) -> None:
         """Collective. Every rank gets rank 0's parameters and buffers."""
@@ -37,7 +36,7 @@ class Replica(DataParallel):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _follow_optimizers(self) -> None:
         if self._ignored:  # Fabric may be given the optimizer apart from the module
-            require_replicated(self.module, self._sharded.live())
+            require_replicated(self.module, held_by(self._sharded.live()))
         if torch.is_grad_enabled() and self.is_syncing:
             self.averaging.update(self._replicated())
 
@@ -84,17 +83,17 @@ class _Averaging:
 
     def close(self) -> None:
         if self._averager is not None:
-            self._averager.close()
+            self._optimizers.close(self._averager)
         self._averager = None
 
 
-def require_replicated(module: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+def require_replicated(module: nn.Module, sharded: Iterable[Tensor]) -> None:
     """A parameter that DDP is told to ignore is each rank's own, so it cannot be sharded."""
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    held = set().union(*map(parameters_of, optimizers))
+    held = set(sharded)
     for name, param in module.named_parameters():
         if name in ignored and param in held:
             raise ValueError(
-                f"{name!r} is in _ddp_params_and_buffers_to_ignore, but a sharded optimizer keeps "
-                "its parameters equal on all ranks. Use strategy='ddp'."
+                f"{name!r} is in _ddp_params_and_buffers_to_ignore, but sharding keeps "
+                "parameters equal on all ranks. Use strategy='ddp'."
             )

@@ -4,27 +4,37 @@ These are mixins, and import no Lightning: each distribution has its own `DDPStr
 """
 
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
+import shardwise
 from shardwise.integration import OPTION_NAMES, Options, suggestion
 
 from ._optimizers import Optimizers
-from ._replica import Replica
+from ._replica import Replica, require_replicated
 
 _BUFFER_SWITCHES = ("forward_sync_buffers", "broadcast_buffers")
-_STAGE_AND_START_METHOD = {
-    "shardwise": (2, "popen"),
-    "shardwise_stage_1": (1, "popen"),
-    "shardwise_stage_2": (2, "popen"),
-    "shardwise_spawn": (2, "spawn"),
-    "shardwise_notebook": (2, "fork"),
-    "ddp_sharded": (2, "popen"),
-    "ddp_sharded_spawn": (2, "spawn"),
+_ARGUMENTS_BY_NAME: dict[str, dict[str, Any]] = {
+    "shardwise": {"stage": 2},
+    "shardwise_stage_1": {"stage": 1},
+    "shardwise_stage_2": {"stage": 2},
+    "shardwise_stage_2_offload": {"stage": 2, "offload_optimizer": True},
+    "shardwise_stage_3": {"stage": 3},
+    "shardwise_stage_3_offload": {
+        "stage": 3,
+        "offload_optimizer": True,
+        "offload_parameters": True,
+    },
+    "shardwise_spawn": {"stage": 2, "start_method": "spawn"},
+    "shardwise_notebook": {"stage": 2, "start_method": "fork"},
+    "ddp_sharded": {"stage": 2},
+    "ddp_sharded_spawn": {"stage": 2, "start_method": "spawn"},
 }
 
 
@@ -33,6 +43,9 @@ class Sharding:
 
     if TYPE_CHECKING:
         _ddp_kwargs: dict[str, Any]
+
+        @property
+        def root_device(self) -> torch.device: ...
 
     def __init__(
         self,
@@ -47,17 +60,21 @@ class Sharding:
         gather_dtype: torch.dtype | None = None,
         reduce_in_step: bool = False,
         sharding_scheme: list[dict[str, Any]] | None = None,
-        process_group: ProcessGroup | None = None,
+        process_group: ProcessGroup | DeviceMesh | None = None,
         find_unused_parameters: bool | None = None,
+        offload_optimizer: bool = False,
+        offload_parameters: bool = False,
+        shard_group_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         """Takes `ShardedOptimizer`'s options and `DDPStrategy`'s arguments.
 
         Args:
-            stage: 1 shards the optimizer state, under DDP. 2 also shards the gradients.
+            stage: 1 shards the optimizer state, under DDP. 2 also shards the gradients, and 3 the
+                weights.
             sharded_checkpoint: Save folders through `shardwise.save_checkpoint`, gathering nothing.
             master_weights: Update 16-bit parameters through float32 copies. DDP has none.
-            find_unused_parameters: For DDP, at stage 1. Stage 2 allows unused parameters anyway.
+            find_unused_parameters: For DDP, at stage 1. The others allow unused parameters anyway.
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         if given["stage"] == "auto":
@@ -75,13 +92,13 @@ class Sharding:
             )
         super().__init__(**kwargs)
         self.stage, self.sharded_checkpoint = options.stage, sharded_checkpoint
-        self._process_group = process_group
+        self._options, self._process_group = options, process_group
         self._sharded = Optimizers(given)
         self._check_ddp_options()
         if self.stage == 1:
             for_ddp = {
                 "bucket_cap_mb": bucket_cap_mb,
-                "process_group": process_group,
+                "process_group": _for_ddp(process_group),
                 "find_unused_parameters": find_unused_parameters,
             }
             self._ddp_kwargs.update(item for item in for_ddp.items() if item[1] is not None)
@@ -91,16 +108,31 @@ class Sharding:
         del of_ddp["module"], of_ddp["device_ids"]
         for name, value in self._ddp_kwargs.items():
             if name not in of_ddp:
-                known = [*of_ddp, *OPTION_NAMES, "sharded_checkpoint", "start_method", "timeout"]
+                ours = inspect.signature(Sharding).parameters
+                known = [*of_ddp, *ours, "start_method", "timeout"]
                 raise TypeError(
                     f"{type(self).__name__} has no option {name!r}.{suggestion(name, known)}"
                 )
             # LightningCLI passes every default.
-            if self.stage == 2 and name not in _BUFFER_SWITCHES and value != of_ddp[name].default:
+            if self.stage != 1 and name not in _BUFFER_SWITCHES and value != of_ddp[name].default:
                 raise ValueError(
-                    f"{name} is an option of DistributedDataParallel, which stage 2 does not use. "
-                    "Remove it, or pass stage=1."
+                    f"{name} is an option of DistributedDataParallel, which stage {self.stage} "
+                    "does not use. Remove it, or pass stage=1."
                 )
+
+    def _building(self) -> AbstractContextManager[Any]:
+        """Collective. At stage 3, parameters made inside are sharded as they are made."""
+        if self.stage != 3:
+            return nullcontext()
+        return shardwise.init_sharded(**self._options.of_parameters())
+
+    def _shard_weights(self, module: nn.Module) -> None:
+        """Collective, at stage 3."""
+        if self.stage == 3:
+            require_replicated(module, module.parameters())
+            self._sharded.expect(module)
+            options = self._options.of_parameters()
+            shardwise.shard_parameters(module, device=self.root_device, **options)
 
     def _replicate(self, module: nn.Module) -> Replica:
         switches = (self._ddp_kwargs.get(name) for name in _BUFFER_SWITCHES)
@@ -116,9 +148,16 @@ class Sharding:
             )
 
 
+def _for_ddp(group: ProcessGroup | DeviceMesh | None) -> ProcessGroup | None:
+    """DDP averages over all of a mesh, and one of two dimensions is the whole job."""
+    if isinstance(group, DeviceMesh):
+        return group.get_group() if group.ndim == 1 else None
+    return group
+
+
 def register_names(registry: Any, strategy: type) -> None:
     """A name that Lightning or another package has taken stays theirs."""
-    for name, (stage, start_method) in _STAGE_AND_START_METHOD.items():
+    for name, arguments in _ARGUMENTS_BY_NAME.items():
         if name not in registry:
-            description = f"Sharded optimizers at stage {stage}, with start_method={start_method!r}"
-            registry.register(name, strategy, description, stage=stage, start_method=start_method)
+            listed = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+            registry.register(name, strategy, f"Sharded training, with {listed}", **arguments)

@@ -1,6 +1,7 @@
 """The Trainer's strategy, for either distribution's `DDPStrategy`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -9,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from shardwise import ShardedOptimizer
-from shardwise.integration import Ranks
+from shardwise.integration import Ranks, sync_module
 
-from . import _folder
-from ._optimizers import for_clipping, let_schedulers_watch, repoint, require_disjoint
+from . import _folder, _weights
+from ._optimizers import for_clipping, held_by, let_schedulers_watch, repoint, require_disjoint
 from ._replica import Replica, require_replicated
 from ._strategy import Sharding
 
@@ -29,7 +30,7 @@ _SUCCESSOR = "_sharded_by_trainer"
 
 
 class TrainerSharding(Sharding, Base):
-    """Replaces the optimizers of a fit by sharded ones, and at stage 2 DDP by a `Replica`."""
+    """Replaces the optimizers of a fit by sharded ones, and above stage 1 DDP by a `Replica`."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -40,19 +41,45 @@ class TrainerSharding(Sharding, Base):
                 "sharded. Use DDPStrategy."
             )
         hooks = (self._ddp_comm_hook, self._ddp_comm_wrapper, self._ddp_comm_state)
-        if self.stage == 2 and any(hook is not None for hook in hooks):
+        if self.stage != 1 and any(hook is not None for hook in hooks):
             raise ValueError(
-                "ddp_comm_hook needs DistributedDataParallel, which stage 2 does not use. Pass "
-                "stage=1, or reduce_dtype=torch.bfloat16 to send gradients in 16 bits."
+                f"ddp_comm_hook needs DistributedDataParallel, which stage {self.stage} does not "
+                "use. Pass stage=1, or reduce_dtype=torch.bfloat16 to send gradients in 16 bits."
             )
         if self.stage == 1 and not self._ddp_kwargs.get("static_graph"):
             self._ddp_kwargs.setdefault("find_unused_parameters", True)
         self._replaced: list[tuple[Optimizer, ShardedOptimizer]] = []
         self._under_ddp: set[Tensor] = set()
 
+    @property
+    def model_sharded_context(self) -> Callable[[], AbstractContextManager[Any]]:  # type: ignore[override]
+        """Around `configure_model`. `trainer.init_module` warns wherever this is not the stock."""
+        return self._building if self.stage == 3 else super().model_sharded_context
+
+    def setup(self, trainer: "Trainer") -> None:
+        """Lightning's would broadcast a whole model, and move offloaded state to the device."""
+        is_fitting = trainer.state.fn == "fit"
+        if not (self.stage == 3 or (is_fitting and self._options.offload_optimizer)):
+            super().setup(trainer)
+            return
+        assert self.accelerator is not None and self.model is not None
+        self.accelerator.setup(trainer)
+        if is_fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(self.model)
+        self.precision_plugin.convert_module(self.model)
+        self._shard_weights(self.model)  # first, since the whole may not fit on the device
+        self.model_to_device()
+        if is_fitting:
+            self.configure_ddp()
+            self.setup_optimizers(trainer)
+        else:
+            ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
+            sync_module(self.model, self._process_group, ignored)
+        self.setup_precision_plugin()
+
     def configure_ddp(self) -> None:
         assert self.model is not None
-        if self.stage == 2:
+        if self.stage != 1:
             self.model = self._replicate(self.model)
         else:
             self._under_ddp = _trainable(self.model)
@@ -80,7 +107,7 @@ class TrainerSharding(Sharding, Base):
         super().setup_optimizers(trainer)
         assert self.lightning_module is not None
         require_disjoint(self.optimizers)
-        require_replicated(self.lightning_module, self.optimizers)
+        require_replicated(self.lightning_module, held_by(self.optimizers))
         self.optimizers = [self._replace(optimizer) for optimizer in self.optimizers]
         module = self.lightning_module
         is_stock = module.configure_gradient_clipping.__qualname__.startswith("LightningModule.")
@@ -130,7 +157,16 @@ class TrainerSharding(Sharding, Base):
         if isinstance(self.model, Replica):
             self.model.averaging.close()
             self.model = self.lightning_module
-        super().teardown()
+        module = self.lightning_module
+        if self.stage != 3 or module is None or not module.trainer.interrupted:
+            super().teardown()
+            return
+        # This rank may be alone, and would then move the whole model to its CPU.
+        vars(module)["cpu"] = lambda: module
+        try:
+            super().teardown()
+        finally:
+            del vars(module)["cpu"]
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The first thing that a save asks for. After an exception this rank may be alone."""
@@ -138,6 +174,9 @@ class TrainerSharding(Sharding, Base):
         if self.lightning_module.trainer.interrupted:
             operation = "Saving a checkpoint after an exception"
             Ranks(operation, self._process_group).rendezvous(SECONDS_AFTER_EXCEPTION)
+        if self.stage == 3:
+            module = self.lightning_module
+            return _weights.entries_to_save(module, self.sharded_checkpoint, self.is_global_zero)
         return super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -161,13 +200,24 @@ class TrainerSharding(Sharding, Base):
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        if self.stage == 3 and _weights.can_be_mapped(checkpoint_path, self.checkpoint_io):
+            checkpoint: dict[str, Any] = _weights.map_file(checkpoint_path, weights_only)
+            _weights.copy_out(checkpoint, but=("state_dict", "optimizer_states"))
+            return checkpoint
         if not _folder.is_folder(checkpoint_path):
             return super().load_checkpoint(checkpoint_path, weights_only)
         self.barrier()  # the `setup` hooks may take much longer on one rank
         checkpoint, optimizers = _folder.load(checkpoint_path, weights_only, self._process_group)
+        if self.stage != 3:
+            _folder.read_weights(checkpoint)
         if optimizers:
             checkpoint["optimizer_states"] = list(optimizers.values())
         return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        entries = _folder.fill(self.lightning_module, checkpoint["state_dict"], self._process_group)
+        super().load_model_state_dict({**checkpoint, "state_dict": entries}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):

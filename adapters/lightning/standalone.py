@@ -1,6 +1,7 @@
 """The strategies for the `pytorch_lightning` distribution."""
 
 from lightning_fabric.strategies import STRATEGY_REGISTRY, ddp
+from lightning_fabric.strategies.strategy import _Sharded
 from pytorch_lightning import strategies
 
 from ._fabric import FabricSharding
@@ -15,7 +16,7 @@ class ShardedStrategy(TrainerSharding, strategies.DDPStrategy):  # type: ignore[
     """`DDPStrategy` with sharded optimizers, for `pytorch_lightning.Trainer`."""
 
 
-class FabricShardedStrategy(FabricSharding, ddp.DDPStrategy):  # type: ignore[misc]
+class FabricShardedStrategy(FabricSharding, ddp.DDPStrategy, _Sharded):  # type: ignore[misc]
     """`DDPStrategy` with sharded optimizers, for `lightning_fabric.Fabric`."""
 
 

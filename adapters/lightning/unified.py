@@ -1,6 +1,7 @@
 """The strategies for the `lightning` distribution."""
 
 from lightning.fabric.strategies import STRATEGY_REGISTRY, ddp
+from lightning.fabric.strategies.strategy import _Sharded
 from lightning.pytorch import strategies
 
 from ._fabric import FabricSharding
@@ -14,7 +15,7 @@ class ShardedStrategy(TrainerSharding, strategies.DDPStrategy):
     """`DDPStrategy` with sharded optimizers, for `lightning.pytorch.Trainer`."""
 
 
-class FabricShardedStrategy(FabricSharding, ddp.DDPStrategy):
+class FabricShardedStrategy(FabricSharding, ddp.DDPStrategy, _Sharded):
     """`DDPStrategy` with sharded optimizers, for `lightning.fabric.Fabric`."""
 
 

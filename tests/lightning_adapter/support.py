@@ -18,8 +18,9 @@ import shardwise.adapters.lightning  # noqa: F401
 from shardwise._comm.group import Group
 from tests.support.reference import assert_close, make_model, this_rank, world_size
 
-NAMES = {1: "shardwise_stage_1", 2: "shardwise"}
+NAMES = {1: "shardwise_stage_1", 2: "shardwise", 3: "shardwise_stage_3"}
 both_stages = pytest.mark.parametrize("stage", [1, 2], ids=["stage1", "stage2"])
+all_stages = pytest.mark.parametrize("stage", [1, 2, 3], ids=["stage1", "stage2", "stage3"])
 
 
 class PoolEnvironment(LightningEnvironment):

@@ -22,7 +22,7 @@ from tests.lightning_adapter.support import (
     NAMES,
     Net,
     adamw,
-    both_stages,
+    all_stages,
     loader,
     make_trainer,
     normalised_model,
@@ -39,6 +39,8 @@ def scheduled(module):
 
 
 def strategy_for(kind, **options):
+    if kind == "folder at 3":
+        return strategy_for("folder", stage=3, **options)
     if kind == "folder":
         return ShardedStrategy(sharded_checkpoint=True, **options)
     return ShardedStrategy(stage=kind, **options) if kind in NAMES else kind
@@ -67,20 +69,23 @@ def _resume(kind, path):
 
 @pytest.mark.parametrize(
     ("saver", "resumer"),
-    [(1, "ddp"), (2, "ddp"), ("ddp", 1), ("ddp", 2), ("ddp", "folder"), ("folder", 1), (2, 2)],
+    [
+        *[(1, "ddp"), (2, "ddp"), ("ddp", 1), ("ddp", 2), ("ddp", "folder"), ("folder", 1), (2, 2)],
+        *[("ddp", 3), (3, 1), ("folder", "shardwise_stage_3_offload"), ("folder at 3", 2)],
+    ],
 )
 def test_a_run_resumes_under_another_strategy(pool2, tmp_path, saver, resumer):
     unbroken = pool2.run(_save, saver, tmp_path)
     assert_close(pool2.run(_resume, resumer, tmp_path / "epoch=0.ckpt"), unbroken)
 
 
-@pytest.mark.parametrize("kind", [2, "folder"])
+@pytest.mark.parametrize("kind", [2, "folder", "folder at 3"])
 def test_a_run_resumes_on_three_devices(pool2, pool3, tmp_path, kind):
     unbroken, _ = pool2.run(_save, kind, tmp_path)
     assert_close(pool3.run(_resume, kind, tmp_path / "epoch=0.ckpt"), [unbroken] * 3)
 
 
-@both_stages
+@all_stages
 def test_the_file_is_the_one_that_ddp_writes(pool2, tmp_path, stage):
     def written_by(kind):
         pool2.run(_save, kind, tmp_path / str(kind))
@@ -121,7 +126,7 @@ def _exact_resume(kind, case, folder):
     _broken_and_unbroken(lambda: strategy_for(kind, master_weights=True), folder, **CASES[case])
 
 
-@pytest.mark.parametrize("kind", [1, 2, "folder"])
+@pytest.mark.parametrize("kind", [1, 2, "folder", "folder at 3"])
 @pytest.mark.parametrize("case", CASES)
 def test_resuming_changes_no_bit(pool2, tmp_path, kind, case):
     pool2.run(_exact_resume, kind, case, tmp_path)

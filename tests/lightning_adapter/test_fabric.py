@@ -16,6 +16,7 @@ from shardwise.integration import Controls
 from tests.lightning_adapter.support import (
     NAMES,
     adamw,
+    all_stages,
     assert_holds_a_share,
     both_stages,
     collectives_so_far,
@@ -111,7 +112,7 @@ def _late_optimizer(stage):
     assert_runs_as_ddp(stage, script)
 
 
-@both_stages
+@all_stages
 def test_optimizers_that_come_after_a_backward_pass(pool2, stage):
     pool2.run(_late_optimizer, stage)
 
@@ -213,7 +214,7 @@ def _gan(stage):
     assert_runs_as_ddp(stage, script)
 
 
-@both_stages
+@all_stages
 def test_two_models_with_batch_norm(pool2, stage):
     pool2.run(_gan, stage)
 
@@ -252,7 +253,7 @@ def _copies_and_compilation(stage):
         assert loss_of(copy.deepcopy(model), 1) == loss_of(model, 1)
 
 
-@both_stages
+@all_stages
 def test_a_compiled_model_and_a_deep_copy(pool2, stage):
     pool2.run(_copies_and_compilation, stage)
 

@@ -10,6 +10,7 @@ from shardwise.adapters.lightning.unified import ShardedStrategy
 from tests.lightning_adapter.support import (
     Net,
     adamw,
+    all_stages,
     assert_fits_as_ddp,
     both_stages,
     collectives_so_far,
@@ -65,7 +66,7 @@ def _gan(stage, toggles):
     assert trainer.global_step == 16
 
 
-@both_stages
+@all_stages
 @pytest.mark.parametrize("toggles", [True, False])
 def test_two_optimizers(pool2, stage, toggles):
     pool2.run(_gan, stage, toggles)

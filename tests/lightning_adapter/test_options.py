@@ -45,10 +45,21 @@ def test_the_names(registry, strategy_class):
         "shardwise": (2, "popen"),
         "shardwise_stage_1": (1, "popen"),
         "shardwise_stage_2": (2, "popen"),
+        "shardwise_stage_2_offload": (2, "popen"),
+        "shardwise_stage_3": (3, "popen"),
+        "shardwise_stage_3_offload": (3, "popen"),
         "shardwise_spawn": (2, "spawn"),
         "shardwise_notebook": (2, "fork"),
         "ddp_sharded": (2, "popen"),
         "ddp_sharded_spawn": (2, "spawn"),
+    }
+    offloads = {
+        name: (each._options.offload_optimizer, each._options.offload_parameters)
+        for name, each in ours.items()
+    }
+    assert {name: pair for name, pair in offloads.items() if any(pair)} == {
+        "shardwise_stage_2_offload": (True, False),
+        "shardwise_stage_3_offload": (True, True),
     }
 
 
@@ -84,7 +95,7 @@ def test_without_lightning_the_error_names_the_extra():
 
 @both_classes
 def test_every_option_of_the_core_is_taken(strategy_class):
-    assert strategy_class()._sharded._options.keys() == set(OPTION_NAMES)
+    assert strategy_class()._sharded._options.keys() == set(OPTION_NAMES) - {"module"}
     assert strategy_class(stage="auto").stage == 2
 
 
@@ -92,9 +103,13 @@ def test_every_option_of_the_core_is_taken(strategy_class):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"stage": 3}, ValueError, "FSDP"),
+        ({"stage": 4}, ValueError, "not 4"),
+        ({"stage": 3, "static_graph": True}, ValueError, "stage 3 does not use"),
+        ({"stage": 3, "module": nn.Identity()}, TypeError, "no option 'module'"),
         ({"master_weight": True}, TypeError, "Did you mean 'master_weights'"),
-        ({"offload_optimizer": True}, TypeError, "no option 'offload_optimizer'"),
+        ({"offload_optimizer": "nvme"}, (TypeError, ValueError), "(?i)nvme"),
+        ({"offload_parameters": True}, ValueError, "stage=3"),
+        ({"offload_params": True}, TypeError, "Did you mean 'offload_parameters'"),
         ({"sharded_checkpoint": "no"}, TypeError, "True or False"),
         ({"reduce_in_step": True}, ValueError, "still be local"),
         ({"static_graph": True}, ValueError, "stage=1"),

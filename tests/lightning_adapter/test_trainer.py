@@ -22,6 +22,7 @@ from tests.lightning_adapter.support import (
     NAMES,
     Net,
     adamw,
+    all_stages,
     assert_fits_as_ddp,
     assert_holds_a_share,
     both_stages,
@@ -123,7 +124,7 @@ def _clipping(stage, algorithm):
         assert_close(outcome(trainer)["weights"], outcome(unclipped)["weights"])
 
 
-@both_stages
+@all_stages
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
 def test_accumulation_with_a_short_last_window_and_clipping(pool2, stage, algorithm):
     pool2.run(_clipping, stage, algorithm)
@@ -195,7 +196,7 @@ def _unused(stage):
     assert_fits_as_ddp(stage, Heads, ddp="ddp_find_unused_parameters_true")
 
 
-@both_stages
+@all_stages
 def test_unused_parameters_need_no_flag(pool2, stage):
     pool2.run(_unused, stage)
 
@@ -207,7 +208,7 @@ def _left_out(stage):
     assert_fits_as_ddp(stage, lambda: Net(configure), lambda: {"accumulate_grad_batches": 2})
 
 
-@both_stages
+@all_stages
 def test_gradients_outside_the_optimizer_are_averaged_too(pool2, stage):
     pool2.run(_left_out, stage)
 
@@ -249,7 +250,7 @@ def _finetuning(stage):
     assert_holds_a_share(trainer.optimizers, reference.optimizers)
 
 
-@both_stages
+@all_stages
 def test_finetuning_unfreezes(pool2, stage):
     pool2.run(_finetuning, stage)
 
@@ -258,7 +259,7 @@ def _precision(stage, precision):
     assert_fits_as_ddp(stage, Net, lambda: {"precision": precision, "gradient_clip_val": 0.5})
 
 
-@both_stages
+@all_stages
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-mixed"])
 def test_precision(pool2, stage, precision):
     pool2.run(_precision, stage, precision)
@@ -318,7 +319,7 @@ def _overflow(stage):
     assert trainer.precision_plugin.scaler.get_scale() == 64
 
 
-@both_stages
+@all_stages
 def test_overflow_on_one_rank_skips_the_step_on_all(pool2, stage):
     pool2.run(_overflow, stage)
 
@@ -388,7 +389,7 @@ def _fit_twice(stage, keeps_optimizer):
     assert_close(run(NAMES[stage]), run("ddp"))
 
 
-@both_stages
+@all_stages
 @pytest.mark.parametrize("keeps_optimizer", [False, True])
 def test_fit_again_with_the_same_trainer_and_with_another(pool2, stage, keeps_optimizer):
     pool2.run(_fit_twice, stage, keeps_optimizer)

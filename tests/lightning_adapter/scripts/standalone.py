@@ -50,7 +50,8 @@ def with_trainer(strategy, fails=False, **options):
 def with_fabric(strategy):
     fabric = lightning_fabric.Fabric(strategy=strategy, accelerator="cpu", devices=2)
     fabric.launch()
-    module = Net()
+    with fabric.init_module():
+        module = Net()
     model, optimizer = fabric.setup(module, module.configure_optimizers())
     for rows in module.train_dataloader():
         optimizer.zero_grad()
@@ -63,6 +64,8 @@ expected, _ = with_trainer("ddp")
 for weights, optimizer in (
     with_trainer("shardwise"),
     with_trainer(ShardedStrategy(stage=1)),
+    with_trainer("shardwise_stage_3"),
+    with_fabric("shardwise_stage_3_offload"),
     with_fabric("shardwise"),
     with_fabric("shardwise_stage_1"),
 ):
