@@ -2,14 +2,15 @@
 
 import argparse
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
 from shardwise import estimate_memory
 
-from ._shared import Report, counted, dtype_name, in_bytes, positive_count, table
+from ._shared import Report, byte_size, counted, dtype_name, in_bytes, positive_count, table
 
-SUMMARY = "estimate the memory that a rank needs for Adam, unsharded and at each stage"
+SUMMARY = "estimate a rank's memory for Adam in each setting, and choose one for a GPU"
 
 _SHORT_NAMES = {
     "fp32": torch.float32,
@@ -18,14 +19,29 @@ _SHORT_NAMES = {
     "fp64": torch.float64,
 }
 _DTYPES = {**_SHORT_NAMES, **{dtype_name(dtype): dtype for dtype in _SHORT_NAMES.values()}}
-_COLUMNS = {"unsharded": "unsharded", "stage_1": "stage 1", "stage_2": "stage 2"}
+# Heading and options, the lightest first. Offload comes last: all state crosses the bus each step.
+_SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "unsharded": ("unsharded", {}),
+    "stage_1": ("stage 1", {"stage": 1}),
+    "stage_2": ("stage 2", {"stage": 2}),
+    "stage_3": ("stage 3", {"stage": 3}),
+    "stage_2_offload_optimizer": ("2 + state", {"stage": 2, "offload_optimizer": True}),
+    "stage_3_offload_optimizer": ("3 + state", {"stage": 3, "offload_optimizer": True}),
+    "stage_3_offload_both": (
+        "3 + both",
+        {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+    ),
+}
 _ROWS = {
     "parameters": "parameters",
     "gradients": "gradients",
     "state": "optimizer state",
     "master_weights": "master weights",
-    "total": "total",
+    "total": "total on the device",
 }
+_RESERVED_SHARE = 0.25
+# The shape that is assumed for the gathered blocks. Llama's sizes are all close to it.
+_WIDTH_PER_LAYER, _VOCABULARY = 128, 128_000
 
 
 def _dtype(text: str) -> torch.dtype:
@@ -49,6 +65,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=torch.float32,
         help=f"of the parameters: {', '.join(_SHORT_NAMES)} (default: fp32, also under autocast)",
     )
+    parser.add_argument(
+        "--shard-group-size",
+        type=positive_count,
+        metavar="K",
+        help="hybrid sharding: shard within each run of K ranks (default: over all)",
+    )
+    parser.add_argument(
+        "--gpu",
+        type=byte_size,
+        metavar="SIZE",
+        help="one GPU's memory, such as 80GB: recommends the lightest setting that fits",
+    )
+    parser.add_argument(
+        "--reserve",
+        type=byte_size,
+        metavar="SIZE",
+        help="with --gpu, room for activations and buffers (default: a quarter of the GPU)",
+    )
+    parser.add_argument(
+        "--gathered",
+        type=positive_count,
+        metavar="COUNT",
+        help="with --gpu, parameters that are whole at once at stage 3: three blocks and all "
+        "outside the blocks (default: those of a typical language model)",
+    )
 
 
 def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
@@ -58,24 +99,43 @@ def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
         "unsharded": 16 * parameters,
         "stage_1": 4 * parameters + 12 * shard,
         "stage_2": 2 * parameters + 14 * shard,
+        "stage_3": 16 * shard,
     }
 
 
-def run(arguments: argparse.Namespace) -> Report:
+def _typically_gathered(parameters: int) -> int:
+    """Three blocks and two embedding tables. A block has 12 times its width squared."""
+    layers = (parameters / (12 * _WIDTH_PER_LAYER**2)) ** (1 / 3)
+    return round(3 * parameters / layers + 2 * _VOCABULARY * _WIDTH_PER_LAYER * layers)
+
+
+def _options(setting: str, group_size: int | None) -> dict[str, Any]:
+    options = _SETTINGS[setting][1]
+    return {**options, "shard_group_size": group_size} if options and group_size else options
+
+
+def _estimate(arguments: argparse.Namespace) -> Report:
     parameters, ranks, dtype = arguments.params, arguments.ranks, arguments.dtype
-    first, second = (estimate_memory(parameters, ranks, dtype, stage) for stage in (1, 2))
-    uses = {"unsharded": first.unsharded, "stage_1": first.sharded, "stage_2": second.sharded}
-    sizes = {name: {**asdict(use), "total": use.total} for name, use in uses.items()}
-    rows = [["", *_COLUMNS.values()]]
-    rows += (
-        [label, *(in_bytes(sizes[column][row]) for column in _COLUMNS)]
-        for row, label in _ROWS.items()
-    )
-    notes = ["Activations, communication buffers and the allocator's overhead come on top."]
-    paper = _zero_paper(parameters, ranks) if first.unsharded.master_weights else None
+    group_size = arguments.shard_group_size
+    device, host = {}, {}
+    for name in _SETTINGS:
+        report = estimate_memory(parameters, ranks, dtype, **_options(name, group_size))
+        use = report.unsharded if name == "unsharded" else report.sharded
+        device[name] = {**asdict(use), "total": use.total}
+        host[name] = {**asdict(report.host), "total": report.host.total}
+    rows = [["", *(heading for heading, _ in _SETTINGS.values())]]
+    for row, label in _ROWS.items():
+        rows.append([label, *(in_bytes(sizes[row]) for sizes in device.values())])
+    rows.append(["pinned on the host", *(in_bytes(sizes["total"]) for sizes in host.values())])
+    notes = [
+        '"+ state" is with offload_optimizer, and "+ both" with offload_parameters too.',
+        "Activations, buffers, stage 3's gathered blocks and the allocator's overhead come on top.",
+    ]
+    has_masters = device["unsharded"]["master_weights"]
+    paper = _zero_paper(parameters, group_size or ranks) if has_masters else None
     if paper:
-        rows.append(["ZeRO paper", *(in_bytes(paper[column]) for column in _COLUMNS)])
-        if more := second.sharded.total - paper["stage_2"]:
+        rows.append(["ZeRO paper", *(in_bytes(paper[n]) if n in paper else "" for n in _SETTINGS)])
+        if more := device["stage_2"]["total"] - paper["stage_2"]:
             notes.append(
                 f"Stage 2 is {in_bytes(more)} above the paper: a rank keeps its gradient shard in "
                 "fp32, not in 16 bits."
@@ -84,12 +144,69 @@ def run(arguments: argparse.Namespace) -> Report:
         "parameters": parameters,
         "ranks": ranks,
         "dtype": dtype_name(dtype),
-        "bytes": sizes,
+        "shard_group_size": group_size,
+        "bytes": device,
+        "host_bytes": host,
         "zero_paper": paper,
         "notes": notes,
     }
     title = (
         f"Memory a rank: Adam, {counted(parameters, 'parameter')} in {dtype_name(dtype)}, "
-        f"{counted(ranks, 'rank')}"
+        f"{counted(ranks, 'rank')}{f' in groups of {group_size}' if group_size else ''}"
     )
-    return Report(data, "\n".join([title, "", table(rows, right=(1, 2, 3)), "", *notes]))
+    return Report(data, "\n".join([title, "", table(rows, range(1, len(rows[0]))), "", *notes]))
+
+
+def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
+    gpu, parameters, group_size = arguments.gpu, arguments.params, arguments.shard_group_size
+    reserve = round(gpu * _RESERVED_SHARE) if arguments.reserve is None else arguments.reserve
+    whole = min(parameters, arguments.gathered or _typically_gathered(parameters))
+    gathered = whole * arguments.dtype.itemsize
+    needs = {
+        name: sizes["total"] + reserve + (gathered if name.startswith("stage_3") else 0)
+        for name, sizes in estimate.data["bytes"].items()
+    }
+    chosen = next((name for name, need in needs.items() if need <= gpu), None)
+    options = None if chosen is None else _options(chosen, group_size)
+    fit = {
+        "bytes": gpu,
+        "reserve": reserve,
+        "gathered": gathered,
+        "needs": needs,
+        "recommended": chosen,
+        "options": options,
+    }
+    lines = [
+        estimate.text,
+        "",
+        f"Allowing {in_bytes(reserve)} for activations and buffers (--reserve), and at stage 3 "
+        f"{in_bytes(gathered)} for gathered blocks (--gathered).",
+    ]
+    failure = None
+    if chosen is None:
+        is_hybrid = group_size not in (None, arguments.ranks)
+        failure = (
+            f"no setting fits a GPU of {in_bytes(gpu)}: the least needs "
+            f"{in_bytes(min(needs.values()))}. Try "
+            f"{'a larger --shard-group-size' if is_hybrid else 'more ranks'}, or a smaller batch "
+            "and --reserve"
+        )
+    else:
+        words = [f"{name}={value}" for name, value in (options or {}).items()]
+        if chosen.startswith("stage_3"):
+            words.insert(1, "module=model")
+        on_host = estimate.data["host_bytes"][chosen]["total"]
+        lines += [
+            f"Recommended: {', '.join(words) or 'no sharding'}",
+            f"It needs {in_bytes(needs[chosen])} of the GPU's {in_bytes(gpu)}"
+            + (f", and {in_bytes(on_host)} of host memory for each rank." if on_host else "."),
+        ]
+    return Report({**estimate.data, "gpu": fit}, "\n".join(lines), failure)
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    if arguments.gpu is not None:
+        return _recommend(arguments, _estimate(arguments))
+    if arguments.reserve is not None or arguments.gathered is not None:
+        raise ValueError("--reserve and --gathered are for a recommendation, which needs --gpu")
+    return _estimate(arguments)

@@ -18,6 +18,7 @@ _COUNT = re.compile(
     r"(\d{1,3}(?:,\d{3})+|\d+(?:_\d+)*(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+) ?([kmbt]?)", re.IGNORECASE
 )
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "t": 12}
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?([kmgt])(i?)b?", re.IGNORECASE)
 
 
 class Report(NamedTuple):
@@ -104,6 +105,14 @@ def positive_count(text: str) -> int:
     raise argparse.ArgumentTypeError(
         f"{text!r} is not a positive whole number, such as 64, 7.5e9, 125M or 7B"
     )
+
+
+def byte_size(text: str) -> int:
+    """A unit is required: `--gpu 8` may mean eight GPUs."""
+    if match := _SIZE.fullmatch(text.strip()):
+        base = 1024 if match[3] else 1000
+        return int(Decimal(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 80GB, 24G or 40960MiB")
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
