@@ -16,6 +16,7 @@ from shardwise.integration import (
     Controls,
     DataParallel,
     Options,
+    Ranks,
     build_optimizer,
     combine_norms,
     resolve_set_to_none,
@@ -243,6 +244,7 @@ def _common_group(
                 "gradients, wrap the model in DistributedDataParallel."
             )
     groups = [optimizer.process_group for optimizer in optimizers]
+    given = given and Ranks("ShardedDataParallel", given).process_group  # it may be a mesh
     ranks = {_global_ranks(group) for group in [*groups, given or groups[0]]}
     if len(ranks) > 1:
         raise ValueError(
@@ -293,7 +295,7 @@ class ShardedGradScaler(torch.amp.GradScaler):
 def _has_the_same_gradients(optimizer: Optimizer, group: dist.ProcessGroup | None) -> bool:
     return (
         isinstance(optimizer, shardwise.ShardedOptimizer)
-        and optimizer.stage == 2
+        and optimizer.stage in (2, 3)
         and not Controls(optimizer).options.reduce_in_step
         and _global_ranks(optimizer.process_group) == _global_ranks(group)
     )
