@@ -3,17 +3,20 @@
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import OPTIMIZER_NAME, load
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise import ShardedOptimizer, shard_optimizer
-from shardwise.integration import Controls, DataParallel, parameters_of, sync_module
+from shardwise import ShardedOptimizer, shard_optimizer, shard_parameters
+from shardwise.integration import Controls, DataParallel, Options, parameters_of, sync_module
 
-from . import _checks
+from . import _checks, _weights
 from ._prepared import PreparedOptimizer
 
 
@@ -22,7 +25,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
     Args:
         sharding: Options of `shardwise.ShardedOptimizer`. By default DDP stays and the state is
-            sharded; `{"stage": 2}` leaves DDP out and shards the gradients too.
+            sharded; `{"stage": 2}` leaves DDP out and shards the gradients too, and
+            `{"stage": 3}` the weights as well.
     """
 
     def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any):
@@ -40,6 +44,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         _checks.check_is_data_parallel(self)
         self._sharding = options
         self._is_stage_2 = options.get("stage") == 2 or options.get("reduce_dtype") is not None
+        self._stage_3_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         # Prepared without DDP, and not yet through a backward pass.
         self._new_bare_models: list[nn.Module] = []
         self._only_evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -58,6 +63,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        moves = self.device_placement if device_placement is None else device_placement
+        self._shard_weights(model, self.device if moves else None)
         if evaluation_mode:
             if not getattr(model, "_is_accelerate_prepared", False):
                 self._only_evaluated.add(model)
@@ -68,15 +75,22 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             vars(model).pop("_is_accelerate_prepared", None)
             if "_original_forward" in vars(model):
                 model.forward = vars(model).pop("_original_forward")
-        replaces_ddp = self._is_stage_2 and self.num_processes > 1
+        is_stage_3 = model in self._stage_3_models
+        replaces_ddp = (self._is_stage_2 or is_stage_3) and self.num_processes > 1
         if not replaces_ddp or not any(param.requires_grad for param in model.parameters()):
-            return super().prepare_model(model, device_placement, evaluation_mode)
+            return super().prepare_model(model, device_placement, evaluation_mode=replaces_ddp)
         _checks.check_can_replace_ddp(self, self._sharding)
         # That mode gives the device, autocast and compilation, and no DDP.
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         sync_module(model)
         self._new_bare_models.append(model)
         return prepared
+
+    def _shard_weights(self, model: nn.Module, device: torch.device | None) -> None:
+        """At stage 3. It comes before any other move to the device, where the whole may not fit."""
+        if self._sharding.get("stage") == 3 or _weights.are_sharded(model):
+            shard_parameters(model, device=device, **Options(**self._sharding).of_parameters())
+            self._stage_3_models.add(model)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         if isinstance(optimizer, PreparedOptimizer):
@@ -94,18 +108,38 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         if not isinstance(optimizer, ShardedOptimizer):
             _checks.check_optimizer(optimizer)
             # The plain optimizer has no masters, and sharding must not change the numbers.
-            options = {"master_weights": False, **self._sharding}
-            return shard_optimizer(optimizer, **{**options, "stage": 2 if self._is_stage_2 else 1})
+            options = {"master_weights": False, **self._sharding, **self._stage_for(optimizer)}
+            return shard_optimizer(optimizer, **options)
         for name in self._sharding.keys() - {"stage"}:
             raise ValueError(
                 f"The optimizer is sharded already, so sharding[{name!r}] would be ignored. Give "
                 "that option to ShardedOptimizer, or pass a plain optimizer."
             )
-        options = vars(Controls(optimizer).options)
-        _checks.read_options(options)
-        if self._is_stage_2:
-            _checks.check_can_replace_ddp(self, options)
+        if self._sharding.get("stage") == 3 and optimizer.stage != 3:
+            raise ValueError(
+                "The optimizer is sharded already, and not at stage 3. Give it stage=3 and "
+                "module=model, or pass a plain optimizer."
+            )
+        _checks.check_options(Controls(optimizer).options)
+        if self._is_stage_2 or optimizer.stage == 3:
+            _checks.check_can_replace_ddp(self, vars(Controls(optimizer).options))
         return optimizer
+
+    def _stage_for(self, optimizer: Optimizer) -> dict[str, Any]:
+        stage, held = self._sharding.get("stage", "auto"), set(parameters_of(optimizer))
+        models = [model for model in self._stage_3_models if held & set(model.parameters())]
+        if not models:
+            if stage == 3:
+                raise ValueError(
+                    "At stage 3, prepare the model before its optimizer, or both in one call."
+                )
+            return {"stage": 2 if self._is_stage_2 else 1}
+        if stage not in (3, "auto"):
+            raise ValueError(
+                f"The model's weights are sharded, which stage {stage} cannot train. Use "
+                "{'stage': 3}, or build the model outside init_sharded."
+            )
+        return {"stage": 3, "module": models[0]}
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
@@ -131,24 +165,51 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         with ExitStack() as stack:
             stack.enter_context(super().no_sync(model))
             for optimizer in self._optimizers_of(model) if self._is_stage_2 else ():
-                stack.enter_context(optimizer.no_sync())
+                # At stage 3 each batch is reduced: whole gradients are as large as the model.
+                if optimizer.stage != 3:
+                    stack.enter_context(optimizer.no_sync())
             yield
 
     def _optimizers_of(self, model: nn.Module) -> list[ShardedOptimizer]:
         own = set(model.parameters())
         return [each.optimizer for each in self._optimizers if own & set(parameters_of(each))]
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def _writes_files(self) -> bool:
         on_each_node = self.project_configuration.save_on_each_node
-        writes = self.is_local_main_process if on_each_node else self.is_main_process
+        return bool(self.is_local_main_process if on_each_node else self.is_main_process)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """Sharded weights come only to the ranks that write. The others get meta tensors."""
+        if self._writes_files or not _weights.are_sharded(model):
+            return super().get_state_dict(model, unwrap)
+        return _weights.outline(self.unwrap_model(model) if unwrap else model)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for optimizer in self._optimizers:
-                stack.enter_context(optimizer.saving("save_state", writes))
+                stack.enter_context(optimizer.saving("save_state", self._writes_files))
             return super().save_state(*args, **kwargs)
 
-    def load_state(self, *args: Any, **kwargs: Any) -> Any:
-        # Accelerate would put the whole state on each GPU.
-        return super().load_state(*args, **{"map_location": "cpu", **kwargs})
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        load_kwargs = args[1] if len(args) > 1 else kwargs.get("load_kwargs")
+        folders = []
+
+        def after_the_users_hooks(models: list[Any], folder: str) -> None:
+            folders.append(folder)
+            models[:] = [_weights.Receiver(m) if _weights.are_sharded(m) else m for m in models]
+
+        # Accelerate would read the whole state on each rank, and put it on the GPU.
+        optimizers: list[PreparedOptimizer] = self._optimizers
+        self._optimizers: list[Any] = []
+        try:
+            with self.register_load_state_pre_hook(after_the_users_hooks):
+                super().load_state(*args, **{"map_location": "cpu", **kwargs})
+        finally:
+            self._optimizers = optimizers
+        for number, optimizer in enumerate(optimizers):
+            file = Path(folders[0], f"{OPTIMIZER_NAME}{f'_{number}' if number else ''}.bin")
+            optimizer.load_state_dict(load(file, "cpu", **{"mmap": True, **(load_kwargs or {})}))
 
     def free_memory(self, *objects: Any) -> Any:
         self._new_bare_models = []

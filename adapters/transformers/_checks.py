@@ -26,12 +26,18 @@ def read_options(sharding: Mapping[str, Any] | None) -> dict[str, Any]:
     options = dict(sharding or {})
     for name in options.keys() - set(OPTION_NAMES):
         raise TypeError(f"sharding has no option {name!r}.{suggestion(str(name), OPTION_NAMES)}")
-    if Options(**options).reduce_in_step:
+    if "module" in options:
+        raise TypeError("Leave `module` out of sharding: it is the model that you train.")
+    check_options(Options(**options))
+    return options
+
+
+def check_options(options: Options) -> None:
+    if options.reduce_in_step:
         raise ValueError(
             "reduce_in_step cannot be used here: Accelerate clips and unscales the gradients "
             "before step, when they would not be averaged yet. Use {'stage': 2}."
         )
-    return options
 
 
 def check_is_data_parallel(accelerator: Accelerator) -> None:
@@ -41,7 +47,7 @@ def check_is_data_parallel(accelerator: Accelerator) -> None:
         kind = "a parallelism_config that splits the model"
     if kind != "NO" and not kind.startswith("MULTI_"):
         raise ValueError(
-            f"shardwise shards the optimizer of a replicated model, and cannot run with {kind}. "
+            f"shardwise does its own sharding, and cannot run with {kind}. "
             "Remove that setting from the arguments and from Accelerate's config, or use the "
             "plain Trainer or Accelerator with it."
         )
@@ -60,14 +66,14 @@ def check_can_replace_ddp(accelerator: Accelerator, options: Mapping[str, Any]) 
     group = options.get("process_group")
     if group is not None and group.size() != accelerator.num_processes:
         raise ValueError(
-            "At stage 2 only the ranks of process_group would average their gradients, and the "
-            "groups would drift apart. Use stage 1 with it."
+            "Above stage 1, only the ranks of process_group would average their gradients, and "
+            "the groups would drift apart. Use stage 1 with it, or shard_group_size in its place."
         )
     handler = accelerator.ddp_handler
     if handler is not None and handler.comm_hook.value != "no":
         raise ValueError(
-            "Stage 2 runs without DistributedDataParallel, so it has no comm_hook. Use stage 1, "
-            "or the option reduce_dtype to send gradients in 16 bits."
+            "Stages 2 and 3 run without DistributedDataParallel, and so without a comm_hook. Use "
+            "stage 1, or the option reduce_dtype to send gradients in 16 bits."
         )
 
 
@@ -76,7 +82,7 @@ def check_all_are_held(model: nn.Module, optimizers: Iterable[Optimizer]) -> Non
     for name, param in model.named_parameters():
         if param.requires_grad and param not in held:
             raise ValueError(
-                f"{name} requires a gradient, but no prepared optimizer holds it, so at stage 2 "
+                f"{name} requires a gradient, but no prepared optimizer holds it, so without DDP "
                 "nothing would average that gradient. Freeze it, pass its optimizer to prepare, "
                 "or use stage 1."
             )

@@ -1,4 +1,4 @@
-"""A `Trainer` on a `ShardedAccelerator`, which does the sharding. Only checkpoints need help."""
+"""A `Trainer` on a `ShardedAccelerator`, which does the sharding. Loading and saving need help."""
 
 import warnings
 from collections.abc import Mapping
@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from shardwise import MemoryReport
+from shardwise import MemoryReport, init_sharded
+from shardwise.integration import Options
 
-from . import _checks
+from . import _checks, _weights
 from ._accelerator import ShardedAccelerator
 from ._prepared import PreparedOptimizer
 
@@ -21,7 +23,8 @@ class ShardedTrainer(Trainer):
 
     Args:
         sharding: Options of `shardwise.ShardedOptimizer`. By default DDP stays and the state is
-            sharded; `{"stage": 2}` leaves DDP out and shards the gradients too.
+            sharded; `{"stage": 2}` leaves DDP out and shards the gradients too, and
+            `{"stage": 3}` the weights as well.
     """
 
     def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any):
@@ -49,6 +52,31 @@ class ShardedTrainer(Trainer):
                 )
         super().create_accelerator_and_postprocess()
         ShardedAccelerator._convert(self.accelerator, self._sharding)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        if self._sharding.get("stage") != 3:
+            return super().call_model_init(trial)
+        with init_sharded(**Options(**self._sharding).of_parameters()):
+            return super().call_model_init(trial)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        self.accelerator._shard_weights(model, device)
+        super()._move_model_to_device(model, device)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict is None and self.args.should_save and _weights.saves_adapters(self.model):
+            state_dict = _weights.with_trained_gathered(self.model)
+        super()._save(output_dir, state_dict)
+
+    def _load_from_checkpoint(
+        self, resume_from_checkpoint: str, model: nn.Module | None = None
+    ) -> None:
+        with _weights.loading(self.model if model is None else model, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        with _weights.loading(self.model, str(self.state.best_model_checkpoint)):
+            super()._load_best_model()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         # Every rank comes here for each checkpoint, which is not so for any callback.

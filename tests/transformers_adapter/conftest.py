@@ -31,3 +31,9 @@ def two():
 def three():
     with LaunchedPool(3) as pool:
         yield pool
+
+
+@pytest.fixture(scope="package")
+def four():
+    with LaunchedPool(4) as pool:
+        yield pool

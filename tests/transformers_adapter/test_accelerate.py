@@ -26,7 +26,7 @@ from tests.support.reference import (
     make_model,
 )
 
-STAGES = pytest.mark.parametrize("stage", [1, 2])
+STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 
 
 def start(stage, sharding=None, **arguments):
@@ -122,18 +122,19 @@ def test_an_overflow_on_one_rank_moves_the_schedule_as_it_does_unsharded(two, st
     two.run(overflows, stage, fused)
 
 
-def keeps_models_equal():
+def keeps_models_equal(stage):
     def normed():
         torch.manual_seed(dist.get_rank())
         return nn.Sequential(nn.Linear(7, 5).requires_grad_(False), nn.BatchNorm1d(5))
 
-    ours, theirs = (Loop(start(each), normed()).run(range(3)) for each in (2, None))
+    ours, theirs = (Loop(start(each), normed()).run(range(3)) for each in (stage, None))
     assert_same_on_all_ranks(ours.model.state_dict().values())
     assert_close(ours.model.eval()(batch(0, 0)), theirs.model.eval()(batch(0, 0)))
 
 
-def test_without_ddp_buffers_and_frozen_layers_are_kept_equal(two):
-    two.run(keeps_models_equal)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_without_ddp_buffers_and_frozen_layers_are_kept_equal(two, stage):
+    two.run(keeps_models_equal, stage)
 
 
 def saves_in_subgroups(folder):

@@ -25,7 +25,7 @@ from shardwise.adapters.transformers import ShardedTrainer
 from tests.support.launch import ROOT, torchrun
 from tests.support.reference import assert_close, assert_matches
 
-STAGES = pytest.mark.parametrize("stage", [1, 2])
+STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 
 
 def tiny_llama():
@@ -63,7 +63,7 @@ def build(folder, stage, *, given=None, kind=None, **arguments):
     if "model" not in given and "model_init" not in given:
         given["model"] = tiny_llama()
     if stage:
-        given["sharding"] = {**({"stage": 2} if stage == 2 else {}), **given.get("sharding", {})}
+        given["sharding"] = {**({"stage": stage} if stage > 1 else {}), **given.get("sharding", {})}
     kind = kind or (ShardedTrainer if stage else Trainer)
     settings = Seq2SeqTrainingArguments if issubclass(kind, Seq2SeqTrainer) else TrainingArguments
     return kind(args=settings(str(folder), **arguments), **given)
@@ -95,7 +95,8 @@ def matches(folder, stage, arguments):
     assert isinstance(ours.model_wrapped, DistributedDataParallel) == (stage == 1)
     report = ours.memory_report()
     assert report.sharded.state <= 0.7 * report.unsharded.state
-    assert (report.sharded.gradients < report.unsharded.gradients) == (stage == 2)
+    assert (report.sharded.gradients < report.unsharded.gradients) == (stage > 1)
+    assert (report.sharded.parameters < report.unsharded.parameters) == (stage == 3)
 
 
 CASES = {
@@ -131,6 +132,7 @@ def matches_in_bf16(folder):
     for make in (autocast, bf16_weights):
         ours, theirs = (trained(folder, stage, **make()) for stage in (1, None))
         assert_same_run(ours, theirs)
+    assert_same_run(*(trained(folder, stage, **autocast()) for stage in (3, 2)))
     given = {"model": tiny_llama().bfloat16(), "sharding": {"master_weights": True}}
     assert trained(folder, 2, given=given).memory_report().sharded.master_weights > 0
 
@@ -187,14 +189,14 @@ def resumes(folder, stage):
 
 def test_a_checkpoint_resumes_on_more_ranks(two, three, tmp_path):
     two.run(saves, tmp_path)
-    for stage in (1, 2):
+    for stage in (1, 2, 3):
         three.run(resumes, tmp_path, stage)
 
 
 def own_optimizer(model, sharded_at=None):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
     if sharded_at:
-        optimizer = shardwise.shard_optimizer(optimizer, stage=sharded_at)
+        optimizer = shardwise.shard_optimizer(optimizer, stage=sharded_at, module=model)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
     return {"model": model, "optimizers": (optimizer, scheduler)}
 
@@ -253,7 +255,9 @@ class Reporter(TrainerCallback):
 def refuses(folder):
     for sharding, error, words in [
         ({"stag": 2}, TypeError, "Did you mean 'stage'"),
-        ({"stage": 3}, ValueError, "FSDP"),
+        ({"stage": 3, "module": tiny_llama()}, TypeError, "Leave `module` out"),
+        ({"stage": 2, "offload_parameters": True}, ValueError, "stage.3"),
+        ({"offload_optimizer": "nvme"}, (TypeError, ValueError), "(?i)nvme"),
         ({"reduce_in_step": True}, ValueError, "before step"),
     ]:
         with pytest.raises(error, match=words):
@@ -282,6 +286,10 @@ def test_one_process_needs_no_group(tmp_path):
     with mock.patch.dict(os.environ):
         try:
             resumes_both_ways(tmp_path, 1, SAVING["best"])
+            given = {"sharding": {"offload_optimizer": True, "offload_parameters": True}}
+            ours = trained(tmp_path / "offloaded", 3, given=given, **SAVING["load best"])
+            assert_same_run(ours, trained(tmp_path / "plain", None, **SAVING["load best"]))
+            assert ours.memory_report().host.parameters > 0
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
 
