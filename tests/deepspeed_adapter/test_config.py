@@ -195,6 +195,7 @@ def test_stage_3s_tuning_changes_no_option():
         ({"mics_shard_size": 2}, {"shardwise": {"shard_group_size": 4}}, "contradicts.*mics"),
         ({"mics_shard_size": 3}, {}, r"mics_shard_size = 3: It must divide .* \(4\)"),
         ({}, {"shardwise": {"shard_group_size": 8}}, "shard_group_size = 8: It must divide"),
+        ({}, {"shardwise": {"gather_dtype": "bf16"}}, "gather_dtype"),
         ({"override_module_apply": False}, {}, "override_module_apply"),
     ],
 )

@@ -237,6 +237,8 @@ class Review:
         size = self.values[GROUP_SIZE]
         if size and world_size and world_size % size:
             self._refuse(spelled[GROUP_SIZE], f"It must divide the number of ranks ({world_size}).")
+        if self.values[STAGE] == 3 and self.values["shardwise.gather_dtype"]:
+            self._refuse("shardwise.gather_dtype", 'At stage 3, enable "bf16" or "fp16" instead.')
         if not self.values[MODULE_APPLY]:
             self._refuse(MODULE_APPLY, "Module.apply always reaches the whole weights. Remove it.")
 
