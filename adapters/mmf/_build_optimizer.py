@@ -24,7 +24,7 @@ def build_optimizer(model: nn.Module, config: Config) -> Any:
     """The optimizer that `optimizer.type` and `optimizer.params` describe.
 
     With `optimizer.enable_state_sharding` it is a `shardwise.ShardedOptimizer`, and every rank must
-    call this. DDP may then wrap the model before, after or not at all.
+    call this. DDP may then wrap the model before, after or not at all; at stage 3, not at all.
 
     Args:
         model: Its `get_optimizer_parameters(config)`, if it has one, chooses the groups.
@@ -39,6 +39,7 @@ def build_optimizer(model: nn.Module, config: Config) -> Any:
     if not section[_schema.FLAG]:
         constructor, arguments, groups = _ingredients(model, config, section)
         _warn_of_lost_masters(groups, options)
+        _warn_of_lost_savings(options)
         return _finish(constructor(groups, **arguments), options)
 
     device = next((param.device for param in model.parameters()), None)
@@ -54,7 +55,7 @@ def build_optimizer(model: nn.Module, config: Config) -> Any:
         if ranks.process_group is None:
             build = partial(constructor, groups)
         optimizer = _finish(build(**arguments), options)
-    if ranks.size == 1:
+    if ranks.size == 1 and not any(map(options.get, _schema.OFFLOADS)):
         warnings.warn(
             f"optimizer.{_schema.FLAG} is true, but there is only one process, so nothing is "
             "sharded. Launch several with torchrun to save memory.",
@@ -103,6 +104,16 @@ def _warn_of_lost_masters(groups: Groups, options: dict[str, Any]) -> None:
         )
 
 
+def _warn_of_lost_savings(options: dict[str, Any]) -> None:
+    """These are set for a model that does not fit, which would otherwise fail without a hint."""
+    if options.get("stage") == 3 or any(map(options.get, _schema.OFFLOADS)):
+        warnings.warn(
+            f"Stage 3 and offload need optimizer.{_schema.FLAG}, which is false, so the whole "
+            "model and its state stay on the device. Set it to true, even on one process.",
+            stacklevel=3,
+        )
+
+
 def _our_backend(
     model: nn.Module,
     groups: Groups,
@@ -110,8 +121,13 @@ def _our_backend(
     arguments: dict[str, Any],
     options: dict[str, Any],
 ) -> Optimizer:
+    if options.get("stage") == 3 and is_under_ddp(model):
+        raise ValueError(
+            "optimizer.sharding.stage is 3, which shards the weights and averages the gradients by "
+            "itself. Do not wrap the model in DistributedDataParallel, or set the stage to 1."
+        )
     # The plain optimizer has no masters, and the flag must not change the numbers.
-    options = {"master_weights": False, **options}
+    options = {"master_weights": False, "module": model, **options}
     options["max_grad_norm"] = options.get("max_grad_norm") or None
     for key in options.keys() & {"reduce_dtype", "gather_dtype"}:
         options[key] = _schema.as_dtype(options[key], key)
@@ -135,6 +151,7 @@ def _their_backend(backend: str, options: dict[str, Any]) -> Callable[..., Optim
         "stage": ["auto", 1],
         "master_weights": [False],
         "transport": ["auto"],
+        **{key: [False] for key in _schema.OFFLOADS},
     }
     if backend == "fairscale":
         honoured["gather_dtype"] = ["float16"]

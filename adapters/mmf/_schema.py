@@ -14,6 +14,9 @@ from ._values import Config, as_bool, as_count, as_mapping, as_number, check_key
 
 FLAG = "enable_state_sharding"
 BACKENDS = ("shardwise", "torch", "fairscale")
+OFFLOADS = ("offload_optimizer", "offload_parameters")
+# `build_optimizer` is given the module.
+_SHARDING_KEYS = ("backend", *(name for name in OPTION_NAMES if name != "module"))
 
 SCHEDULE_DEFAULTS: dict[str, Any] = {
     "use_warmup": False,
@@ -75,6 +78,8 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 def optimizer_section(config: Config) -> dict[str, Any]:
     """`config.optimizer`, checked and with its values in their proper types."""
     section = {**DEFAULTS["optimizer"], **as_mapping(lookup(config, "optimizer"), "optimizer")}
+    for key in (key for key in section if key in _SHARDING_KEYS):
+        raise ValueError(f"optimizer.{key} belongs one level down, as optimizer.sharding.{key}.")
     check_keys(section, ["type", "params", "sharding", *DEFAULTS["optimizer"]], "optimizer")
     for key in DEFAULTS["optimizer"]:
         section[key] = as_bool(section[key], f"optimizer.{key}")
@@ -132,19 +137,36 @@ def _read_params(section: dict[str, Any], name: str) -> None:
 
 
 def _sharding(given: dict[str, Any]) -> dict[str, Any]:
-    check_keys(given, ["backend", *OPTION_NAMES], "optimizer.sharding")
-    return {
+    check_keys(given, _SHARDING_KEYS, "optimizer.sharding")
+    options = {
         key: _sharding_option(key, value, f"optimizer.sharding.{key}")
         for key, value in given.items()
         if literal(value) is not None
     }
+    if options.get("offload_parameters") and options.get("stage") != 3:
+        raise ValueError(
+            "optimizer.sharding.offload_parameters needs optimizer.sharding.stage to be 3, since "
+            "the other stages keep the weights whole. Set it to 3, or remove the offload."
+        )
+    return options
 
 
 def _sharding_option(key: str, value: Any, name: str) -> Any:
     if key == "backend":
         return _choice(value, BACKENDS, name)
     if key == "stage":
-        return literal(_choice(value, ("auto", "1", "2"), name))
+        value = re.sub(r"\.0$", "", str(value))
+        return literal(_choice(value, ("auto", "1", "2", "3"), name))
+    if key in OFFLOADS:
+        return _offload(value, name)
+    if key == "shard_group_size":
+        size = literal(value)
+        if type(size) not in (int, float) or size < 1 or not float(size).is_integer():
+            raise ValueError(
+                f"{name} must be a number of ranks, such as 8, not {value!r}. Leave it out to "
+                "shard over all ranks."
+            )
+        return int(size)
     if key == "transport":
         return str(value).lower()
     if key in ("master_weights", "reduce_in_step"):
@@ -160,6 +182,14 @@ def _sharding_option(key: str, value: Any, name: str) -> Any:
             raise ValueError(f"{name} must be a list of levels, not {value!r}.")
         return [_level(as_mapping(level, f"Each level of {name}"), name) for level in value]
     return value
+
+
+def _offload(value: Any, name: str) -> bool:
+    """People who come from DeepSpeed name a device."""
+    word = str(value).strip().lower()
+    if "nvme" in word:
+        raise ValueError(f"{name} cannot offload to NVMe. Set it to true, for the host's memory.")
+    return as_bool({"cpu": True, "none": False}.get(word, value), name)
 
 
 def _level(level: dict[str, Any], name: str) -> dict[str, Any]:

@@ -113,6 +113,14 @@ def test_without_fairscale_the_error_says_what_to_install(monkeypatch):
         ({"params": [0.1]}, "optimizer.params must be a mapping"),
         ({"type": "Adam", "params": {"betas": 0.9}}, r"list like \[0.9, 0.999\]"),
         ({"type": "adam_w", "params": {"lr": -1}}, "lr must be 0 or more"),
+        ({"stage": 3}, "as optimizer.sharding.stage"),
+        (
+            {
+                "enable_state_sharding": True,
+                "sharding": {"backend": "torch", "offload_optimizer": True},
+            },
+            "torch backend cannot honour optimizer.sharding.offload_optimizer",
+        ),
         ({"sharding": {"bucket_cap": 1}}, "Did you mean 'bucket_cap_mb'"),
         ({"sharding": {"backend": "farscale"}}, "Did you mean 'fairscale'"),
         ({"sharding": {"reduce_dtype": "int8"}}, "float16, bfloat16 or float32"),
@@ -135,6 +143,23 @@ def test_a_misplaced_flag_is_refused_but_a_reference_to_the_flag_is_not(kind):
         build_optimizer(make_model(), kind(config))
     config["training"]["enable_state_sharding"] = "${optimizer.enable_state_sharding}"
     assert type(build_optimizer(make_model(), kind(config))) is torch.optim.SGD
+
+
+@pytest.mark.parametrize("sharding", [{"stage": 3}, {"offload_optimizer": True}], ids=str)
+def test_savings_without_the_flag_are_pointed_out(sharding):
+    with pytest.warns(UserWarning, match="Stage 3 and offload need"):
+        build_optimizer(make_model(), config_for(sharding=sharding))
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_process_can_offload():
+    config = config_for("Adam", enable_state_sharding=True, sharding={"offload_optimizer": True})
+    model = make_model()
+    optimizer = build_optimizer(model, config)
+    model(torch.ones(7)).sum().backward()
+    optimizer.step()
+    report = optimizer.memory_report()
+    assert report.host.state > report.sharded.state
 
 
 def test_masters_without_the_flag_are_pointed_out():

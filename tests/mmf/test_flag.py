@@ -10,6 +10,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.adapters.mmf import build_optimizer, build_scheduler, clip_gradients, registry
+from shardwise.integration import is_sharded
 from tests.support.reference import (
     assert_close,
     assert_matches,
@@ -146,6 +147,44 @@ def test_the_options_under_sharding_reach_the_core(pool2):
     pool2.run(passes_options)
 
 
+def large_model_options(sharding):
+    optimizer, plain = check_against_one_process(True, None, **sharding)
+    host = optimizer.memory_report().host
+    weight = optimizer.param_groups[0]["params"][0]
+    facts = optimizer.stage, is_sharded(weight), host.state > 0, host.parameters > 0
+    return facts, state_elements(optimizer) / state_elements(plain)
+
+
+@pytest.mark.parametrize(
+    ("sharding", "facts", "copies"),
+    [
+        ({"stage": "3"}, (3, True, False, False), 1),
+        ({"offload_optimizer": "cpu"}, (2, False, True, False), 1),
+        ({"stage": 3, "offload_optimizer": 1, "offload_parameters": 1}, (3, True, True, True), 1),
+        ({"shard_group_size": "2"}, (2, False, False, False), 2),
+        ({"stage": 3, "shard_group_size": 2}, (3, True, False, False), 2),
+    ],
+    ids=str,
+)
+def test_stage_3_offload_and_hybrid_reach_the_core(pool4, sharding, facts, copies):
+    found, shares = zip(*pool4.run(large_model_options, sharding), strict=True)
+    assert found[0] == facts
+    assert sum(shares) == pytest.approx(copies)
+
+
+def refuses_large_model_options():
+    with pytest.raises(ValueError, match="Do not wrap the model"):
+        train(make_model(), config_for(True, stage=3), "before")
+    with pytest.raises((ValueError, RuntimeError), match=r"DistributedDataParallel|DDP"):
+        train(make_model(), config_for(True, stage=3), "after")
+    with pytest.raises(ValueError, match="shard_group_size"):
+        train(make_model(), config_for(True, shard_group_size=3))
+
+
+def test_stage_3_under_ddp_and_a_size_that_does_not_divide_are_refused(pool2):
+    pool2.run(refuses_large_model_options, timeout=60)
+
+
 class OwnClip(torch.optim.SGD):
     def __init__(self, params, lr=0.1, max_grad_norm=1.0):
         super().__init__([{**group, "max_grad_norm": max_grad_norm} for group in params], lr)
@@ -200,16 +239,17 @@ class Normed(nn.Sequential):
         return [param for param in self.parameters() if param.requires_grad]
 
 
-def evaluates_as_under_ddp():
+def evaluates_as_under_ddp(stage):
     sharded, plain = Normed(), Normed()
-    train(sharded, config_for(True))
+    train(sharded, config_for(True, stage=stage))
     train(plain, config_for(False), "before")
     assert_same_on_all_ranks(sharded.state_dict().values())
     assert_close(sharded.eval()(batch(0, 0)), DistributedDataParallel(plain).eval()(batch(0, 0)))
 
 
-def test_without_ddp_buffers_and_frozen_layers_are_kept_equal(pool):
-    pool.run(evaluates_as_under_ddp)
+@pytest.mark.parametrize("stage", ["auto", 3])
+def test_without_ddp_buffers_and_frozen_layers_are_kept_equal(pool, stage):
+    pool.run(evaluates_as_under_ddp, stage)
 
 
 def joins():

@@ -158,13 +158,35 @@ def test_overrides_reach_lists_and_the_optional_keys(write):
 
 
 @pytest.mark.parametrize(
+    "typed",
+    [
+        "{stage: 3, offload_optimizer: true, offload_parameters: false, shard_group_size: 8}",
+        "{stage: '3', offload_optimizer: CPU, offload_parameters: none, shard_group_size: '8'}",
+        "{stage: 3.0, offload_optimizer: 'yes', offload_parameters: 0, shard_group_size: 8.0}",
+    ],
+)
+def test_the_options_for_large_models_as_people_type_them(write, typed):
+    sharding = load_config(write(f"optimizer:\n  sharding: {typed}\n")).optimizer.sharding
+    assert list(map(repr, sharding.values())) == ["3", "True", "False", "8"]
+
+
+@pytest.mark.parametrize(
     ("override", "message"),
     [
         ("optimizer.enable_state_shardng=true", "Did you mean 'enable_state_sharding'"),
         ("optimiser.enable_state_sharding=true", "Did you mean 'optimizer'"),
         ("enable_state_sharding=true", "no key 'enable_state_sharding'"),
         ("optimizer.sharding.stag=2", "Did you mean 'stage'"),
-        ("optimizer.sharding.stage=3", "one of auto, 1, 2"),
+        ("optimizer.sharding.stage=4", "one of auto, 1, 2, 3"),
+        ("optimizer.sharding.module=net", "Unknown option optimizer.sharding.module"),
+        ("optimizer.sharding.offload_param=true", "Did you mean 'offload_parameters'"),
+        ("optimizer.sharding.offload_parameters=true", "needs optimizer.sharding.stage to be 3"),
+        ("optimizer.sharding.offload_optimizer=NVMe", "cannot offload to NVMe"),
+        ("optimizer.sharding.offload_optimizer={device: nvme}", "cannot offload to NVMe"),
+        ("optimizer.sharding.offload_optimizer={device: cpu}", "true or false"),
+        ("optimizer.sharding.shard_group_size=-1", "a number of ranks"),
+        ("optimizer.sharding.shard_group_size=true", "a number of ranks"),
+        ("optimizer.sharding.shard_group_size=2.5", "a number of ranks"),
         ("optimizer.enable_state_sharding=ture", "true or false, not 'ture'"),
         ("optimizer.enable_state_sharding", "has no value"),
         ("optimizer.params=3", "whole section"),
