@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from shardwise._comm import GroupOrMesh
-from shardwise._params import stores_of
+from shardwise._params import changing_shards
 
 from . import background, items, matching, objects
 from .files import CheckpointError, local_path
@@ -23,11 +22,8 @@ from .reader import Checkpoint
 def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]) -> None:
     """Tensors are read into the model's own memory, a box at a time."""
     handed, filled = {}, set()
-    weights = [weight for name in names if (weight := items.in_shards(models.entries[name]))]
-    with ExitStack() as stack:
-        for store in stores_of(weight.param for weight in weights):
-            own = [weight for weight in dict.fromkeys(weights) if weight.store is store]
-            stack.enter_context(store.changing(own, on_host=True))
+    entries = (models.entries[name] for name in names)
+    with changing_shards(dict.fromkeys(filter(items.in_shards, entries)), on_host=True):
         for name in names:
             live = models.entries[name]
             path: items.KeyPath = ("model", checkpoint.manifest["aliases"].get(name, name))

@@ -14,6 +14,7 @@ from shardwise._comm.control import (
 )
 from shardwise._comm.flat import FlatView, broadcast_bytes, broadcast_tensors
 from shardwise._comm.group import Group, GroupOrMesh
+from shardwise._comm.host_links import speed_up_meetings
 from shardwise._comm.ranks import Ranks, polls, rendezvous
 from shardwise._comm.reads import ReadError, Source
 from shardwise._comm.route import TRANSPORTS, Route, Transports

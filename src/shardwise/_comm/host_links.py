@@ -27,6 +27,8 @@ from shardwise._comm.group import Group
 DIRECTORY = "/dev/shm"
 # All ranks have just met, so a longer silence means that one of them has failed.
 _CONNECT_SECONDS = 30.0
+# Every two ranks share a socket, and each operation signals on all of a rank's.
+_MOST_RANKS = 64
 _NUMBER = struct.Struct("q")
 _CREDENTIALS = struct.Struct("3i")
 _open_links: "weakref.WeakSet[HostLinks]" = weakref.WeakSet()
@@ -102,8 +104,12 @@ if hasattr(os, "register_at_fork"):
 
 def connect(group: Group) -> HostLinks:
     """Collective. Each phase ends in a vote, so the ranks succeed or give up together."""
-    meeting = meet(group, "sharing memory", host=_host_identity(), token=secrets.randbits(52))
-    if meeting.differs("host") or meeting.highest("host") == 0:
+    if group.size > _MOST_RANKS:
+        raise Unavailable(f"there are more than {_MOST_RANKS} ranks")
+    facts = {"host": _host_identity(), "token": secrets.randbits(52), "rank": group.rank}
+    meeting = meet(group, "sharing memory", **facts)
+    # The ranks of a simulated group are not there.
+    if meeting.differs("host") or not meeting.highest("host") or not meeting.differs("rank"):
         raise Unavailable("the ranks are not one user's processes on one Linux host")
     prefix, unreachable = f"\0shardwise-{int(meeting.highest('token')):x}-", "their sockets failed"
     peers: dict[int, socket.socket] = {}
@@ -125,6 +131,13 @@ def connect(group: Group) -> HostLinks:
                 if _is_same_user(link):
                     peers[_NUMBER.unpack(link.recv(_NUMBER.size))[0]] = link
         return HostLinks(group, peers, on_failure.pop_all())
+
+
+def speed_up_meetings(group: Group) -> None:
+    """Collective. On one host they then take sockets of their own, and outlive a failure of data."""
+    if group.is_joined_by_gloo and group.control.shortcut is None:
+        with suppress(Unavailable):
+            group.control.shortcut = connect(group).all_reduce
 
 
 def share_memory(group: Group, links: HostLinks, nbytes: int) -> mmap.mmap:

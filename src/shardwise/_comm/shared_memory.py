@@ -19,8 +19,6 @@ _SLOTS = 2 * Transport.IN_FLIGHT + 2
 _TOTAL_BYTES = 9 << 20
 # Below this, a slot costs more in signals than in bytes.
 _SMALLEST_SLOT_BYTES = 256 << 10
-# Every two ranks share a socket, and each operation signals on all of a rank's.
-_MOST_RANKS = 64
 
 
 class SharedMemoryTransport(Transport):
@@ -31,16 +29,13 @@ class SharedMemoryTransport(Transport):
     def __init__(self, group: Group) -> None:
         """Collective. Raises `host_links.Unavailable` on every rank, or on none."""
         super().__init__(group)
-        if group.size > _MOST_RANKS:
-            raise host_links.Unavailable(f"there are more than {_MOST_RANKS} ranks")
         slot_bytes = max(_TOTAL_BYTES // (_SLOTS * group.size), _SMALLEST_SLOT_BYTES)
         # A slot has a row for each peer.
         self._row_bytes = slot_bytes // (group.size - 1) // 64 * 64
         self._links = host_links.connect(group)
         nbytes = _SLOTS * group.size * (group.size - 1) * self._row_bytes
         self._memory = host_links.share_memory(group, self._links, nbytes)
-        # Sockets of its own, since control must outlive a failure of the data.
-        group.control.shortcut = group.control.shortcut or host_links.connect(group).all_reduce
+        host_links.speed_up_meetings(group)
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
         self._launched = 0
         self._rings: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}

@@ -15,6 +15,7 @@ from shardwise._comm import (
     broadcast_object,
     broadcast_tensors,
     fingerprint,
+    meet,
 )
 from shardwise._grads import norms
 from shardwise._grads.calls import NOT_AVERAGED, Call, Operation, sparse_message
@@ -45,6 +46,10 @@ class Gradients(ABC):
 
     @abstractmethod
     def multiply(self, factor: float | Tensor) -> None: ...
+
+    def multiply_in_update(self, factor: float | Tensor) -> None:
+        """Just before the update, and in its precision."""
+        self.multiply(factor)
 
     @abstractmethod
     def meet_for_update(self, skips: bool) -> Meeting | None:
@@ -120,6 +125,7 @@ class ReplicatedGradients(Gradients):
         super().__init__(member, coordinator)
         self._group: Group = coordinator.group
         self._stepping: dict[int, Tensor] = {}
+        self._due: float | Tensor | None = None
         # What was trainable, and had a gradient, when the ranks last compared them.
         self._trainable: list[bool] = []
         self._compared: set[int] = set()
@@ -132,12 +138,19 @@ class ReplicatedGradients(Gradients):
 
     def norm(self, order: float) -> Tensor:
         power = norms.total_power(self._current(), order, self._device)
-        if self.exposed is not None:
+        if self.exposed is not None and self._group.size > 1:
+            meet(self._group, Operation.NORM.value)
             power = norms.over_ranks_(power, order, self._member.route.shard_group)
         return norms.root(power, order)
 
     def multiply(self, factor: float | Tensor) -> None:
         multiply_(self._current(), factor)
+
+    def multiply_in_update(self, factor: float | Tensor) -> None:
+        if self.exposed is not None:
+            self.multiply(factor)
+        else:
+            self._due = factor if self._due is None else self._due * factor
 
     def full_grad(self, index: int) -> Tensor | None:
         grad = self.parameters.params[index].grad
@@ -179,14 +192,15 @@ class ReplicatedGradients(Gradients):
         try:
             yield
         finally:
-            self._stepping = {}
+            self._stepping, self._due = {}, None
 
     def attach(self, number: int) -> None:
         bucket = self.parameters.buckets[number]
         for slot, piece in zip(bucket.owned, bucket.pieces, strict=True):
             # One that is set was exposed, and may have been edited.
             if piece.grad is None and (grad := self._stepping.get(slot.index)) is not None:
-                piece.grad = slot.cut(grad).to(piece.dtype)
+                own = slot.cut(grad).to(piece.dtype)
+                piece.grad = own if self._due is None else own * self._due
 
     def _require_averaged(self, grads: Mapping[int, Tensor]) -> None:
         """Collective, and waits for the device; so only when the trained set has changed."""

@@ -87,10 +87,15 @@ class Controls:
         """What the optimizer's `grad_norm` shows, after a clip of the adapter's own."""
         self._engine.grad_norm = norm
 
-    def scale(self, factor: float | Tensor) -> None:
-        """Multiply all gradients; every rank passes the same. The host does not read a tensor."""
+    def scale(self, factor: float | Tensor, in_update: bool = False) -> None:
+        """Multiply all gradients; every rank passes the same. The host does not read a tensor.
+
+        `in_update` leaves it to the update, which must come next. 16-bit gradients are widened by
+        then, and do not underflow.
+        """
         with self._engine.working():
-            self._engine.gradients().multiply(factor)
+            gradients = self._engine.gradients()
+            (gradients.multiply_in_update if in_update else gradients.multiply)(factor)
 
     # A step of the adapter's own.
 

@@ -128,7 +128,8 @@ class Engine:
     def close(self, reason: str) -> None:
         live_engines.discard(self)
         self.coordinator.close(self.member, reason)
-        self.parameters.release_weights()
+        for shard in self.parameters.weight_shards:
+            shard.is_trained = False
 
     def models(self) -> list[nn.Module]:
         """Those whose weights it has sharded, or has taken over."""
@@ -141,6 +142,8 @@ class Engine:
         """The optimizer is gone. Other ranks may read its pieces until they drop theirs."""
         live_engines.discard(self)
         self.coordinator.drop(self.member)
+        for shard in self.parameters.weight_shards:
+            shard.is_orphan = True
         self.member.source.release()
         self.state.source.release()
 

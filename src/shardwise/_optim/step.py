@@ -54,13 +54,20 @@ def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None =
 def update_and_gather(
     engine: Engine, meeting: Meeting | None, kwargs: Mapping[str, Any], found_inf: Tensor | None
 ) -> None:
-    """A pipeline in forward order: while some buckets' weights travel, the next are updated."""
-    parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
+    """After the meeting. A rank that has run out of inputs in Join does this too."""
     if meeting is not None:
         found_inf = _agree_on_update(engine, meeting, found_inf)
-    parameters.settle_weights()
+    with engine.inner.whole_neighbours():
+        engine.parameters.settle_weights()
+        _run_pipeline(engine, meeting, kwargs, found_inf)
+
+
+def _run_pipeline(
+    engine: Engine, meeting: Meeting | None, kwargs: Mapping[str, Any], found_inf: Tensor | None
+) -> None:
+    """In forward order: while some buckets' weights travel, the next are updated."""
+    parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
     with (
-        inner.whole_neighbours(),
         gradients.updating(meeting) as present,
         parameters.changing_weights(present),
         engine.state.changing(is_collective=True),

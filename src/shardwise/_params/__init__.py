@@ -6,5 +6,5 @@ from shardwise._params.options import OPTION_NAMES, SIXTEEN_BIT, Options, Stage,
 from shardwise._params.parameters import Groups, Parameters, State, listed, parameters_of
 from shardwise._params.validation import check_parameters, is_dense, memory_order, overlaps
 from shardwise._params.weights.parameter import is_sharded
-from shardwise._params.weights.store import WeightStore, store_of, stores_of
+from shardwise._params.weights.store import changing_shards, store_of, stores_of
 from shardwise._params.weights.weight import Weight, weight_of

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,12 @@ from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.store import (
     CPU_BUCKET_BYTES,
     WeightStore,
+    changing_shards,
     kind_of,
     store_of,
     stores_of,
 )
-from shardwise._params.weights.weight import weight_of
+from shardwise._params.weights.weight import WeightShard, weight_of
 
 Groups = list[dict[str, Any]]
 State = dict[Any, Any]
@@ -194,6 +195,8 @@ class Parameters:
 
     def settle_weights(self) -> None:
         """Collective. Bring the script's writes into the shards that are about to be stepped."""
+        if self.options.stage != 3:
+            return
         for store in stores_of(self.params):
             store.settle()
         for bucket in self.buckets:
@@ -209,18 +212,15 @@ class Parameters:
     def changing_weights(self, indices: Iterable[int]) -> Iterator[None]:
         """Collective, after `settle_weights`. Around an update of these parameters."""
         params = [self.params[index] for index in indices]
-        with ExitStack() as stack:
-            for store in stores_of(params):
-                own = [weight_of(p) for p in params if is_sharded(p) and store_of(p) is store]
-                stack.enter_context(store.changing(own))
+        sharded = list(filter(is_sharded, params)) if self.options.stage == 3 else []
+        with changing_shards(sharded):
             yield
         # As after the plain optimizer, autograd then refuses a graph that saved the old weights.
-        torch.autograd.graph.increment_version([p for p in params if not is_sharded(p)])
+        torch.autograd.graph.increment_version([p for p in params if not (sharded and is_sharded(p))])
 
-    def release_weights(self) -> None:
-        for bucket in self.buckets:
-            if bucket.shard is not None:
-                bucket.shard.is_trained = False
+    @property
+    def weight_shards(self) -> list[WeightShard]:
+        return [bucket.shard for bucket in self.buckets if bucket.shard is not None]
 
     @torch.inference_mode(False)
     def _follow_memory(self, addresses: list[int], rebind: bool) -> None:

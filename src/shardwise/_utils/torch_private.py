@@ -1,5 +1,6 @@
 """Every use of a private torch name in the core, so that a torch upgrade has one place to break."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -30,6 +31,10 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 has_storage = torch._C._has_storage
 # As `torch.utils.swap_tensors`, which refuses the weak references that an LSTM keeps.
 swap_tensors = torch._C._swap_tensor_impl
+negated_lazily = torch._neg_view
+ignoring_negation = partial(
+    torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(torch._C.DispatchKey.Negative)
+)
 view_base = attrgetter("_base")
 may_hook_saved_tensors = vars(torch._C._autograd)["_saved_tensors_hooks_is_enabled"]
 # Of a backend, its collectives on one flat tensor; of a Joinable, its place in a Join.
@@ -113,6 +118,22 @@ def can_read_saved_tensor_hooks() -> bool:
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The innermost pair."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def before_copying_negated(check: Callable[[Tensor], None]) -> object:
+    """Call `check` on both sides of a copy that involves a lazily negated tensor."""
+
+    def copy_(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+        check(target)
+        check(source)
+        rest = keys.remove(torch._C.DispatchKey.Negative)
+        return torch.ops.aten.copy_.default.redispatch(rest, target, source, non_blocking)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that this replaces a kernel, which only passes through
+        library.impl("copy_", copy_, "Negative", with_keyset=True)
+    return library
 
 
 def cast_leaf(tensor: Tensor) -> Tensor | None:

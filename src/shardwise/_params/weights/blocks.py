@@ -60,7 +60,7 @@ def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Paramet
 
 
 def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _bytes(params: Any) -> int:
@@ -156,7 +156,7 @@ class Blocks:
                 stack.callback(weight.unbind)
             weights += block.weights
         if torch_private.may_hook_saved_tensors():
-            stack.enter_context(SavedWeights(weights, self._read_in_backward, defer=False))
+            stack.enter_context(SavedWeights(weights, self._read_in_backward, defer=False).in_force())
 
     def _leave(self) -> None:
         self._depth -= 1
@@ -174,13 +174,14 @@ class Blocks:
     def _read_in_backward(self, weight: Weight) -> Tensor:
         if weight.mirror is not None or weight.block is None:
             return weight.read()
-        runs = self._fetch(weight.block)
-        return next(run.view(weight) for run in runs if run.shard is weight.shard)
+        return _view(weight, self._fetch(weight.block))
 
-    def _fetch(self, block: Block) -> list[Run]:
-        """Gives its runs, ready on the current stream; none if every weight has a mirror."""
-        if not self._start(block):
-            return []
+    def at_hand(self, weight: Weight) -> Tensor | None:
+        """Its memory, if its block is gathered."""
+        return _view(weight, self._ready(weight.block)) if weight.block in self._gathered else None
+
+    def _ready(self, block: Block) -> list[Run]:
+        """Its runs, for use on the current stream."""
         runs, streams = self._gathered[block]
         if runs[0] in self._gatherer.in_flight:
             self._gatherer.finish()
@@ -189,6 +190,13 @@ class Blocks:
                 self._gatherer.wait_on_this_stream(run.shard.device)
                 run.room.record_stream(stream)
         streams.update(map(_current_stream, runs))
+        return runs
+
+    def _fetch(self, block: Block) -> list[Run]:
+        """Its runs, or none if every weight has a mirror. The next block's then follow."""
+        if not self._start(block):
+            return []
+        runs = self._ready(block)
         self._touch(block)
         (last, was_backward), is_backward = self._last, torch_private.is_in_backward()
         if last is not block or was_backward != is_backward:
@@ -242,6 +250,10 @@ class Blocks:
             for weight in run.weights:
                 if weight in changed and weight.shard is run.shard:
                     yield weight, run.view(weight)
+
+
+def _view(weight: Weight, runs: list[Run]) -> Tensor:
+    return next(run.view(weight) for run in runs if run.shard is weight.shard)
 
 
 def _current_stream(run: Run) -> Any:

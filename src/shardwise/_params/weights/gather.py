@@ -21,6 +21,7 @@ from shardwise._comm import (
     Transports,
     named,
     read_scheme,
+    speed_up_meetings,
 )
 from shardwise._params.weights.weight import Weight, WeightShard
 from shardwise._utils import on_device
@@ -87,6 +88,8 @@ class Gatherer:
         self.in_flight: list[Run] = []
         if group.size > 1:
             group.meetings.servers[self.source.key] = self
+            if transport == "auto":
+                speed_up_meetings(group)
 
     def route(self, device: torch.device) -> Route:
         """Collective the first time."""

@@ -19,13 +19,15 @@ DATA: Any = Tensor.data
 _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
 _WITHOUT_VALUES = frozenset(
     {"size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "get_device"}
-    | {"is_floating_point", "is_complex", "is_signed", "is_inference", "is_conj", "is_neg"}
-    | {"is_shared", "is_pinned", "_is_view", "has_names", "is_same_size", "result_type", "__dir__"}
+    | {"is_floating_point", "is_complex", "is_signed", "is_inference", "is_conj", "is_shared"}
     | {"requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
-    | {"new_empty", "new_zeros", "new_ones", "new_full", "_has_compatible_shallow_copy_type"}
+    | {"_is_view", "has_names", "__dir__"}
 )
-_OF_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order", "storage_offset"})
+_OF_LAYOUT = frozenset({"stride", "is_contiguous", "dim_order", "storage_offset", "is_neg"})
 _ALIKE = frozenset({f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")})
+_OF_KIND = frozenset(
+    {"new_empty", "new_zeros", "new_ones", "new_full", "_has_compatible_shallow_copy_type"}
+)
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
 # The memory is then used by its address, which nothing shows.
 _ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "_typed_storage"})
@@ -55,16 +57,23 @@ class WholeParameter(nn.Parameter):
         return nn.Parameter(*args, **kwargs)  # as in `type(p)(value)`
 
     @property
+    @torch_private.never_compiled
     def data(self) -> Tensor:
-        """A write through this moves no version counter."""
-        with self.sharded_weight.using([self.sharded_weight], is_shared=True):
+        """A write through this moves no version counter. The compiler itself only looks."""
+        is_shared = not torch_private.is_being_compiled()
+        with self.sharded_weight.using([self.sharded_weight], is_shared):
             alias: Tensor = DATA.__get__(self)
         return alias
 
     @data.setter
+    @torch_private.never_compiled
     def data(self, value: Tensor) -> None:
         if value is not self:
             self.sharded_weight.assign(value.data)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # torch does not dispatch it
+        with self.sharded_weight.using([self.sharded_weight], is_shared=False):
+            return Tensor.set_(self, *args, **kwargs)
 
     def _as_plain(self) -> nn.Parameter:
         return nn.Parameter(self.detach(), self.requires_grad)
@@ -127,14 +136,20 @@ def _without_gather(
         return func(
             weight.twin, *rest, **{**kwargs, "device": kwargs.get("device") or param.device}
         )
+    if name in _OF_KIND:
+        return func(_sample(param), *(_sample(x) if is_sharded(x) else x for x in rest), **kwargs)
     if name == "detach" and weight.is_exporting:
         return weight.export()
     if name == "copy_" and rest and rest[0] is param:
         return param
     if name in _CONVERSIONS and "memory_format" not in kwargs:
-        sample = param.new_empty(0)
+        sample = _sample(param)
         return param if func(sample, *rest, **kwargs) is sample else NotImplemented
     return NotImplemented
+
+
+def _sample(param: Tensor) -> Tensor:
+    return torch.empty(0, dtype=param.dtype, device=param.device)
 
 
 def _run_on_wholes(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
-from shardwise._params.weights.parameter import WholeParameter
+from shardwise._params.weights.parameter import is_sharded
 from shardwise._utils import torch_private
 
 
@@ -29,7 +30,7 @@ class _Reference(NamedTuple):
     version: int
 
 
-class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
+class SavedWeights:
     """Other tensors go to the hooks that were in force, such as activation checkpointing's.
 
     Checkpointing counts what it is given, in the forward pass and again when it recomputes. A block
@@ -40,21 +41,30 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     def __init__(
         self, weights: Sequence[InUse], read: Callable[[Any], Tensor], defer: bool
     ) -> None:
-        super().__init__(self._pack, self._unpack)
         self._outer, self._read = torch_private.saved_tensor_hooks(), read
         outer = getattr(self._outer[0], "__self__", None) if self._outer else None
-        self._has_foreign: bool = self._outer is not None and (
-            not isinstance(outer, SavedWeights) or outer._has_foreign
-        )
+        self._is_on_foreign = self._outer is not None and not isinstance(outer, SavedWeights)
+        self._has_foreign: bool = self._is_on_foreign or getattr(outer, "_has_foreign", False)
         self._weights = () if defer and self._has_foreign else weights
         self._casts = bool(weights) and _is_autocast(weights[0].param.device.type)
 
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
-        del self.pack_hook, self.unpack_hook  # a cycle, which would keep the outer hooks alive
+    def in_force(self) -> saved_tensors_hooks:
+        return saved_tensors_hooks(self._pack, self._unpack)
 
+    def stand_in(self) -> None:
+        """Take the place of another's hooks, until that ends them.
+
+        An `autograd.Function` saves a parameter after its last operation on it, and hooks that kept
+        the parameter itself would give backward a placeholder.
+        """
+        if self._is_on_foreign:
+            hooks = self.in_force()
+            hooks.__exit__()
+            hooks.__enter__()
+
+    @torch_private.never_compiled
     def _pack(self, tensor: Tensor) -> Any:
-        if type(tensor) is WholeParameter:  # itself, it would hold a placeholder by then
+        if is_sharded(tensor):  # itself, it would hold a placeholder by then
             tensor = tensor.detach()
         if type(tensor) is Tensor and (reference := self._refer_to(tensor)):
             return reference
@@ -84,6 +94,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             return _Reference(weight, tensor.dtype, tensor.shape, tensor.stride(), offset, version)
         return None
 
+    @torch_private.never_compiled
     def _unpack(self, saved: Any) -> Tensor:
         if type(saved) is _Reference:
             _require_unchanged(saved.weight.param, saved.version)

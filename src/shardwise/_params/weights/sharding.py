@@ -1,5 +1,6 @@
 """Sharding a model's weights, as it is built or afterwards, and making them whole again."""
 
+import gc
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import register_module_module_registration_hook, register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwise._comm import Group, broadcast_tensors, comparing, describe, named, read_shard_groups
@@ -85,10 +86,17 @@ def init_sharded(**options: Any) -> Iterator[None]:
         else:
             store.whole[id(param)] = param
 
+    def on_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        """The parameters of a module that was copied have not been registered."""
+        for param in module.parameters() if module is not None and _building[-1] is store else ():
+            if not (is_sharded(param) or param.is_meta or nn.parameter.is_lazy(param)):
+                store.whole[id(param)] = param
+
     with ExitStack() as stack:
         _building.append(store)
         stack.callback(_building.pop)
         stack.enter_context(register_module_parameter_registration_hook(on_parameter))
+        stack.enter_context(register_module_module_registration_hook(on_module))
         if _LAZY_LOADING not in os.environ:
             os.environ[_LAZY_LOADING] = "1"
             stack.callback(os.environ.pop, _LAZY_LOADING, None)
@@ -136,7 +144,10 @@ def full_parameters(
 def unshard_parameters(module: nn.Module) -> None:
     """Make a sharded model an ordinary one again. No open optimizer may be training it."""
     weights = [weight_of(param) for param in module.parameters() if is_sharded(param)]
-    if any(weight.is_trained for weight in weights):
+    shards = [weight.shard for weight in weights if weight.shard and weight.is_trained]
+    if shards:
+        gc.collect()  # an optimizer that the script has dropped must not count
+    if not all(shard.is_orphan for shard in shards):
         raise RuntimeError("A sharded optimizer is training this model. Close it first.")
     stores = stores_of(module.parameters())
     for weight in weights:  # all first, as other ranks may yet wish for any
@@ -191,6 +202,7 @@ def take_module(
     module: nn.Module, options: Options, device: torch.device | None = None
 ) -> WeightStore | None:
     """Collective. Its weights join a store, which the caller must then `arrange`."""
+    device = device and torch.empty(0, device=device).device  # as its tensors will name it
     params = dict(module.named_parameters())
     real = next((param.device for param in params.values() if not param.is_meta), None)
     group = Group.resolve(options.process_group, device or real)
@@ -202,7 +214,6 @@ def take_module(
             facts.append(f"{name}: {describe(param)}, {param.device.type}, {is_sharded(param)}")
         trained = [p for p in params.values() if is_sharded(p) and weight_of(p).is_trained]
         require_placed_as(options, trained)
-    device = device and torch.empty(0, device=device).device  # with its index
     known = [store for store in stores_of(params.values()) if _is_placed_as(store, options)]
     store = store_of(trained[0]) if trained else known[0] if known else _new_store(group, options)
     blanks = _give_memory(module, device or real or group.default_device(), store is not None)

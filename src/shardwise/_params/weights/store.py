@@ -5,7 +5,7 @@ A write stays in the rank's mirror until all ranks have made it. Each then keeps
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import torch
@@ -112,6 +112,8 @@ class WeightStore:
 
     def gather(self, weight: Weight) -> Tensor:
         """A new tensor, on any rank."""
+        if (view := self.blocks.at_hand(weight)) is not None:
+            return view.clone()
         run = Run.of([weight]).make_room()
         self.gatherer.start(weight.number, [run])
         self.gatherer.finish()
@@ -123,6 +125,8 @@ class WeightStore:
         return run.view(weight)
 
     def _before_pass(self) -> None:
+        for weight in list(self.tracked):
+            weight.before_pass()
         self.look()
         if self._is_filled and not self.blanks:
             return
@@ -344,6 +348,16 @@ def store_of(param: Tensor) -> WeightStore:
 
 def stores_of(params: Iterable[Tensor]) -> list[WeightStore]:
     return list(dict.fromkeys(map(store_of, filter(is_sharded, params))))
+
+
+@contextmanager
+def changing_shards(params: Collection[Tensor], on_host: bool = False) -> Iterator[None]:
+    """`WeightStore.changing`, for sharded parameters of any stores."""
+    with ExitStack() as stack:
+        for store in stores_of(params):
+            own = [weight_of(param) for param in params if store_of(param) is store]
+            stack.enter_context(store.changing(own, on_host))
+        yield
 
 
 def _can_fold(weight: Weight) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise._params.layout import BucketLayout
 from shardwise._params.validation import is_dense
 from shardwise._params.weights.parameter import DATA, ShardedParameter, WholeParameter, is_sharded
+from shardwise._params.weights.placeholder import placeholder
 from shardwise._params.weights.saved import SavedWeights
 from shardwise._utils import CPU, digest, torch_private
 
@@ -33,6 +34,8 @@ class WeightShard:
     device: torch.device
     # An optimizer steps it, so its layout must stay.
     is_trained: bool = False
+    # That optimizer has gone on this rank. Another rank may not have collected it yet.
+    is_orphan: bool = False
 
 
 class Store(Protocol):
@@ -54,6 +57,7 @@ class _Export:
     version: int
     # None once it is out of date.
     digest: Tensor | None
+    has_seen_pass: bool = False
 
 
 class Weight:
@@ -92,8 +96,7 @@ class Weight:
     def _take_kind_of(self, tensor: Tensor, device: torch.device) -> None:
         self.twin = torch.empty_like(tensor, device="meta")
         self.kind = (tensor.shape, self.twin.stride(), tensor.dtype, device)
-        # NaN, so that code which gets past torch's dispatch cannot take it for data.
-        self._placeholder = tensor.new_full((), torch.nan, device=device).expand(tensor.shape)
+        self._placeholder = placeholder(self.twin, device)
 
     @property
     def device(self) -> torch.device:
@@ -120,7 +123,8 @@ class Weight:
     def _show(self, tensor: Tensor | None) -> None:
         param, self._bound = self.param, tensor
         param.__class__ = WholeParameter
-        DATA.__set__(param, self._placeholder if tensor is None else tensor)
+        with torch_private.ignoring_negation():
+            DATA.__set__(param, self._placeholder if tensor is None else tensor)
         if tensor is None:
             param.__class__ = ShardedParameter
         address = 0 if tensor is None else tensor.data_ptr()
@@ -161,8 +165,12 @@ class Weight:
                     weight.whole()
                 weight.bind()
                 stack.callback(weight.unbind)
-            if weights and torch.is_grad_enabled() and torch_private.may_hook_saved_tensors():
-                stack.enter_context(SavedWeights(weights, Weight.read, defer=True))
+            if weights and torch_private.may_hook_saved_tensors():
+                hooks = SavedWeights(weights, Weight.read, defer=True)
+                if torch.is_grad_enabled():
+                    stack.enter_context(hooks.in_force())
+                else:
+                    hooks.stand_in()
             yield
 
     def read(self) -> Tensor:
@@ -303,6 +311,12 @@ class Weight:
                 export.digest = now
         if not is_held:
             self._export = None
+
+    def before_pass(self) -> None:
+        """A script that fills the model through a state dict is done by its next forward pass."""
+        if self._export is not None and not self._export.has_seen_pass:
+            self._export.has_seen_pass = True
+            self.notice_export(thoroughly=True)
 
     def outdate_export(self) -> None:
         if self._export is not None:
