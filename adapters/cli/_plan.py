@@ -105,7 +105,7 @@ def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
 
 def _typically_gathered(parameters: int) -> int:
     """Three blocks and two embedding tables. A block has 12 times its width squared."""
-    layers = (parameters / (12 * _WIDTH_PER_LAYER**2)) ** (1 / 3)
+    layers: float = (parameters / (12 * _WIDTH_PER_LAYER**2)) ** (1 / 3)
     return round(3 * parameters / layers + 2 * _VOCABULARY * _WIDTH_PER_LAYER * layers)
 
 

@@ -27,6 +27,8 @@ class ShardedTrainer(Trainer):
             `{"stage": 3}` the weights as well.
     """
 
+    model: nn.Module
+
     def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any):
         self._sharding = _checks.read_options(sharding)
         super().__init__(*args, **kwargs)

@@ -22,8 +22,10 @@ def are_sharded(model: nn.Module) -> bool:
 
 
 def saves_adapters(model: Any) -> bool:
-    has_adapters = _is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
-    return bool(has_adapters) and are_sharded(model)
+    is_wrapped = _is_peft_model(model)  # type: ignore[no-untyped-call]
+    return bool(is_wrapped or getattr(model, "_hf_peft_config_loaded", False)) and are_sharded(
+        model
+    )
 
 
 def outline(model: nn.Module) -> dict[str, Any]:
