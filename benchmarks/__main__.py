@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import measure, report, scale, two_hosts
 from benchmarks.models import Workload, gpt2_shapes, gpt_1_4b_shapes, llama_7b_shapes
-from benchmarks.systems import DDP, OURS, SYSTEMS
+from benchmarks.systems import DDP, DEEPSPEED_AT_3, FSDP2_AT_3, OURS, OURS_AT_3, SYSTEMS
 
 
 def _shown(timing: measure.Timing) -> str:
@@ -38,6 +38,28 @@ def peers(options: argparse.Namespace) -> None:
             "Peak bytes a parameter": peak,
         }
         report.chart(panels, options.chart)
+
+
+def stage_3(options: argparse.Namespace) -> None:
+    names = [OURS, DEEPSPEED_AT_3, FSDP2_AT_3, OURS_AT_3]
+    report.table(
+        "The same GPT on 4 ranks",
+        ["system", "peak bytes a parameter"],
+        (
+            [name, f"{measure.peak_bytes_a_parameter(options.device, Workload(True), name, 4):.2f}"]
+            for name in names
+            if options.only.lower() in name.lower()
+        ),
+    )
+    report.table(
+        "A step of a GPT of 24 blocks in bf16 on 8 ranks, on the fake process group",
+        ["system", "gathers and reductions", "bytes sent a parameter"],
+        (
+            [name, count, f"{sent:.2f}"]
+            for name in (FSDP2_AT_3, OURS_AT_3)
+            for count, sent in [scale.traffic(name)]
+        ),
+    )
 
 
 def growth(options: argparse.Namespace) -> None:
@@ -86,7 +108,7 @@ def hosts(options: argparse.Namespace) -> None:
 
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
-    section.__name__: section for section in (peers, growth, layout, hosts)
+    section.__name__: section for section in (peers, stage_3, growth, layout, hosts)
 }
 
 

@@ -73,8 +73,11 @@ def _time_steps(
     return {"seconds": seconds, "losses": losses}
 
 
-def peak_bytes_a_parameter(device_type: str, workload: Workload, name: str) -> float:
-    return float(max(ranks.run(_peak_growth, device_type, workload, name)))
+def peak_bytes_a_parameter(
+    device_type: str, workload: Workload, name: str, count: int = 2
+) -> float:
+    """On `count` ranks, from before the model is built."""
+    return float(max(ranks.run(_peak_growth, device_type, workload, name, ranks=count)))
 
 
 def _peak_growth(device: torch.device, workload: Workload, name: str) -> float:

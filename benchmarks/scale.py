@@ -10,10 +10,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
+from benchmarks.models import GPT, Workload
+from benchmarks.systems import SYSTEMS
 from shardwise._comm.channel import Channel
 from shardwise._params import parameters
+from shardwise._params.weights import store
 
 Shapes = Sequence[tuple[int, ...]]
 # The channels' methods, and which argument of each is the whole tensor.
@@ -105,6 +109,37 @@ def shrunk_step_counts(shapes: Shapes, ranks: int, dtype: torch.dtype) -> StepCo
     bounds = tuple(bound / 64 for bound in parameters._GPU_BUCKET_BYTES)
     with mock.patch.object(parameters, "_GPU_BUCKET_BYTES", bounds):
         return step_counts([tuple(-(-n // 8) for n in shape) for shape in shapes], ranks, dtype)
+
+
+class _Traffic(TorchDispatchMode):
+    """The bytes of each gather and reduction, whichever library launches it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: list[int] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kinds = ("allgather", "reduce_scatter", "alltoall")
+        if func.namespace == "c10d" and any(kind in func.name() for kind in kinds):
+            self.sizes.append(max(each.nbytes for each in args[:2]))
+        return func(*args, **(kwargs or {}))
+
+
+def traffic(system: str, ranks: int = 8) -> tuple[int, float]:
+    """A steady step's gathers and reductions, and the bytes a parameter that a ring sends."""
+    model = GPT(blocks=24, width=64).bfloat16()
+    count = sum(param.numel() for param in model.parameters())
+    batch = Workload(trains=True).batch(0, 0, torch.device("cpu"))
+    with (
+        pretend(0, ranks),
+        mock.patch.object(store, "CPU_BUCKET_BYTES", float("inf")),
+    ):  # as a GPU's
+        step = SYSTEMS[system](model)
+        step(batch)
+        step(batch)
+        with _Traffic() as seen:
+            step(batch)
+    return len(seen.sizes), sum(seen.sizes) * (ranks - 1) / ranks / count
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Each system's best training step: AdamW with the fused kernel, and clipping at 1.0."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +16,7 @@ LR, CLIP = 1e-4, 1.0
 DDP, OURS = "DDP, unsharded", "shardwise"
 TORCH_ZERO, OURS_UNDER_DDP = "torch ZeroRedundancyOptimizer", "shardwise, stage 1 under DDP"
 OURS_WITHOUT_SHM = "shardwise, shared memory off"
+FSDP2_AT_3, DEEPSPEED_AT_3, OURS_AT_3 = "FSDP2, stage 3", "DeepSpeed stage 3", "shardwise, stage 3"
 
 
 def _loop(model: nn.Module, optimizer: Any, clip: Callable[[], Any] | None = None) -> Step:
@@ -60,13 +62,13 @@ def _fairscale(model: nn.Module) -> Step:
     )
 
 
-def _deepspeed(model: nn.Module) -> Step:
+def _deepspeed(model: nn.Module, stage: int = 2) -> Step:
     import deepspeed
 
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": CLIP,
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 5_000_000},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 5_000_000},
     }
     optimizer = AdamW(model.parameters(), LR, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
@@ -80,13 +82,13 @@ def _deepspeed(model: nn.Module) -> Step:
     return step
 
 
-def _fsdp2(model: nn.Module) -> Step:
+def _fsdp2(model: nn.Module, reshards: bool = False) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
     for module in (*getattr(model, "blocks", ()), model):
-        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshards)
     return _loop(model, AdamW(model.parameters(), LR, fused=True))
 
 
@@ -105,6 +107,10 @@ def _shardwise_under_ddp(model: nn.Module) -> Step:
     return _shardwise(model, under_ddp=True, process_group=dist.new_group())
 
 
+def _shardwise_at_3(model: nn.Module) -> Step:
+    return _shardwise(model, stage=3, module=model, process_group=dist.new_group())
+
+
 SYSTEMS: dict[str, Callable[[nn.Module], Step]] = {
     DDP: _ddp,
     TORCH_ZERO: _torch_zero,
@@ -114,4 +120,7 @@ SYSTEMS: dict[str, Callable[[nn.Module], Step]] = {
     OURS_UNDER_DDP: _shardwise_under_ddp,
     OURS_WITHOUT_SHM: _shardwise_without_shm,
     OURS: _shardwise,
+    DEEPSPEED_AT_3: partial(_deepspeed, stage=3),
+    FSDP2_AT_3: partial(_fsdp2, reshards=True),
+    OURS_AT_3: _shardwise_at_3,
 }

@@ -212,9 +212,9 @@ SOURCES = {
     **FOREIGN,
     "mmf-stage1": from_mmf(True),
     "mmf-stage2": from_mmf(True, wrap=bare),
-    **{f"deepspeed-stage{stage}": from_deepspeed(stage) for stage in (0, 1, 2)},
-    **{f"lightning-fabric-stage{n}": from_fabric(f"shardwise_stage_{n}") for n in (1, 2)},
-    **{f"lightning-trainer-stage{n}": from_trainer(f"shardwise_stage_{n}") for n in (1, 2)},
+    **{f"deepspeed-stage{stage}": from_deepspeed(stage) for stage in (0, 1, 2, 3)},
+    **{f"lightning-fabric-stage{n}": from_fabric(f"shardwise_stage_{n}") for n in (1, 2, 3)},
+    **{f"lightning-trainer-stage{n}": from_trainer(f"shardwise_stage_{n}") for n in (1, 2, 3)},
     **{f"transformers-accelerator-stage{stage}": from_accelerator(stage) for stage in (1, 2)},
     "transformers-trainer": from_accelerator(1, through_trainer=True),
 }

@@ -27,7 +27,8 @@ def known(param, shift=0):
 
 def tagger_run(stage, dtype):
     model = Tagger(1).to(dtype)
-    return Run(model, optimizer_for(model.parameters(), stage))
+    offloaded = {"module": model, "offload_optimizer": True} if stage == 3 else {}
+    return Run(model, optimizer_for(model.parameters(), stage, **offloaded))
 
 
 def save_known_values(path):
@@ -67,8 +68,9 @@ def load_known_values(path, stage, dtype):
     run.train(range(1))
 
 
-def test_version_1_loads_on_any_number_of_ranks(pool):
-    pool.run(load_known_values, V1, 2, torch.bfloat16)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_version_1_loads_on_any_number_of_ranks(pool, stage):
+    pool.run(load_known_values, V1, stage, torch.bfloat16)
 
 
 def test_version_1_loads_into_plain_torch():

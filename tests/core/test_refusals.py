@@ -38,7 +38,7 @@ def run_bad_arguments():
     cases = [
         (optim.Adam, {"stgae": 2}, "Did you mean 'stage'"),
         (optim.Adam, {"weight_dekay": 0.1}, "Did you mean 'weight_decay'"),
-        (optim.Adam, {"stage": 3}, "FSDP"),
+        (optim.Adam, {"stage": 3}, "pass module=model"),
         (optim.Adam, {"stage": "2"}, "stage must be"),
         (optim.Adam, {"bucket_cap_mb": 0}, "bucket_cap_mb"),
         (optim.Adam, {"max_grad_norm": -1}, "max_grad_norm"),

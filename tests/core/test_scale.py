@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import scale, two_hosts
+from benchmarks import scale, systems, two_hosts
 from benchmarks.models import gpt2_shapes, gpt_1_4b_shapes
 
 
@@ -36,3 +36,9 @@ def test_two_hosts_give_the_reference_and_spare_the_link():
     # Each float crosses once as a gradient and once as a weight.
     assert crossing["shardwise, two levels"] == pytest.approx(8, rel=0.05)
     assert crossing["shardwise, two levels"] < crossing["DDP, unsharded"]
+
+
+def test_stage_3_sends_no_more_than_fsdp2():
+    ours, theirs = scale.traffic(systems.OURS_AT_3), scale.traffic(systems.FSDP2_AT_3)
+    assert 0 < ours[0] <= theirs[0]
+    assert 0 < ours[1] <= theirs[1]

@@ -216,7 +216,9 @@ class Parameters:
         with changing_shards(sharded):
             yield
         # As after the plain optimizer, autograd then refuses a graph that saved the old weights.
-        torch.autograd.graph.increment_version([p for p in params if not (sharded and is_sharded(p))])
+        torch.autograd.graph.increment_version(
+            [p for p in params if not (sharded and is_sharded(p))]
+        )
 
     @property
     def weight_shards(self) -> list[WeightShard]:

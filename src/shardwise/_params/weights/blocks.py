@@ -156,7 +156,9 @@ class Blocks:
                 stack.callback(weight.unbind)
             weights += block.weights
         if torch_private.may_hook_saved_tensors():
-            stack.enter_context(SavedWeights(weights, self._read_in_backward, defer=False).in_force())
+            stack.enter_context(
+                SavedWeights(weights, self._read_in_backward, defer=False).in_force()
+            )
 
     def _leave(self) -> None:
         self._depth -= 1
@@ -166,6 +168,9 @@ class Blocks:
         if not block.uses:
             torch.clear_autocast_cache()  # which would keep a copy of every weight
             self._touch(block)
+            # Such mirrors come from `.data`, or a write, in its forward pass.
+            if done := [w for w in block.weights if w.mirror is not None and not w.is_viewed]:
+                done[0].store.look()
 
     def _touch(self, block: Block) -> None:
         if block in self._gathered:

@@ -287,7 +287,8 @@ class WeightStore:
     def move(self, places: list[tuple[Weight, int]], shard: WeightShard, source: int = 0) -> None:
         """Collective. One weight is whole at a time, unless it was already."""
         for weight, offset in places:
-            is_new, whole = weight.shard is None, None
+            # Asked now, since the backend may hold on to what it has sent.
+            is_done, whole = weight.shard is None or not weight.is_viewed, None
             if weight.writes and not weight.is_blank:
                 whole = weight.whole().as_strided((weight.twin.numel(),), (1,))
                 broadcast_tensors(self.group, [whole], source)
@@ -301,7 +302,7 @@ class WeightStore:
             for _, view in self.blocks.viewed([weight]):
                 view.copy_(weight.whole())
             del whole
-            weight.follow_shards(None, drop=is_new)
+            weight.follow_shards(None, drop=is_done)
             self._unshared.pop(weight, None)
 
     @contextmanager

@@ -1,0 +1,141 @@
+"""Stage 3, offload and hybrid sharding on a device: results, host waits and the order of streams."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+import shardwise
+from shardwise._optim import offload
+from tests.accelerator.support import device, is_simulated, steady_waits
+from tests.core.pair import Pair
+from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, whole_weights
+from tests.large_models.test_offload import SETTINGS as OFFLOADS
+from tests.large_models.test_offload import same_as_resident
+from tests.support import simulated_device
+from tests.support.reference import assert_close, batch, this_rank
+
+SETTINGS = {
+    "stage 3": {"stage": 3},
+    "stage 2, offloaded": {"stage": 2, "offload_optimizer": True},
+    "stage 3, offloaded": {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+    "replicas": {"stage": 3, "shard_group_size": 1},
+}
+
+
+def _races():
+    return simulated_device.races() if is_simulated() else 0
+
+
+def _pair(setting, dtype=torch.float32, **kwargs):
+    model = Net().to(device(), dtype)
+    return Pair(
+        torch.optim.AdamW, model=model, options={**SETTINGS[setting], "module": model}, **kwargs
+    )
+
+
+def _waits(setting, dtype):
+    pair, x = _pair(setting, dtype), batch(0, this_rank()).to(device(), dtype)
+
+    def step():
+        pair.model(x).float().square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(pair.model.parameters(), 0.1)
+        pair.optimizer.step(), pair.optimizer.zero_grad()
+
+    before = _races()
+    with no_lone_reads(), mock.patch.object(offload, "_ACCELERATOR_CHUNK", 30):
+        return steady_waits(step), _races() - before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_steady_step_has_no_host_wait_and_no_race(ranks, setting, dtype):
+    assert ranks.run(_waits, setting, dtype) == [([0, 0], 0)] * 2
+
+
+def _train_read_and_resume(setting, folder):
+    before = _races()
+    pair = _pair(setting, loss=loss_with(layers=lambda step, rank: range(rank, 2 + step % 3)))
+    pair.train(4)
+    expected = pair.plain.state_dict()["state"]
+    assert_close(
+        pair.optimizer.state_dict()["state"],
+        tree_map_only(torch.Tensor, torch.Tensor.cpu, expected),
+    )
+    with short_votes():
+        if this_rank() == 1:
+            saved = pair.model.state_dict()
+            assert_close(saved["head.weight"].cpu(), pair.reference.head.weight.cpu())
+            assert saved["head.weight"].is_cpu == (pair.optimizer.stage == 3)
+            state = pair.optimizer.full_state(pair.model.head.weight)
+            assert_close(
+                state["exp_avg"], pair.plain.state[pair.reference.head.weight]["exp_avg"].cpu()
+            )
+        dist.barrier()
+    shardwise.save_checkpoint(folder, model=pair.model, optimizer=pair.optimizer)
+    shardwise.load_checkpoint(folder, model=pair.model, optimizer=pair.optimizer)
+    for model, _ in pair.sides:
+        model.first.weight.data.mul_(0.5)
+    pair.train(2)
+    state = [
+        value for entry in pair.optimizer.state.values() for value in entry.values() if value.dim()
+    ]
+    assert {each.is_cpu for each in state} == {"offloaded" in setting}
+    return _races() - before
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_results_reads_and_checkpoints(ranks, tmp_path, setting):
+    assert ranks.run(_train_read_and_resume, setting, tmp_path / "run") == [0, 0]
+
+
+def _offloaded(name, setting):
+    before = _races()
+    same_as_resident(name, torch.bfloat16, *OFFLOADS[setting], device(), resumes=True)
+    return _races() - before
+
+
+@pytest.mark.parametrize("setting", OFFLOADS)
+@pytest.mark.parametrize("name", ["AdamW", "Adagrad", "NAdam", "Muon"])
+def test_offload_is_the_resident_update(ranks, name, setting):
+    assert ranks.run(_offloaded, name, setting) == [0, 0]
+
+
+def _on_a_side_stream():
+    module = torch.get_device_module(device())
+    side = module.Stream(device())
+
+    def call(block, x):
+        side.wait_stream(main := module.current_stream(device()))
+        with module.stream(side):
+            output = block(x)
+        main.wait_stream(side)
+        return output
+
+    before = _races()
+    _pair("stage 3", loss=loss_with(call=lambda *_: call)).train()
+    return _races() - before
+
+
+def test_blocks_on_a_stream_of_the_models_own(ranks):
+    assert ranks.run(_on_a_side_stream) == [0, 0]
+
+
+def _from_the_cpu(how):
+    torch.manual_seed(0)
+    if how == "device":
+        model = shardwise.shard_parameters(Net(), device=device())
+    else:
+        with shardwise.init_sharded():
+            model = Net()
+        model.to(device())
+    assert len(whole_weights(model)) <= 1
+    assert_close(model.head.weight + 0, Net().head.weight.to(device()))
+    Pair(model=model, options={"stage": 3, "module": model}).train()
+
+
+@pytest.mark.parametrize("how", ["device", "to"])
+def test_a_model_that_is_sharded_on_the_cpu_moves_to_its_device(ranks, how):
+    ranks.run(_from_the_cpu, how)
