@@ -132,7 +132,7 @@ def traffic(system: str, ranks: int = 8) -> tuple[int, float]:
     batch = Workload(trains=True).batch(0, 0, torch.device("cpu"))
     with (
         pretend(0, ranks),
-        mock.patch.object(store, "CPU_BUCKET_BYTES", float("inf")),
+        mock.patch.object(store, "_CPU_BUCKET_BYTES", float("inf")),
     ):  # as a GPU's
         step = SYSTEMS[system](model)
         step(batch)

@@ -1,4 +1,4 @@
-"""Stage 3, offload and hybrid sharding on a device: results, host waits and the order of streams."""
+"""Stage 3, offload and hybrid sharding on a device: results, host waits and races."""
 
 from unittest import mock
 

@@ -124,9 +124,9 @@ def _save_and_load(name, folder):
         listed._parameters.update((str(number), each) for number, each in enumerate(made))
         most.append(len(whole_weights(listed)))
 
-    with no_lone_reads(), shardwise.init_sharded():
-        with nn.modules.module.register_module_parameter_registration_hook(watch):
-            model = kind.from_pretrained(folder)
+    watching = nn.modules.module.register_module_parameter_registration_hook
+    with no_lone_reads(), shardwise.init_sharded(), watching(watch):
+        model = kind.from_pretrained(folder)
     assert max(most) <= 2 and whole_weights(model) == []
     assert_close(model.state_dict(), pair.reference.state_dict())
     assert len(list(model.parameters())) == len(list(pair.reference.parameters()))

@@ -159,6 +159,9 @@ def test_a_failure_to_pin_says_how_much_is_needed():
             raise RuntimeError("CUDA error: out of memory")
         return make(*args, **kwargs)
 
-    with mock.patch.object(torch, "empty_like", empty_like):
-        with pytest.raises(RuntimeError, match=r"pin 4\.0 MiB of host .* needs about 12\.0 MiB"):
-            shardwise.ShardedOptimizer(model.parameters(), torch.optim.Adam, offload_optimizer=True)
+    message = r"pin 4\.0 MiB of host .* needs about 12\.0 MiB"
+    with (
+        mock.patch.object(torch, "empty_like", empty_like),
+        pytest.raises(RuntimeError, match=message),
+    ):
+        shardwise.ShardedOptimizer(model.parameters(), torch.optim.Adam, offload_optimizer=True)

@@ -346,9 +346,9 @@ def _built_sharded():
         most.append(len(whole_weights(listed)))
 
     torch.manual_seed(this_rank())
-    with no_lone_reads(), shardwise.init_sharded():
-        with nn.modules.module.register_module_parameter_registration_hook(watch):
-            model = _deep()
+    watching = nn.modules.module.register_module_parameter_registration_hook
+    with no_lone_reads(), shardwise.init_sharded(), watching(watch):
+        model = _deep()
     assert max(most) <= 3 and whole_weights(model) == []
     assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
     assert_matches(model, reference)
@@ -450,9 +450,11 @@ def test_a_conversion_under_an_optimizer_is_refused_at_the_step(pool2):
 def _different_models():
     with pytest.raises(ValueError, match="different models"):
         shardwise.shard_parameters(Net(block=partial(Block, 7 + this_rank())))
-    with pytest.raises(RuntimeError, match="built or converted a sharded weight differently"):
-        with shardwise.init_sharded():
-            nn.Linear(3, 4 + this_rank())
+    with (
+        pytest.raises(RuntimeError, match="a sharded weight differently"),
+        shardwise.init_sharded(),
+    ):
+        nn.Linear(3, 4 + this_rank())
 
 
 def test_ranks_that_build_different_models(pool2):

@@ -134,7 +134,7 @@ def connect(group: Group) -> HostLinks:
 
 
 def speed_up_meetings(group: Group) -> None:
-    """Collective. On one host they then take sockets of their own, and outlive a failure of data."""
+    """Collective. On one host they then take sockets, which outlive a failure of the data's."""
     if group.is_joined_by_gloo and group.control.shortcut is None:
         with suppress(Unavailable):
             group.control.shortcut = connect(group).all_reduce

@@ -17,7 +17,6 @@ from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._params.validation import check_parameters
 from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.store import (
-    CPU_BUCKET_BYTES,
     WeightStore,
     changing_shards,
     kind_of,
@@ -29,6 +28,8 @@ from shardwise._params.weights.weight import WeightShard, weight_of
 Groups = list[dict[str, Any]]
 State = dict[Any, Any]
 
+# On a CPU, small buckets free gradients early and stay in the cache.
+_CPU_BUCKET_BYTES = 2 << 20
 # On a GPU each collective costs the host, but the last bucket's is not hidden behind backward. So
 # a model gets about a dozen, no smaller than DDP's, and no larger than staging should hold.
 _GPU_BUCKETS, _GPU_BUCKET_BYTES = 12, (25 << 20, 100 << 20)
@@ -114,7 +115,7 @@ class Parameters:
         if self.options.bucket_cap_mb:
             return self.options.bucket_cap_mb * 2**20
         if all(param.is_cpu for param in self.params[:1]):
-            return CPU_BUCKET_BYTES
+            return _CPU_BUCKET_BYTES
         total = sum(param.nbytes for param in self.params if param.requires_grad)
         return min(max(total / _GPU_BUCKETS, _GPU_BUCKET_BYTES[0]), _GPU_BUCKET_BYTES[1])
 

@@ -220,8 +220,8 @@ class Blocks:
         if all(weight.mirror is not None for weight in block.weights):
             return False
         idle = [each for each in self._gathered if not each.uses and each is not current]
-        # The one that ran last stays, since backward begins with it.
-        self._evict(idle if current and torch_private.is_in_backward() else idle[:-1])
+        # The one that ran last may still be running on a device, and backward will begin with it.
+        self._evict(idle[:-1] if current and not torch_private.is_in_backward() else idle)
         runs = [run.make_room(self._spare) for run in block.runs()]
         self._spare.clear()
         item = (

@@ -33,8 +33,8 @@ from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.weight import Weight, WeightShard, owns_its_memory, weight_of
 from shardwise._utils import CPU, host_memory, on_device, torch_private, wait_for
 
-# On a CPU, small buckets free gradients early and stay in the cache.
-CPU_BUCKET_BYTES = 2 << 20
+# Larger than below stage 3, since the ranks meet before each bucket of gradients leaves.
+_CPU_BUCKET_BYTES = 8 << 20
 # A rank that has written more than this waits long for the others, lest it run out of memory.
 _MOST_WRITTEN_BYTES = 256 << 20
 
@@ -241,7 +241,7 @@ class WeightStore:
 
     def bucket_bytes(self, device: torch.device) -> float:
         """A GPU's host pays for each collective, so there a block is one bucket."""
-        default = CPU_BUCKET_BYTES if device == CPU else float("inf")
+        default = _CPU_BUCKET_BYTES if device == CPU else float("inf")
         return self.options.bucket_cap_mb * 2**20 if self.options.bucket_cap_mb else default
 
     def arrange(self) -> None:
