@@ -139,3 +139,18 @@ def _from_the_cpu(how):
 @pytest.mark.parametrize("how", ["device", "to"])
 def test_a_model_that_is_sharded_on_the_cpu_moves_to_its_device(ranks, how):
     ranks.run(_from_the_cpu, how)
+
+
+def _without_gloo():
+    model, group = Net().to(device()), dist.new_group()
+    loss = loss_with(layers=lambda step, rank: range(rank, 3))
+    with (
+        mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route")),
+        pytest.warns(UserWarning, match="GLOO_SOCKET_IFNAME"),
+    ):
+        options = {"stage": 3, "module": model, "process_group": group}
+        Pair(model=model, loss=loss, options=options).train()
+
+
+def test_ranks_vote_on_the_device_if_gloo_cannot_connect(ranks):
+    ranks.run(_without_gloo)

@@ -100,3 +100,17 @@ def test_a_schema_says_which_arguments_are_written():
     written = torch_private.written_arguments(torch.ops.aten.add.out)
     assert written == {"self": False, "other": False, "alpha": False, "out": True}
     assert not any(torch_private.written_arguments(torch.ops.aten.view.default).values())
+
+
+def test_autocasts_copy_leads_back_to_its_weight():
+    weight = nn.Parameter(torch.ones(2, 2))
+    assert torch_private.cast_leaf(weight.bfloat16()) is weight
+    assert torch_private.cast_leaf(weight * 2) is None
+    assert torch_private.cast_leaf((weight * 2).bfloat16()) is None
+
+
+def test_the_innermost_saved_tensor_hooks_can_be_read():
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    assert torch_private.saved_tensor_hooks() is None
+    with hooks(abs, repr), hooks(len, str):
+        assert torch_private.saved_tensor_hooks() == (len, str)

@@ -8,9 +8,9 @@ import torch
 
 import shardwise
 from shardwise._optim import offload
-from tests.core.pair import SMALL_BUCKETS
+from tests.core.pair import SMALL_BUCKETS, Pair
 from tests.large_models.support import Net
-from tests.support.reference import square_loss, this_rank
+from tests.support.reference import reference_backward, square_loss, this_rank
 
 
 class Counting(torch.optim.Optimizer):
@@ -165,3 +165,26 @@ def test_a_failure_to_pin_says_how_much_is_needed():
         pytest.raises(RuntimeError, match=message),
     ):
         shardwise.ShardedOptimizer(model.parameters(), torch.optim.Adam, offload_optimizer=True)
+
+
+def _skips_an_overflow(setting, fused):
+    stage, offloads = SETTINGS[setting]
+    model, options = Net(), {"stage": stage, **dict.fromkeys(offloads, True)}
+    pair = Pair(torch.optim.AdamW, model=model, options={**options, "module": model}, fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    for step in range(4):
+        factor = torch.inf if step == 2 and this_rank() == 1 else 1
+        scaler.scale(square_loss(model, step, this_rank()) * factor).backward()
+        scaler.step(pair.optimizer), scaler.update()
+        if step != 2:
+            reference_backward(pair.reference, step)
+            pair.plain.step()
+        pair.zero_grad()
+    assert scaler.get_scale() == 2
+    pair.check()
+
+
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_loss_scaler_skips_an_overflow(pool2, setting, fused):
+    pool2.run(_skips_an_overflow, setting, fused)

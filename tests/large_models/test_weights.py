@@ -117,6 +117,9 @@ WRITES = [
     "with torch.no_grad(): torch.neg(p, out=p)",
     "with torch.no_grad(): p.set_(p * 2)",
     "with torch.inference_mode(): p.copy_(p.flip(0))",
+    "with torch.no_grad(): model.first.weight.t_()",
+    "with torch.no_grad(): dist.all_reduce(p) if is_sharded(p) else p.mul_(3)",
+    "dist.all_reduce(p.data) if is_sharded(p) else p.data.mul_(3)",
     "p.data.clamp_(-0.1, 0.1)",
     "p.data[:, 0] = 1",
     "p.data -= 0.1",
@@ -314,7 +317,8 @@ def _close():
     with short_votes():
         pair.optimizer.close()
     assert {type(param) for param in pair.model.parameters()} == {nn.Parameter}
-    assert not any(m._forward_pre_hooks or m._forward_hooks for m in pair.model.modules())
+    kinds = ("forward_pre", "forward", "state_dict_pre", "state_dict")
+    assert not any(getattr(m, f"_{kind}_hooks") for m in pair.model.modules() for kind in kinds)
     with mock.patch.object(store.WeightStore, "gather", side_effect=AssertionError):
         pair.check()
         for model, _ in pair.sides:

@@ -115,7 +115,7 @@ class Meeting:
         if not wait(patience):
             self._group.meetings.left += wait, _all_reduce(control, np.array([_LEFT]))[0]
             return False
-        self._extremes = result.cpu().numpy()
+        self._extremes = extremes if control.device == CPU else result.cpu().numpy()
         return True
 
     def _confirm(self, verdict: float) -> float:

@@ -77,6 +77,11 @@ def written_arguments(operator: Any) -> dict[str, bool]:
     }
 
 
+def may_write_unseen(function: Any) -> bool:
+    """Collectives and custom operators do not always move the version counter."""
+    return str(getattr(function, "__module__", "")).startswith(("torch.distributed", "torch._ops"))
+
+
 def shares_memory(tensor: Tensor) -> bool:
     """Whether another tensor or array lives on its storage."""
     storage = tensor.untyped_storage()  # which counts too
@@ -146,6 +151,12 @@ def cast_leaf(tensor: Tensor) -> Tensor | None:
 
 def state_dict_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return list(module._state_dict_hooks.values())
+
+
+def remove_state_dict_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:
+    for registered in (module._state_dict_pre_hooks, module._state_dict_hooks):
+        for key in [key for key, hook in registered.items() if hook in hooks]:
+            del registered[key]
 
 
 def after_outermost_backward(callback: Callable[[], None]) -> None:

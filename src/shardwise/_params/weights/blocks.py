@@ -281,5 +281,12 @@ class _Hook:
             self._calls.append(stack := ExitStack())
             self._owner.enter(self.blocks, stack)
 
+    def __deepcopy__(self, memo: Any) -> Callable[..., None]:
+        return _do_nothing  # which, unlike this, the compiler can trace
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
+
+
+def _do_nothing(*_: Any) -> None:
+    pass

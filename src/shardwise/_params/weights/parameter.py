@@ -161,9 +161,7 @@ def _run_on_wholes(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, 
             f"{name} was given a sharded parameter inside an object that shardwise cannot look "
             "into. Pass it in a list, or call this inside shardwise.full_parameters(model)."
         )
-    # Collectives and custom operators do not always declare what they write.
-    may_write = str(getattr(func, "__module__", "")).startswith(("torch.distributed", "torch._ops"))
-    with weights[0].using(weights, may_write or name in _ADDRESSES):
+    with weights[0].using(weights, torch_private.may_write_unseen(func) or name in _ADDRESSES):
         for weight in weights:
             weight.is_pinned |= name in _ADDRESSES
         return func(*args, **kwargs)

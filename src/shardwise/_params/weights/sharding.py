@@ -158,7 +158,10 @@ def unshard_parameters(module: nn.Module) -> None:
         weight.whole()
     for weight in weights:
         store_of(weight.param).remove(weight)
+    for each in module.modules():
+        torch_private.remove_state_dict_hooks(each, _before_state_dict, _after_state_dict)
     for store in stores:
+        store.models.pop(module, None)
         store.blocks.unhook(module.modules())
         for param in module.parameters():
             store.whole.pop(id(param), None)

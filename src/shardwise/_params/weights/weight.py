@@ -143,9 +143,11 @@ class Weight:
         if self.uses or not is_sharded(self.param):
             return
         param = self.param
-        if param.data_ptr() != self.span.start:  # as `set_` does
+        is_written = torch_private.write_count(param) != self._version
+        is_reshaped = is_written and (param.shape, param.stride()) != self.kind[:2]
+        if is_reshaped or param.data_ptr() != self.span.start:  # as by `t_` and `set_`
             self.assign(DATA.__get__(param))
-        elif torch_private.write_count(param) != self._version:
+        elif is_written:
             self.whole()
         self._show(None)
         if self.mirror is not None and self.is_viewed:
