@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.pool import Pool
+from tests.support.pool import Pool, close_crowded_pools
 
 
 def pytest_collection_modifyitems(items):
@@ -9,6 +9,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _fresh_ranks():
+    yield
+    close_crowded_pools()
 
 
 @pytest.fixture(scope="session")

@@ -7,16 +7,20 @@ import tempfile
 import time
 import traceback
 import warnings
+import weakref
 from datetime import timedelta
 from io import BytesIO
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from tests.support import simulated_device
 
 GROUP_TIMEOUT = timedelta(seconds=120)
+MOST_THREADS = 40
+_POOLS = weakref.WeakSet()
 
 
 def _send(pipe, message):
@@ -51,6 +55,14 @@ def _serve(rank, size, store_path, backend, pipe):
             _send(pipe, (False, traceback.format_exc()))
 
 
+def close_crowded_pools():
+    """Each gloo group that a test leaves behind has a thread that polls, and slows the rest."""
+    for pool in _POOLS:
+        ranks = [psutil.Process(process.pid) for process in pool._processes if process.is_alive()]
+        if any(rank.num_threads() > MOST_THREADS for rank in ranks):
+            pool.close()
+
+
 class Pool:
     """`run(function, ...)` calls a module-level function on every rank and lists the results.
 
@@ -59,6 +71,7 @@ class Pool:
     """
 
     def __init__(self, size, backend="gloo"):
+        _POOLS.add(self)
         self.size = size
         self._backend = backend
         self._processes = []
