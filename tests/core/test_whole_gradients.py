@@ -19,6 +19,7 @@ from torch.distributed.algorithms import Join
 
 from shardwise._comm import reads
 from shardwise._grads import reader
+from shardwise._utils import devices
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
 from tests.core.test_properties import SEEDED
@@ -325,3 +326,12 @@ def run_shared_memory():
 
 def test_share_memory(pool2):
     pool2.run(run_shared_memory)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32])
+def test_a_devices_checksum_sees_a_change_in_any_part(dtype):
+    words = torch.arange(1, 12, dtype=dtype)
+    edits = [words.roll(4), words.flip(0), *(words * (1 - 2 * (words == n)) for n in words)]
+    with mock.patch.object(devices, "_WORDS_AT_ONCE", 4):
+        sums = [devices._mixed_sum(each.to(dtype)).item() for each in (words, words, *edits)]
+    assert sums[0] == sums[1] and len(set(sums)) == 1 + len(edits)

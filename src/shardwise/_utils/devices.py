@@ -16,6 +16,8 @@ from shardwise._utils.messages import format_bytes
 CPU = torch.device("cpu")
 # Any large odd number, which spreads each bit over the others.
 _MIXER = 0x2545F4914F6CDD1D
+# A device's checksum takes 16 bytes for each word that it sums at once.
+_WORDS_AT_ONCE = 1 << 22
 
 
 def on_device(device: torch.device | None) -> AbstractContextManager[Any]:
@@ -41,12 +43,15 @@ def digest(tensor: Tensor) -> Tensor:
     flat = as_real(tensor.resolve_conj()).reshape(-1).contiguous()
     if flat.is_cpu:
         return torch.tensor(zlib.crc32(flat.view(torch.uint8).numpy().data), device=flat.device)
-    sums = (
-        flat.view(torch.int32 if flat.itemsize > 2 else torch.int16)
-        .cumsum(0, dtype=torch.int64)
-        .mul_(_MIXER)
-    )
-    return sums.bitwise_xor_(sums >> 32).sum()
+    return _mixed_sum(flat.view(torch.int32 if flat.itemsize > 2 else torch.int16))
+
+
+def _mixed_sum(words: Tensor) -> Tensor:
+    total = words.new_zeros((), dtype=torch.int64)
+    for part in words.split(_WORDS_AT_ONCE):
+        sums = part.cumsum(0, dtype=torch.int64).mul_(_MIXER)
+        total.mul_(_MIXER).add_(sums.bitwise_xor_(sums >> 32).sum())
+    return total
 
 
 def host_memory(like: Tensor, device: torch.device, needed: Callable[[], int]) -> Tensor:
