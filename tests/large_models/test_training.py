@@ -9,7 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import shardwise
 from shardwise.integration import is_sharded
@@ -155,6 +159,14 @@ class Clamped(Block):
         return super().forward(x)
 
 
+class WritesUnseen(Block):
+    def forward(self, x):
+        if self.training:
+            self.up.weight[0].data.clamp_(-0.01, 0.01)
+            self.down.weight.detach().numpy()[1] = 0.1
+        return super().forward(x)
+
+
 class KeepsAView(Block):
     def forward(self, x):
         self.kept = getattr(self, "kept", self.up.weight.detach().t())
@@ -170,6 +182,7 @@ MODELS = {
     "parametrized": parametrized,
     "own function": OwnFunction,
     "a write in forward": partial(Net, block=Clamped),
+    "writes that move no version": partial(Net, block=WritesUnseen),
     "a view kept from forward": partial(Net, block=KeepsAView),
 }
 
@@ -227,6 +240,31 @@ def _checkpointed(where, reentrant, frozen):
 @pytest.mark.parametrize("where", ["around", "inside", "both", "parts"])
 def test_activation_checkpointing(ranks, where, reentrant, frozen):
     ranks.run(_checkpointed, where, reentrant, frozen)
+
+
+def _selective(policy, where):
+    def call(block, x):
+        # Its weight is whole for the forward pass, and gathered for one operation in the second.
+        def run(x):
+            x = block(x) if where == "around" else block.down(block.up(x))
+            return x @ model.first.weight.to(x.dtype).as_strided((7, 7), (7, 1))
+
+        model = next(m for m, _ in pair.sides if block in list(m.blocks))
+        contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)
+        return checkpoint(run, x, use_reentrant=False, context_fn=contexts)
+
+    def loss(model, step, rank):
+        return model(batch(step, rank), range(rank % 3, 4), call).square().mean()
+
+    pair = stage_3(loss=loss)
+    with no_lone_reads():
+        pair.train()
+
+
+@pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
+@pytest.mark.parametrize("where", ["around", "parts"])
+def test_selective_checkpointing_sees_no_gather(pool3, policy, where):
+    pool3.run(_selective, policy, where)
 
 
 def _under(context):

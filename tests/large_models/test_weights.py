@@ -51,6 +51,9 @@ READS = [
     "type(p)(p.data + 1)",
     "len(repr(p))",
     "torch.func.functional_call(model, dict(model.named_parameters()), torch.ones(7))",
+    "torch.func.grad(lambda w: torch.func.functional_call(model, w, torch.ones(7)).sum())"
+    "({name: q.detach() for name, q in model.named_parameters()})",
+    "torch.vmap(model)(torch.ones(2, 7))",
     "model.blocks[1].up(torch.ones(7))",
     "model.forward(torch.ones(7))",
 ]
@@ -107,6 +110,22 @@ def test_what_gets_past_dispatch_raises_and_reads_no_placeholder(code):
     with shardwise.full_parameters(model):
         _run(code, model)
     assert torch._neg_view(torch.ones(2)).clone().tolist() == [-1, -1]
+
+
+TRANSFORMS = [
+    "torch.jit.trace(model, torch.ones(7))(torch.zeros(7))",
+    "torch.func.grad(lambda x: model(x).sum())(torch.ones(7))",
+    "torch.func.jvp(lambda x: p @ x, (torch.ones(7),), (torch.ones(7),))",
+]
+
+
+@pytest.mark.parametrize("code", TRANSFORMS)
+def test_a_transform_that_cannot_gather_names_a_fix_that_works(code):
+    model = shardwise.shard_parameters(Net(), offload_parameters=True)
+    with pytest.raises(RuntimeError, match="deepcopy"):
+        _run(code, model)
+    assert_close(*(_run(f"seen = {code}", each) for each in (copy.deepcopy(model), Net())))
+    assert_close(model(torch.ones(7)), Net()(torch.ones(7)))
 
 
 WRITES = [

@@ -1,8 +1,8 @@
 """Every use of a private torch name in the core, so that a torch upgrade has one place to break."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils import _foreach_utils, _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree, checkpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -29,6 +29,7 @@ map_tensors = partial(_pytree.tree_map_only, Tensor)
 leaves = _pytree.tree_leaves
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 has_storage = torch._C._has_storage
+is_tracing = torch._C._is_tracing
 # As `torch.utils.swap_tensors`, which refuses the weak references that an LSTM keeps.
 swap_tensors = torch._C._swap_tensor_impl
 negated_lazily = torch._neg_view
@@ -100,6 +101,34 @@ class NoCollectives(_python_dispatch.TorchDispatchMode):
         if "c10d" in func.namespace:
             raise RuntimeError(f"{func} is a collective.")
         return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def hidden_from_checkpointing() -> Iterator[None]:
+    """Selective checkpointing pairs the operations of a forward pass and its recomputation."""
+    pairing = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    depth = next((n for n, mode in enumerate(modes) if isinstance(mode, pairing)), len(modes))
+    lifted = modes[depth:]
+    others = [mode for mode in lifted if not isinstance(mode, pairing)]
+    _replace_modes(len(lifted), others)
+    try:
+        yield
+    finally:
+        _replace_modes(len(others), lifted)
+
+
+def _replace_modes(count: int, modes: list[Any]) -> None:
+    for _ in range(count):
+        _python_dispatch._pop_mode()
+    for mode in modes:
+        _python_dispatch._push_mode(mode)
+
+
+def is_differentiating_functionally() -> bool:
+    """Inside `torch.func.grad`, `jvp` and what builds on them, which wrap each new tensor."""
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() != torch._C._functorch.TransformType.Vmap for level in levels)
 
 
 def is_being_compiled() -> bool:

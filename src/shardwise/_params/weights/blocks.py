@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardwise._params.weights.gather import Gatherer, Run
 from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.saved import SavedWeights
-from shardwise._params.weights.weight import Weight, WeightShard, weight_of
+from shardwise._params.weights.weight import Weight, WeightShard, require_eager, weight_of
 from shardwise._utils import torch_private
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -75,6 +75,19 @@ class Block:
         # The block that came after it the last time, in a forward pass (False) and a backward one.
         self.next: dict[bool, Block] = {}
         self.uses = 0
+        # By `training`, how many weights its first pass wrote.
+        self._writes: dict[bool, int] = {}
+
+    def watch(self, is_training: bool, stack: ExitStack) -> None:
+        """A write through numpy, or a view's `.data`, shows only in a checksum.
+
+        Those are too slow for each pass of a block that has not written before.
+        """
+        if self._writes.get(is_training) != 0:
+            checks = [weight.watch() for weight in self.weights]
+            stack.callback(
+                lambda: self._writes.setdefault(is_training, sum(check() for check in checks))
+            )
 
     def runs(self) -> list[Run]:
         by_shard: dict[WeightShard | None, list[Weight]] = {}
@@ -96,7 +109,7 @@ class Blocks:
         self._gathered: dict[Block, tuple[list[Run], set[Any]]] = {}
         # Memory whose values are out of date, to use again; and memory that the script still views.
         self._spare: list[Tensor] = []
-        self._viewed: list[Run] = []
+        self._viewed: dict[tuple[Any, ...], Run] = {}
         self._depth = 0
         self._last: tuple[Block | None, bool] = (None, False)
 
@@ -139,13 +152,14 @@ class Blocks:
 
     # Forward and backward.
 
-    def enter(self, blocks: Sequence[Block], stack: ExitStack) -> None:
+    def enter(self, blocks: Sequence[Block], is_training: bool, stack: ExitStack) -> None:
+        weights = [weight for block in blocks for weight in block.weights]
+        require_eager(weights)
         if not self._depth and not torch_private.is_in_backward():
             self._last = (None, False)
             self._before_pass()
         self._depth += 1
         stack.callback(self._leave)
-        weights = []
         for block in blocks:
             runs = self._fetch(block) if not block.uses else []
             block.uses += 1
@@ -154,7 +168,8 @@ class Blocks:
             for weight in block.weights:
                 weight.bind(views.get(weight))
                 stack.callback(weight.unbind)
-            weights += block.weights
+            if runs:
+                block.watch(is_training, stack)
         if torch_private.may_hook_saved_tensors():
             stack.enter_context(
                 SavedWeights(weights, self._read_in_backward, defer=False).in_force()
@@ -222,7 +237,8 @@ class Blocks:
         idle = [each for each in self._gathered if not each.uses and each is not current]
         # The one that ran last may still be running on a device, and backward will begin with it.
         self._evict(idle[:-1] if current and not torch_private.is_in_backward() else idle)
-        runs = [run.make_room(self._spare) for run in block.runs()]
+        # Views that have outlasted the last gather are then the block's own again.
+        runs = [self._viewed.get(_key(run)) or run.make_room(self._spare) for run in block.runs()]
         self._spare.clear()
         item = (
             _BACKWARD - block.number if torch_private.is_in_backward() else _FORWARD + block.number
@@ -232,12 +248,14 @@ class Blocks:
         return block in self._gathered
 
     def _evict(self, blocks: Collection[Block]) -> None:
-        self._viewed = [run for run in self._viewed if torch_private.shares_memory(run.room)]
+        self._viewed = {
+            key: run for key, run in self._viewed.items() if torch_private.shares_memory(run.room)
+        }
         for run in (run for block in blocks for run in self._gathered.pop(block)[0]):
             if run in self._gatherer.in_flight:
                 self._gatherer.finish()
             if torch_private.shares_memory(run.room):
-                self._viewed.append(run)
+                self._viewed[_key(run)] = run
             elif run.room.is_cpu:  # a device's allocator keeps such a pool itself
                 self._spare.append(run.room)
 
@@ -251,10 +269,14 @@ class Blocks:
     def viewed(self, changed: Collection[Weight]) -> Iterator[tuple[Weight, Tensor]]:
         """Views of these that a module made in its forward pass, and that something has kept."""
         self._evict(())
-        for run in self._viewed:
+        for run in self._viewed.values():
             for weight in run.weights:
                 if weight in changed and weight.shard is run.shard:
                     yield weight, run.view(weight)
+
+
+def _key(run: Run) -> tuple[Any, ...]:
+    return run.shard, *run.weights
 
 
 def _view(weight: Weight, runs: list[Run]) -> Tensor:
@@ -275,11 +297,12 @@ class _Hook:
 
     @torch_private.never_compiled
     def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:
-        if output and self._calls:
-            self._calls.pop().close()
-        elif not output and self._owner is not None:
-            self._calls.append(stack := ExitStack())
-            self._owner.enter(self.blocks, stack)
+        with torch_private.hidden_from_checkpointing():
+            if output and self._calls:
+                self._calls.pop().close()
+            elif not output and self._owner is not None:
+                self._calls.append(stack := ExitStack())
+                self._owner.enter(self.blocks, module.training, stack)
 
     def __deepcopy__(self, memo: Any) -> Callable[..., None]:
         return _do_nothing  # which, unlike this, the compiler can trace

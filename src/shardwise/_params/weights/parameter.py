@@ -143,11 +143,13 @@ def _without_gather(
     if name == "copy_" and rest and rest[0] is param:
         return param
     if name in _CONVERSIONS and "memory_format" not in kwargs:
-        sample = _sample(param)
-        return param if func(sample, *rest, **kwargs) is sample else NotImplemented
+        with torch_private.hidden_from_checkpointing():
+            sample = _sample(param)
+            return param if func(sample, *rest, **kwargs) is sample else NotImplemented
     return NotImplemented
 
 
+@torch_private.hidden_from_checkpointing()
 def _sample(param: Tensor) -> Tensor:
     return torch.empty(0, dtype=param.dtype, device=param.device)
 

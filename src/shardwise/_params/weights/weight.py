@@ -138,6 +138,19 @@ class Weight:
             if self.mirror is None:
                 self._version = torch_private.write_count(self.param)
 
+    def watch(self) -> Callable[[], bool]:
+        """While it is bound. Calling the result keeps any write since, and tells of one."""
+        before = digest(DATA.__get__(self.param))
+
+        def keep_write() -> bool:
+            if torch.equal(before, digest(DATA.__get__(self.param))):
+                return False
+            self.whole()
+            self.mark_written()
+            return True
+
+        return keep_write
+
     def unbind(self) -> None:
         self.uses -= 1
         if self.uses or not is_sharded(self.param):
@@ -157,16 +170,19 @@ class Weight:
     @contextmanager
     def using(weights: Sequence["Weight"], is_shared: bool) -> Iterator[None]:
         """Whole, for code outside their blocks. With `is_shared`, it may write unseen."""
-        for store in dict.fromkeys(weight.store for weight in weights if not weight.uses):
-            store.look(keep=set(weights))
-        with ExitStack() as stack:
-            for weight in weights:
-                if is_shared:
-                    weight.share()
-                elif not weight.uses:
-                    weight.whole()
-                weight.bind()
-                stack.callback(weight.unbind)
+        require_eager(weights)
+        stack = ExitStack()
+        try:
+            with torch_private.hidden_from_checkpointing():
+                for store in dict.fromkeys(weight.store for weight in weights if not weight.uses):
+                    store.look(keep=set(weights))
+                for weight in weights:
+                    if is_shared:
+                        weight.share()
+                    elif not weight.uses:
+                        weight.whole()
+                    weight.bind()
+                    stack.callback(weight.unbind)
             if weights and torch_private.may_hook_saved_tensors():
                 hooks = SavedWeights(weights, Weight.read, defer=True)
                 if torch.is_grad_enabled():
@@ -174,6 +190,9 @@ class Weight:
                 else:
                     hooks.stand_in()
             yield
+        finally:
+            with torch_private.hidden_from_checkpointing():
+                stack.close()
 
     def read(self) -> Tensor:
         """For backward."""
@@ -323,6 +342,16 @@ class Weight:
     def outdate_export(self) -> None:
         if self._export is not None:
             self._export.digest = None
+
+
+def require_eager(weights: Sequence[Weight]) -> None:
+    """A trace would record the gather, and torch.func would keep a released parameter."""
+    is_traced = torch_private.is_tracing() or torch_private.is_differentiating_functionally()
+    if is_traced and any(weight.mirror is None and not weight.uses for weight in weights):
+        raise RuntimeError(
+            "Sharded weights cannot be gathered under torch.jit.trace, or under torch.func's grad, "
+            "vjp and jvp. Do this on copy.deepcopy(model), which is an ordinary, whole model."
+        )
 
 
 def weight_of(param: Tensor) -> Weight:
