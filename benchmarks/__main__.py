@@ -3,13 +3,14 @@
 import argparse
 import platform
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks import measure, report, scale, two_hosts
 from benchmarks.models import Workload, gpt2_shapes, gpt_1_4b_shapes, llama_7b_shapes
-from benchmarks.systems import DDP, DEEPSPEED_AT_3, FSDP2_AT_3, OURS, OURS_AT_3, SYSTEMS
+from benchmarks.systems import AT_STAGE_3, DDP, FSDP2_AT_3, OURS, OURS_AT_3, SYSTEMS
 
 
 def _shown(timing: measure.Timing) -> str:
@@ -17,8 +18,12 @@ def _shown(timing: measure.Timing) -> str:
     return f"{timing.ratio:.2f} ({low:.2f} to {high:.2f}), {1000 * timing.seconds:.0f} ms"
 
 
+def _chosen(names: list[str], options: argparse.Namespace) -> list[str]:
+    return [name for name in names if name == DDP or options.only.lower() in name.lower()]
+
+
 def peers(options: argparse.Namespace) -> None:
-    names = [name for name in SYSTEMS if name == DDP or options.only.lower() in name.lower()]
+    names = _chosen([name for name in SYSTEMS if name not in AT_STAGE_3], options)
     sync, train = (
         measure.times(options.device, Workload(trains), names, options.rounds)
         for trains in (False, True)
@@ -41,15 +46,14 @@ def peers(options: argparse.Namespace) -> None:
 
 
 def stage_3(options: argparse.Namespace) -> None:
-    names = [OURS, DEEPSPEED_AT_3, FSDP2_AT_3, OURS_AT_3]
+    """No sync time: that workload reads weights outside their modules, which DeepSpeed cannot."""
+    names = _chosen([DDP, OURS, *AT_STAGE_3], options)
+    train = measure.times(options.device, Workload(True), names, options.rounds)
+    peak = partial(measure.peak_bytes_a_parameter, options.device, Workload(True))
     report.table(
-        "The same GPT on 4 ranks",
-        ["system", "peak bytes a parameter"],
-        (
-            [name, f"{measure.peak_bytes_a_parameter(options.device, Workload(True), name, 4):.2f}"]
-            for name in names
-            if options.only.lower() in name.lower()
-        ),
+        "The same GPT at stage 3",
+        ["system", "train time on 2 ranks", "peak bytes a parameter on 4 ranks"],
+        ([name, _shown(train[name]), f"{peak(name, 4):.2f}"] for name in names),
     )
     report.table(
         "A step of a GPT of 24 blocks in bf16 on 8 ranks, on the fake process group",

@@ -17,6 +17,7 @@ DDP, OURS = "DDP, unsharded", "shardwise"
 TORCH_ZERO, OURS_UNDER_DDP = "torch ZeroRedundancyOptimizer", "shardwise, stage 1 under DDP"
 OURS_WITHOUT_SHM = "shardwise, shared memory off"
 FSDP2_AT_3, DEEPSPEED_AT_3, OURS_AT_3 = "FSDP2, stage 3", "DeepSpeed stage 3", "shardwise, stage 3"
+AT_STAGE_3 = (DEEPSPEED_AT_3, FSDP2_AT_3, OURS_AT_3)
 
 
 def _loop(model: nn.Module, optimizer: Any, clip: Callable[[], Any] | None = None) -> Step:
