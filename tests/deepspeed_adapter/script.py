@@ -24,6 +24,9 @@ def load(package, module=""):
         os.environ["WORLD_SIZE"] = str(dist.get_world_size())
         torch.compiler.set_stance("force_eager")  # its Muon would compile for half a minute
         importlib.import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = False
+        # Its Muon iterates in 16 bits on the processors that have them, and in fp32 on the rest.
+        muon = importlib.import_module("deepspeed.runtime.zero.muon.original_muon")
+        muon.ns_compute_dtype = lambda ns_method: torch.float32
     return importlib.import_module(f"{package}.{module}".rstrip("."))
 
 

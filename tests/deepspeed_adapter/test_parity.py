@@ -70,9 +70,11 @@ def all_parameters(model):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_muon(real, pool2, stage):
+@pytest.mark.parametrize("ns_method", ["gram", "standard"])
+def test_muon(real, pool2, stage, ns_method):
     """Only the weights: under ZeRO, DeepSpeed reports the norm of Muon's update."""
-    muon = {"type": "Muon", "params": {"lr": 0.02, "weight_decay": 0.1, "torch_adam": True}}
+    options = {"lr": 0.02, "weight_decay": 0.1, "ns_method": ns_method, "torch_adam": True}
+    muon = {"type": "Muon", "params": options}
     config = config_of(stage, muon, zero={"reduce_scatter": stage < 3}, gradient_clipping=0)
     theirs = real.run(script.train, REAL, config, groups=all_parameters)
     ours = pool2.run(script.train, OURS, config, groups=all_parameters)
