@@ -252,6 +252,6 @@ def test_the_shipped_config_has_no_refusal_and_no_hint():
 
 
 def test_the_manual_names_every_top_level_and_every_honoured_key():
-    words = set(re.findall(r"\w+", (ROOT / "docs/deepspeed.md").read_text()))
+    words = set(re.findall(r"\w+", (ROOT / "docs/deepspeed-config.md").read_text()))
     honoured = [path for path in every_path() if verdict_on(path, "auto").kind == "honoured"]
     assert {*KEYS, *(path.rpartition(".")[2] for path in honoured)} <= words
