@@ -1,6 +1,5 @@
 """`initialize`: from a model, a config and the script's own objects to an engine."""
 
-import logging
 import warnings
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterable
@@ -22,7 +21,6 @@ from ._optimizer import EngineOptimizer
 from ._zero_init import outside_init
 from .runtime.dataloader import DeepSpeedDataLoader
 
-_log = logging.getLogger("shardwise")
 _SET_BY_CONFIG = {"stage": "zero_optimization.stage", "max_grad_norm": "gradient_clipping"}
 
 
@@ -173,9 +171,8 @@ def _agree_on(
     with group.comparing("DeepSpeed configs") as facts:
         settings = Settings(source, group.size, device.type != "cpu", replaced)
         facts += settings.facts()
-    hints = [verdict.path for verdict in settings.verdicts if verdict.kind == "hint"]
-    if hints and group.rank == 0:
-        _log.warning("These DeepSpeed config keys change nothing here: %s", ", ".join(hints))
+    if group.rank == 0:
+        settings.announce()
     return settings
 
 

@@ -1,5 +1,6 @@
 """DeepSpeed's config: reading it, and the verdict on each of its keys."""
 
+import logging
 import re
 from collections.abc import Collection
 from typing import Any
@@ -13,6 +14,8 @@ from .review import Review, Verdict
 from .source import ConfigSource, DeepSpeedConfigError, read_config
 
 __all__ = ["ConfigSource", "DeepSpeedConfigError", "Settings", "Verdict", "check_config"]
+
+_log = logging.getLogger("shardwise")
 
 
 def check_config(
@@ -66,6 +69,11 @@ class Settings(Review):
             "offload_parameters": self[OFFLOAD_PARAMETERS] == "cpu",
         }
         return {name: value for name, value in options.items() if value is not None}
+
+    def announce(self) -> None:
+        """Tell the user of the keys that have no effect."""
+        if hints := [verdict.path for verdict in self.verdicts if verdict.kind == "hint"]:
+            _log.warning("These DeepSpeed config keys change nothing here: %s", ", ".join(hints))
 
     def facts(self) -> list[str]:
         """What ranks must agree on, a line a key. Hints, such as a log's path, may differ."""

@@ -10,6 +10,10 @@ from .values import Reader
 Kind = Literal["honoured", "hint", "refused"]
 
 
+def _never(value: Any) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Key:
     """How one key is read and judged.
@@ -23,10 +27,15 @@ class Key:
     read: Reader = values.anything
     default: Any = None
     reason: str = ""
-    refusal: Callable[[Any], str | None] = lambda value: None
-    gpu_refusal: Callable[[Any], str | None] = lambda value: None
+    refusal: Callable[[Any], str | None] = _never
+    gpu_refusal: Callable[[Any], str | None] = _never
     means: str | None = None
     needs_stage_3: bool = False
+
+    @property
+    def only_tunes(self) -> bool:
+        """Whether no value of it can change the result."""
+        return self.kind == "hint" and self.refusal is _never and self.gpu_refusal is _never
 
 
 Block = Mapping[str, "Key | Block"]
@@ -238,7 +247,7 @@ KEYS: Block = {
     "gradient_allreduce_op": honoured(values.one_of("mean", "sum"), "mean"),
     "communication_data_type": honoured(values.dtype),
     "dataloader_drop_last": honoured(values.flag, False),
-    "steps_per_print": honoured(values.non_negative, 0),
+    "steps_per_print": honoured(values.interval, 0),
     "zero_optimization": _ZERO,
     "fp16": _FP16,
     "bf16": _BF16,

@@ -22,6 +22,7 @@ _LOOK_UP: dict[str, Callable[[Any, Mapping[str, Any]], tuple[Component, dict[str
     "optimizer": components.optimizer_named,
     "scheduler": components.scheduler_named,
 }
+_DOTTED = "DeepSpeed does not read a dotted name."
 _NO_DEFAULT = 'It has no default, and only Hugging Face\'s Trainer fills in "auto". Give a value.'
 
 
@@ -98,7 +99,11 @@ class Review:
         for name, value in block.items():
             path = f"{prefix}{name}"
             key = keys.get(name)
-            if key is None:
+            if key is None and _only_tunes(str(name), keys):
+                self._judge(f"{prefix}{name!r}", value, "hint", _DOTTED)
+            elif "." in str(name) and str(name).partition(".")[0] in (*keys, *_LOOK_UP):
+                self._judge(f"{prefix}{name!r}", value, "refused", f"{_DOTTED} Nest it.")
+            elif key is None:
                 self._judge(path, value, "refused", _unknown(str(name), prefix, keys))
             elif isinstance(key, Key):
                 self._read_key(path, value, key)
@@ -249,6 +254,12 @@ def _flatten(block: Block, prefix: str = "") -> Iterator[tuple[str, Key]]:
             yield prefix + name, key
         else:
             yield from _flatten(key, f"{prefix}{name}.")
+
+
+def _only_tunes(dotted: str, keys: Block) -> bool:
+    first, _, rest = dotted.partition(".")
+    key = keys.get(first, {})
+    return key.only_tunes if isinstance(key, Key) else bool(rest) and _only_tunes(rest, key)
 
 
 def _unknown(name: str, prefix: str, keys: Block) -> str:

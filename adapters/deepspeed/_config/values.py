@@ -68,6 +68,11 @@ def count(value: Any) -> int:
     return whole(positive(value))
 
 
+def interval(value: Any) -> float:
+    """Steps between two events, where 0 is never. accelerate writes never as infinity."""
+    return 0 if str(value).strip().lower() in ("inf", "infinity") else non_negative(value)
+
+
 def dtype(value: Any) -> torch.dtype:
     name = str(value).strip().lower().removeprefix("torch.")
     if name not in _DTYPES:
