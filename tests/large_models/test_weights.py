@@ -386,6 +386,67 @@ def test_init_sharded(pool3):
     pool3.run(_built_sharded)
 
 
+def _loaded_by_rank_0():
+    """As transformers loads a model for DeepSpeed."""
+    saved = Net(seed=1)
+    for param in saved.parameters():
+        param.data.normal_()
+    with no_lone_reads():
+        with shardwise.init_sharded():
+            model = Net()
+        with mock.patch.object(store.WeightStore, "gather", side_effect=AssertionError("gathered")):
+            outline = {name: (v.shape, v.dtype) for name, v in model.state_dict().items()}
+        assert outline == {name: (v.shape, v.dtype) for name, v in saved.state_dict().items()}
+        params = list(model.parameters())
+        with shardwise.full_parameters(params[this_rank() :] + params[: this_rank()], source=0):
+            if this_rank() == 0:
+                model.load_state_dict(saved.state_dict())
+    assert_matches(model, saved)
+
+
+def test_rank_0_loads_a_new_model_and_ranks_list_its_parameters_in_any_order(pool3):
+    pool3.run(_loaded_by_rank_0)
+
+
+def _state_dict_of_a_new_model():
+    with shardwise.init_sharded():
+        model = Net()
+    plain = Net()
+    for use in (reloaded, copy.deepcopy, lambda state: {k: v.numpy() for k, v in state.items()}):
+        assert_close(use(model.state_dict()), use(plain.state_dict()))
+    for assign in (False, True):
+        other = Net(seed=1)
+        other.load_state_dict(model.state_dict(), assign=assign)
+        assert_matches(other, plain)
+    for each in (model, plain):
+        state = each.state_dict()
+        state["first.weight"].mul_(2)
+        state["head.weight"].data.add_(1)
+    assert_matches(shardwise.shard_parameters(model), plain)
+
+
+def test_the_state_dict_of_a_new_model_gathers_what_is_used(pool2):
+    pool2.run(_state_dict_of_a_new_model)
+
+
+def _replaced_weights():
+    with shardwise.init_sharded():
+        model = Net()
+    kept = model.blocks[2].up.weight if this_rank() == 0 else None
+    for block in model.blocks[1:3]:
+        block.up.weight = model.blocks[0].up.weight
+    shardwise.shard_parameters(model)
+    held = len(store.store_of(model.head.weight).weights)
+    assert held == sum(map(is_sharded, model.parameters())) + 1
+    if kept is not None:
+        assert_close(kept.detach(), Net().blocks[2].up.weight.detach())
+    dist.barrier()
+
+
+def test_a_replaced_weight_is_freed_unless_a_rank_still_has_it(pool2):
+    pool2.run(_replaced_weights)
+
+
 def _on_meta(folder, how):
     pair = stage_3(torch.optim.AdamW).train(2)
     shardwise.save_checkpoint(folder, model=pair.model, optimizer=pair.optimizer)

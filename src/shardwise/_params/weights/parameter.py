@@ -44,7 +44,7 @@ class Record(Protocol):
     @staticmethod
     def using(weights: Sequence[Any], is_shared: bool) -> AbstractContextManager[None]: ...
     def assign(self, value: Tensor) -> None: ...
-    def export(self) -> Tensor: ...
+    def state_dict_entry(self) -> Tensor: ...
     def on_copy(self, param: nn.Parameter) -> None: ...
 
 
@@ -100,16 +100,8 @@ class ShardedParameter(WholeParameter):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        is_attribute = name in ("__get__", "__set__", "__delete__")
-        if is_attribute:
-            name = getattr(func.__self__, "__name__", "")
-        is_described = name in _ADDRESSES and torch_private.is_being_compiled()
-        if (
-            name not in _VIEW_ATTRIBUTES
-            if is_attribute
-            else name in _WITHOUT_VALUES or is_described
-        ):
+        (name, needs_values), kwargs = read_call(func), kwargs or {}
+        if not needs_values or (name in _ADDRESSES and torch_private.is_being_compiled()):
             with torch_private.without_torch_function():
                 return func(*args, **kwargs)
         if func is torch.autograd.grad:
@@ -119,6 +111,15 @@ class ShardedParameter(WholeParameter):
             if result is not NotImplemented:
                 return result
         return _run_on_wholes(name, func, args, kwargs)
+
+
+def read_call(func: Any) -> tuple[str, bool]:
+    """The name of a function or an attribute of tensors, and whether it may need their values."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        name = getattr(func.__self__, "__name__", "")
+        return name, name in _VIEW_ATTRIBUTES
+    return name, name not in _WITHOUT_VALUES
 
 
 def is_sharded(param: Tensor) -> bool:
@@ -139,7 +140,7 @@ def _without_gather(
     if name in _OF_KIND:
         return func(_sample(param), *(_sample(x) if is_sharded(x) else x for x in rest), **kwargs)
     if name == "detach" and weight.is_exporting:
-        return weight.export()
+        return weight.state_dict_entry()
     if name == "copy_" and rest and rest[0] is param:
         return param
     if name in _CONVERSIONS and "memory_format" not in kwargs:

@@ -31,7 +31,8 @@ _SHORTEST_VECTOR = 1 << 16
 # Otherwise Hugging Face's `from_pretrained` reads the whole model ahead, in threads.
 _LAZY_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
-_stores: "weakref.WeakSet[WeightStore]" = weakref.WeakSet()
+# In the order of their making, which all ranks share.
+_stores: "weakref.WeakKeyDictionary[WeightStore, None]" = weakref.WeakKeyDictionary()
 # Of the `init_sharded` contexts that are open.
 _building: list[WeightStore] = []
 
@@ -126,9 +127,10 @@ def full_parameters(
     if isinstance(parameters, nn.Module):
         parameters = parameters.parameters()
     params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
-    weights = [weight_of(param) for param in params if is_sharded(param)]
-    holders = (next((s for s in _stores if id(p) in s.whole and s.weights), None) for p in params)
-    stores = list(dict.fromkeys([*stores_of(params), *filter(None, holders)]))
+    # Ranks may list them in any order, as from a set. So the stores' own order counts.
+    weights = sorted(map(weight_of, filter(is_sharded, params)), key=lambda weight: weight.number)
+    ids, own = set(map(id, params)), stores_of(params)
+    stores = [s for s in _stores if s in own or (s.weights and not ids.isdisjoint(s.whole))]
     for store in stores:
         if source is not None and not (type(source) is int and 0 <= source < store.group.size):
             raise ValueError(f"source must be one of the {store.group.size} ranks, not {source!r}.")
@@ -141,7 +143,7 @@ def full_parameters(
             store.look()
         else:
             store.settle(source)
-            _copy_from(source, store, (param for param in params if id(param) in store.whole))
+            _copy_from(source, store, (param for key, param in store.whole.items() if key in ids))
 
 
 def unshard_parameters(module: nn.Module) -> None:
@@ -229,6 +231,7 @@ def take_module(
 
     for other in stores_of(params.values()):
         other.settle()
+        other.drop_unused()
     plain = [p for p in params.values() if not is_sharded(p) and id(p) not in blanks]
     tied = {id(plain[place]) for pair in overlaps(plain) for place in pair}
     for name, param in params.items():
@@ -274,7 +277,8 @@ def _new_store(group: Group, options: Options) -> WeightStore | None:
     if group.size == 1 and not options.offload_parameters:
         return None
     _guard_plain_optimizers()
-    _stores.add(store := WeightStore(group, replace(options, module=None)))
+    store = WeightStore(group, replace(options, module=None))
+    _stores[store] = None
     return store
 
 

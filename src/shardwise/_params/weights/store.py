@@ -98,6 +98,15 @@ class WeightStore:
             self.blocks.unhook()
             self.gatherer.close()
 
+    def drop_unused(self) -> None:
+        """Collective. Free the weights that the script has replaced, as by tying or resizing."""
+        unused = [w.number for w in self.weights.values() if not w.is_trained and w.is_abandoned()]
+        for number in set.intersection(*map(set, gather_objects(self.group, unused))):
+            self.blocks.forget()
+            self.blocks.remove(weight := self.weights.pop(number))
+            self.tracked.pop(weight, None)
+            self.gatherer.pieces.pop(number, None)
+
     def on_copy(self, param: nn.Parameter) -> None:
         if self.is_building:
             self.add(param)

@@ -1,6 +1,7 @@
 """One sharded weight: where its elements lie, and the whole copies that this rank has of it."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from shardwise._params.layout import BucketLayout
 from shardwise._params.validation import is_dense
+from shardwise._params.weights.deferred import deferred
 from shardwise._params.weights.parameter import DATA, ShardedParameter, WholeParameter, is_sharded
 from shardwise._params.weights.placeholder import placeholder
 from shardwise._params.weights.saved import SavedWeights
@@ -290,6 +292,20 @@ class Weight:
         if self.mirror is None and self._export is None:
             del self.store.tracked[self]
 
+    def is_abandoned(self) -> bool:
+        """Whether nothing else refers to the parameter. A new one then takes its place."""
+        if self.is_viewed:
+            return False
+        param, self.param = weakref.ref(self.param), None
+        self.param = param()
+        if self.param is not None:
+            return False
+        self.param = nn.Parameter(self.twin.new_empty(0, device=self.device), requires_grad=False)
+        vars(self.param)["sharded_weight"] = self
+        self._show(None)
+        self._version = torch_private.write_count(self.param)
+        return True
+
     def give_back(self) -> None:
         """Make it an ordinary parameter again, with the mirror for its memory."""
         self._show(self.mirror)
@@ -301,10 +317,19 @@ class Weight:
 
     # State dicts.
 
-    @torch.inference_mode(False)
-    def export(self) -> Tensor:
-        """The same tensor until the weight changes, so that tied names share their memory."""
+    def state_dict_entry(self) -> Tensor:
+        """Until the model is complete, loaders ask for a state dict only to learn its names."""
         self.is_exporting = False
+        if self.block is not None:
+            return self._exported()
+        param = self.param
+        return deferred(
+            self.twin, lambda: weight_of(param)._exported() if is_sharded(param) else param.detach()
+        )
+
+    @torch.inference_mode(False)
+    def _exported(self) -> Tensor:
+        """The same tensor until the weight changes, so that tied names share their memory."""
         self.store.look(keep=[self])
         self.notice_export(thoroughly=False)
         self.notice_writes()
