@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -43,10 +44,15 @@ def _serve(rank, size, store_path, backend, pipe):
         simulated_device.install()
     store = dist.FileStore(store_path, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=GROUP_TIMEOUT)
-    gc.freeze()  # collections then skip what the imports made
+    frozen_modules = 0
     while True:
         try:
             function, args, kwargs = _receive(pipe)
+            if len(sys.modules) > frozen_modules + 100:
+                if frozen_modules:
+                    gc.collect()
+                gc.freeze()  # collections then skip what the imports made
+                frozen_modules = len(sys.modules)
             with warnings.catch_warnings():
                 _send(pipe, (True, function(*args, **kwargs)))
         except EOFError:
