@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.integration import suggestion
 
+from .._limits import check_size, check_tree
 from . import _yaml
 from ._schema import OPTIONAL_KEYS
 from ._values import literal
@@ -18,10 +19,13 @@ class UnknownKeyError(ValueError, AttributeError):
 
 
 def apply_overrides(config: dict[Any, Any], overrides: Iterable[Any] | str) -> None:
-    for path, value in _pairs([overrides] if isinstance(overrides, str) else overrides):
+    words = [overrides] if isinstance(overrides, str) else list(overrides)
+    check_tree(words, "The list of overrides")
+    for path, value in _pairs(words):
         if not _PATH.fullmatch(path):
             raise ValueError(f"The override {path!r} must name a key, as in a.b=c or a.b[0].c=d.")
         keys = re.findall(r"[^.\[\]]+", "datasets" if path == "dataset" else path)
+        check_size(f"The override of {path:.60}", depth=len(keys))
         _assign(config, keys, _decode(value, path), path)
 
 
@@ -78,6 +82,8 @@ def _existing_or_optional(node: Any, parents: list[str], word: str, path: str) -
         raise ValueError(f"Cannot override {path}: {parent} is a list of {len(node)} items.")
     if not isinstance(node, dict):
         raise UnknownKeyError(f"Cannot override {path}: {parent} is {node!r}, not a section.")
+    if word in node:
+        return word
     existing = {str(key): key for key in node}
     if word in existing:
         return existing[word]

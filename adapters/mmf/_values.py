@@ -11,6 +11,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from shardwise.integration import suggestion
 
+from .._limits import check_tree
+from ._interpolation import check_references, unresolved
+
 Config = DictConfig | Mapping[str, Any]
 
 _BOOLEANS = {
@@ -24,6 +27,8 @@ _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 def as_omegaconf(config: Config) -> DictConfig:
     if isinstance(config, DictConfig):
         return config
+    check_tree(config, "The config", opaque=(DictConfig,))
+    check_references(dict(config))
     # A dict may hold a process group, a dtype or a tensor.
     return OmegaConf.create(dict(config), flags={"allow_objects": True})
 
@@ -44,6 +49,7 @@ def lookup(config: Config, path: str, default: Any = None) -> Any:
             if key not in list(value):
                 return default
             value, where = value[key], key
+        check_tree(value, path, opaque=(DictConfig,))
         value = plain(value)
         if not isinstance(config, DictConfig) and _has_reference(value):
             return lookup(as_omegaconf(config), path, default)
@@ -65,14 +71,6 @@ def _has_reference(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_reference, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and "${" in value
-
-
-def unresolved(error: OmegaConfBaseException) -> ValueError:
-    cause = str(error).splitlines()[0].rstrip(".")
-    return ValueError(
-        f"The config's value for {error.full_key} cannot be resolved: {cause}. "
-        "Write the value out, or define what it refers to."
-    )
 
 
 def _not_a_mapping(value: Any, name: str) -> ValueError:

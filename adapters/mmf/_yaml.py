@@ -1,6 +1,7 @@
 """One YAML file or value, read within stated limits."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-MAX_FILE_BYTES = 2**20  # far above a config, so that a data file passed by mistake is not read
-MAX_DEPTH = 32  # OmegaConf takes about ten of Python's 1,000 stack frames for each level
-MAX_NODES = 10_000  # the same as OmegaConf's own limit, which also counts what aliases repeat
+from .._limits import check_size, read_bytes
+from ._interpolation import check_length, reference_length
 
 # Pasted from a web page, such a space in an indent or after a key would change the structure.
 _ODD_SPACE = re.compile(r"^[ -]*(\w+: *)?[\u00a0\u2000-\u200b\u202f\u3000\ufeff]", re.MULTILINE)
@@ -48,13 +48,7 @@ def parse(text: str, source: str) -> Any:
 
 
 def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(
-            f"{path} is past the size limit of {MAX_FILE_BYTES:,} bytes for a config file. "
-            "Keep data in a file of its own and give its path in the config."
-        )
+    data = read_bytes(path, str(path))
     try:
         text = data.decode(yaml.SafeLoader(data).encoding).removeprefix("\ufeff")
     except yaml.YAMLError as error:
@@ -76,6 +70,7 @@ def _check_limits(text: str, source: str) -> yaml.Event | None:
     nodes: list[yaml.Event] = []
     around: list[str | None] = []  # the anchors of the open collections
     heights: dict[str | None, int] = {}  # the levels that an alias of each anchor adds
+    lengths: Counter[str | None] = Counter()  # the text with ${...} under each; None is the whole
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         if isinstance(event, yaml.NodeEvent):
             nodes.append(event)
@@ -88,8 +83,11 @@ def _check_limits(text: str, source: str) -> yaml.Event | None:
             depth += heights.get(event.anchor, 0)
         for level, anchor in enumerate(around):
             heights[anchor] = max(heights.get(anchor, 0), depth - level)
-        if depth > MAX_DEPTH:
-            raise ValueError(f"{source} is past the nesting limit of {MAX_DEPTH} levels.")
-        if len(nodes) > MAX_NODES:
-            raise ValueError(f"{source} is past the size limit of {MAX_NODES:,} keys and values.")
+        check_size(source, depth=depth, nodes=len(nodes))
+        if isinstance(event, yaml.ScalarEvent):
+            added = reference_length(event.value, source)
+            lengths.update(dict.fromkeys([None, event.anchor, *around], added))
+        elif isinstance(event, yaml.AliasEvent):
+            lengths.update(dict.fromkeys([None, *around], lengths[event.anchor]))
+        check_length(lengths[None], source)
     return nodes[0] if nodes else None

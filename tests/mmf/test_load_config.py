@@ -3,9 +3,10 @@ import importlib
 import sys
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 
-from shardwise.adapters.mmf import load_config
+from shardwise.adapters.mmf import build_optimizer, load_config
 
 CLEAN = """\
 optimizer:
@@ -248,6 +249,20 @@ BAD_FILES = {
         "k0: &a0 [1]\n", "k{new}: &a{new} [*a{old}, *a{old}]\n"
     ),
     "50,000 values": doubling("k0: x\n", "k{new}: ${{k{old}}}${{k{old}}}\n"),
+    "with every .* expanded": doubling(
+        "k0: x\n", "n{old}: k{old}\nk{new}: ${{${{n{old}}}}}${{${{.n{old}}}}}\n"
+    ),
+    "Use fewer references": doubling(
+        "r: ${m}\nm:\n  k0: x\n", "  k{new}: ${{r.k{old}}}${{r.k{old}}}\n"
+    ),
+    "the value .* nesting limit": "a: " + "${" * 300 + "b" + "}" * 300,
+    "k32, with every .* nesting limit": "k0: 1\n"
+    + "".join(f"k{n + 1}: ${{k{n}}}\n" for n in range(99)),
+    "k0, with every .* nesting limit": "".join(f"k{n}: ${{k{n + 1}}}\n" for n in range(99)),
+    "k1[.0]+, with every .* nesting limit": doubling(
+        "k0: 1\n", "k{new}: " + "[" * 31 + "'${{k{old}}}'" + "]" * 31 + "\n"
+    ),
+    "50,000 characters": "a: &a " + "${b}" * 1000 + "\nc: [" + "*a," * 20 + "]",
     "recursive aliases": "a: &a [*a]\n",
     "a cannot be resolved.*ecursive": "a: ${b}\nb: ${a}\n",
     "a cannot be resolved.*'nowhere'": "a: ${nowhere}\n",
@@ -278,6 +293,46 @@ def test_includes_that_multiply_are_refused(write):
         path = write(f"includes: [{n - 1}.yaml, {n - 1}.yaml]\n", f"{n}.yaml")
     with pytest.raises(ValueError, match="limit of 100 files"):
         load_config(path)
+
+
+def test_the_includes_count_towards_the_size(write, monkeypatch):
+    monkeypatch.setattr("shardwise.adapters._limits.MAX_NODES", 100)  # OmegaConf is slow
+    write("a: [" + "1," * 60 + "]", "part.yaml")
+    with pytest.raises(ValueError, match="with its includes, is past the size limit of 100 keys"):
+        load_config(write("includes: [part.yaml, part.yaml]"))
+
+
+def test_a_reference_may_spell_the_name_of_another(write):
+    text = "model: b\nsizes: {a: 1, b: 2, pick: a, c: '${.${.pick}}'}\nsize: ${sizes.${model}}\n"
+    config = load_config(write(text))
+    assert (config.size, config.sizes.c) == (2, 1)
+
+
+ITSELF = []
+ITSELF.append(ITSELF)
+BAD_OVERRIDES = {
+    "override of optimizer.* nesting limit": ["optimizer.params" + ".a" * 2000 + "=1"],
+    "overrides, is past the nesting limit": ["model=" + "(" * 40 + "1" + ",)" * 40],
+    "the value .* nesting limit": ["model=" + "${" * 300 + "b" + "}" * 300],
+    "10,000 keys and values": ["model=a"] * 10_001,
+    "1,048,576 bytes": ["model=" + "a" * 2**20],
+    "contains itself": ["model", ITSELF],
+}
+
+
+@pytest.mark.parametrize("message", BAD_OVERRIDES)
+def test_overrides_past_a_limit_are_refused(write, message):
+    with pytest.raises(ValueError, match=message):
+        load_config(write(), BAD_OVERRIDES[message])
+
+
+def test_a_dict_is_held_to_the_limits_too():
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match="optimizer contains itself"):
+        build_optimizer(model, {"optimizer": {"type": "SGD", "params": {"lr": ITSELF}}})
+    bomb = {f"k{n + 1}": f"${{k{n}}}" * 2 for n in range(25)}
+    with pytest.raises(ValueError, match="50,000 values"):
+        build_optimizer(model, {"k0": "x", **bomb, "optimizer": {"type": "${k25}"}})
 
 
 def test_without_omegaconf_the_error_names_the_extra(monkeypatch):

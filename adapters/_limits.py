@@ -1,0 +1,59 @@
+"""The limits on a config of any format, checked before anything slow or recursive sees it."""
+
+from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 2**20  # far above a config, so that a data file passed by mistake is not read
+MAX_DEPTH = 32  # OmegaConf takes about ten of Python's 1,000 stack frames for each level
+MAX_NODES = 10_000  # the same as OmegaConf's own limit, which also counts what aliases repeat
+
+
+def read_bytes(path: Path, source: str, max_bytes: int = MAX_BYTES) -> bytes:
+    """Never reads far past the limit, since a pipe or a device need not end."""
+    with path.open("rb") as file:
+        data = file.read(max_bytes + 1)
+    check_size(source, length=len(data), max_bytes=max_bytes)
+    return data
+
+
+def check_size(
+    source: str, *, depth: int = 0, nodes: int = 0, length: int = 0, max_bytes: int = MAX_BYTES
+) -> None:
+    """Raise a ValueError that names the limit which `source` is past."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{source} is past the nesting limit of {MAX_DEPTH} levels.")
+    if nodes > MAX_NODES:
+        raise ValueError(f"{source} is past the size limit of {MAX_NODES:,} keys and values.")
+    if length > max_bytes:
+        raise ValueError(
+            f"{source} is past the size limit of {max_bytes:,} bytes for a config. "
+            "Keep data in a file of its own and give its path in the config."
+        )
+
+
+def check_tree(
+    root: Any, source: str, max_bytes: int = MAX_BYTES, opaque: tuple[type, ...] = ()
+) -> int:
+    """The same for dicts and lists, whose number of keys and values it returns.
+
+    A part counts as often as it appears. An `opaque` one is not looked into.
+    """
+    nodes = length = 0
+
+    def visit(node: Any, around: list[Any]) -> None:
+        nonlocal nodes, length
+        nodes += 1
+        length += len(node) if isinstance(node, str | bytes) else 0
+        is_nested = isinstance(node, Mapping | list | tuple) and not isinstance(node, opaque)
+        depth = len(around) + is_nested
+        check_size(source, depth=depth, nodes=nodes, length=length, max_bytes=max_bytes)
+        if is_nested:
+            if any(node is outer for outer in around):
+                raise ValueError(f"{source} contains itself.")
+            for child in chain(node, node.values() if isinstance(node, Mapping) else ()):
+                visit(child, [*around, node])
+
+    visit(root, [])
+    return nodes
