@@ -7,7 +7,7 @@ from pathlib import Path
 from ..deepspeed._config import check_config
 from ._shared import Report, as_json, counted, positive_count, table
 
-SUMMARY = "say of each key in a DeepSpeed config whether it is honoured, a hint or refused"
+SUMMARY = "say of each key in a DeepSpeed config whether it is honoured, a hint, unknown or refused"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    verdicts = check_config(arguments.file, arguments.ranks, arguments.device == "gpu")
+    verdicts = check_config(
+        arguments.file, arguments.ranks, arguments.device == "gpu", trainer=True
+    )
     counts = Counter(verdict.kind for verdict in verdicts)
     refused = [verdict.path for verdict in verdicts if verdict.kind == "refused"]
     keys = [
@@ -32,9 +34,9 @@ def run(arguments: argparse.Namespace) -> Report:
         for v in verdicts
     ]
     rows = [(each.kind, str(each).removesuffix(f": {each.kind}")) for each in verdicts]
-    totals = (
-        f"{counts['honoured']} honoured, {counted(counts['hint'], 'hint')}, {len(refused)} refused"
-    )
+    unknown = f"{counts['unknown']} unknown, " if counts["unknown"] else ""
+    hints = counted(counts["hint"], "hint")
+    totals = f"{counts['honoured']} honoured, {hints}, {unknown}{len(refused)} refused"
     return Report(
         {"file": str(arguments.file), "accepted": not refused, "keys": keys},
         f"{table(rows)}\n\n{totals}",

@@ -63,3 +63,64 @@ def test_a_file_that_is_no_config_is_named(cli, tmp_path, content):
     if content is not None:
         file.write_bytes(content)
     cli("check", file, error=str(file))
+
+
+def lines(result):
+    return {each["key"]: (each["verdict"], each["reason"]) for each in result.data["keys"]}
+
+
+def test_an_unknown_key_has_a_line_and_a_note_has_none(cli, config):
+    file = config(seed=1, _comment="for the small model")
+    found = verdicts(cli("check", file, "--json"))
+    assert (found["seed"], "_comment" in found) == ("unknown", False)
+    assert cli("check", file).out.endswith("1 hint, 1 unknown, 0 refused\n")
+
+
+FOR_THE_TRAINER = {
+    "train_batch_size": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+    "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}},
+    "zero_optimization": {"stage": "auto", "reduce_bucket_size": "auto"},
+}
+
+
+def test_each_auto_says_what_the_trainer_fills_in(cli, config):
+    found = lines(cli("check", config(**FOR_THE_TRAINER), "--ranks", 3, "--json"))
+    del found["optimizer.type"], found["scheduler.type"]
+    sources = ["per_device", "accumulation", "hidden_size", "max_grad_norm", "learning_rate"]
+    assert all("The Trainer fills in" in reason for _, reason in found.values())
+    assert all(any(name in reason for _, reason in found.values()) for name in sources)
+    assert "fills in 2," in found["zero_optimization.stage"][1]
+    assert "max_steps" in found["scheduler.params.total_num_steps"][1]
+
+
+@pytest.mark.parametrize(
+    ("change", "refused"),
+    [
+        ({"fp16": {"loss_scale": "auto"}}, "fp16.loss_scale"),
+        ({"bfloat16": {"enabled": "auto"}}, "bfloat16.enabled"),
+        ({"wandb": {"project": "auto"}}, "wandb.project"),
+        ({"gradient_clipping": "Auto"}, "gradient_clipping"),
+        (
+            {"scheduler": {"type": "StepLR", "params": {"step_size": "auto"}}},
+            "scheduler.params.step_size",
+        ),
+        ({"optimizer": {"type": "SGD", "params": {"betas": "auto"}}}, "optimizer.params.betas"),
+        ({"zero_optimization": None}, "zero_optimization"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
+    ],
+)
+def test_what_would_fail_under_the_trainer_is_refused(cli, config, change, refused):
+    result = cli("check", config(**FOR_THE_TRAINER | change), "--json", error=refused)
+    assert [key for key, kind in verdicts(result).items() if kind == "refused"] == [refused]
+
+
+def test_a_config_that_needs_no_trainer_is_accepted_with_remarks(cli, config):
+    found = lines(cli("check", config(fp16={"enabled": "auto", "loss_scale": "auto"}), "--json"))
+    assert found["fp16.enabled"][1].startswith("It takes the default, false. The Trainer fills in")
+    assert found["fp16.loss_scale"][0] == "honoured"
+    assert "the Trainer fails" in found["fp16.loss_scale"][1]
+    assert "max_grad_norm is not used" in found["gradient_clipping"][1]
+    assert "Trainer" not in cli("check", config()).out

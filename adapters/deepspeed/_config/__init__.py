@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -12,6 +13,7 @@ from shardwise.integration import OPTION_NAMES
 from .keys import OFFLOAD_OPTIMIZER, OFFLOAD_PARAMETERS, STAGE
 from .review import Review, Verdict
 from .source import ConfigSource, DeepSpeedConfigError, read_config
+from .trainer import verdicts_with_trainer
 
 __all__ = ["ConfigSource", "DeepSpeedConfigError", "Settings", "Verdict", "check_config"]
 
@@ -19,16 +21,20 @@ _log = logging.getLogger("shardwise")
 
 
 def check_config(
-    config: ConfigSource, world_size: int | None = None, on_gpu: bool = True
+    config: ConfigSource, world_size: int | None = None, on_gpu: bool = True, trainer: bool = False
 ) -> list[Verdict]:
-    """Say of each key whether it is honoured, only a hint, or refused, and why.
+    """Say of each key whether it is honoured, only a hint, unknown or refused, and why.
 
     Without `world_size`, the batch sizes only have to fit some number of ranks. With
-    `on_gpu=False`, offload of activations is a hint, since there is nothing to move.
+    `on_gpu=False`, offload of activations is a hint, since there is nothing to move. With
+    `trainer`, Hugging Face's Trainer may fill in "auto" before `initialize` sees the config.
     """
     if world_size is not None and world_size < 1:
         raise ValueError(f"world_size must be at least 1, but is {world_size}.")
-    return Review(read_config(config), world_size, on_gpu).verdicts
+    written = read_config(config)
+    if trainer:
+        return verdicts_with_trainer(written, world_size, on_gpu)
+    return Review(written, world_size, on_gpu).verdicts
 
 
 class Settings(Review):
@@ -74,6 +80,12 @@ class Settings(Review):
         """Tell the user of the keys that have no effect."""
         if hints := [verdict.path for verdict in self.verdicts if verdict.kind == "hint"]:
             _log.warning("These DeepSpeed config keys change nothing here: %s", ", ".join(hints))
+        if unknown := [verdict.path for verdict in self.verdicts if verdict.kind == "unknown"]:
+            warnings.warn(
+                "These keys of the DeepSpeed config are unknown, and have no effect: "
+                f"{', '.join(unknown)}. To mark a key as your own, begin its name with '_'.",
+                stacklevel=5,  # the caller of initialize
+            )
 
     def facts(self) -> list[str]:
         """What ranks must agree on, a line a key. Hints, such as a log's path, may differ."""

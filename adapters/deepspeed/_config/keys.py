@@ -1,13 +1,13 @@
 """The table of DeepSpeed's keys: which are honoured, which are hints, and which are refused."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from . import values
 from .values import Reader
 
-Kind = Literal["honoured", "hint", "refused"]
+Kind = Literal["honoured", "hint", "unknown", "refused"]
 
 
 def _never(value: Any) -> None:
@@ -46,6 +46,14 @@ OFFLOAD_PARAMETERS = "zero_optimization.offload_param.device"
 GATHER_ON_SAVE = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 MODULE_APPLY = "zero_optimization.override_module_apply"
 GROUP_SIZE = "shardwise.shard_group_size"
+
+
+def walk(block: Block, prefix: str = "") -> Iterator[tuple[str, Key | Block]]:
+    """Every key and block, with its dotted path."""
+    for name, key in block.items():
+        yield prefix + name, key
+        if not isinstance(key, Key):
+            yield from walk(key, f"{prefix}{name}.")
 
 
 def honoured(read: Reader, default: Any = None) -> Key:
@@ -137,6 +145,7 @@ _OFFLOAD_BLOCK: Block = {
     **dict.fromkeys(["pipeline_read", "pipeline_write", "fast_init"], _OFFLOAD_TUNING),
     **dict.fromkeys(["super_offload", "cpuadam_cores_perc"], _OFFLOAD_TUNING),
 }
+_QUANTIZED = replace(feature("Quantization", _REMOVE), needs_stage_3=True)
 _GATHER = Key("honoured", values.flag, False, needs_stage_3=True)
 
 _STAGE_3_NAMES = [
@@ -191,10 +200,10 @@ _ZERO: Block = {
     ),
     "mics_shard_size": Key("honoured", _group_size, means=GROUP_SIZE, needs_stage_3=True),
     "mics_hierarchical_params_gather": _TRAFFIC,
-    "zero_quantized_weights": feature("Quantization", _REMOVE),
-    "zero_quantized_nontrainable_weights": feature("Quantization", _REMOVE),
-    "zero_quantized_gradients": feature("Quantization", _REMOVE),
-    "zeropp_loco_param": feature("Quantization", _REMOVE, _present),
+    "zero_quantized_weights": _QUANTIZED,
+    "zero_quantized_nontrainable_weights": _QUANTIZED,
+    "zero_quantized_gradients": _QUANTIZED,
+    "zeropp_loco_param": replace(feature("Quantization", _REMOVE, _present), needs_stage_3=True),
     "enable_sanity_checks": _LOGGING,
     "log_trace_cache_warnings": _LOGGING,
     **dict.fromkeys(_STAGE_3_NAMES, _STAGE_3),

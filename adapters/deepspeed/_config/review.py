@@ -2,17 +2,16 @@
 
 import json
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from shardwise.integration import nearest
-
-from . import components, values
+from . import components, unknown, values
 from .components import REQUIRED, Component
-from .keys import GROUP_SIZE, KEYS, MODULE_APPLY, STAGE, Block, Key, Kind, hint, honoured
+from .keys import GROUP_SIZE, KEYS, MODULE_APPLY, STAGE, Block, Key, Kind, hint, honoured, walk
+from .source import DeepSpeedConfigError, without_notes
 
 TOTAL = "train_batch_size"
 MICRO = "train_micro_batch_size_per_gpu"
@@ -22,7 +21,7 @@ _LOOK_UP: dict[str, Callable[[Any, Mapping[str, Any]], tuple[Component, dict[str
     "optimizer": components.optimizer_named,
     "scheduler": components.scheduler_named,
 }
-_DOTTED = "DeepSpeed does not read a dotted name."
+_ALL_KEYS = {path: key for path, key in walk(KEYS) if isinstance(key, Key)}
 _NO_DEFAULT = 'It has no default, and only Hugging Face\'s Trainer fills in "auto". Give a value.'
 
 
@@ -37,7 +36,7 @@ class Verdict:
 
     def __str__(self) -> str:
         is_plain = self.value is not None and not isinstance(self.value, Mapping)
-        shown = f" = {json.dumps(self.value, default=str)}" if is_plain else ""
+        shown = f" = {json.dumps(self.value, default=str):.200}" if is_plain else ""
         return f"{self.path}{shown}: {self.reason or self.kind}"
 
 
@@ -56,10 +55,13 @@ class Review:
         on_gpu: bool,
         replaced: Collection[str] = (),
     ) -> None:
+        config = without_notes(config)
         self._on_gpu = on_gpu
+        self._unknown_count = 0
+        self._component_keys = {name: _keys_of(name, config.get(name)) for name in _LOOK_UP}
         self._verdicts: dict[str, Verdict] = {}
-        self._stated: set[str] = set()  # the keys with a value that is neither "auto" nor refused
-        self.values = {path: key.default for path, key in _flatten(KEYS)}
+        self._stated: set[str] = set()  # the keys whose value in `values` is the config's
+        self.values = {path: key.default for path, key in _ALL_KEYS.items()}
         self.components: dict[str, Component] = {}
         for name, value in config.items():
             if name in replaced:
@@ -99,12 +101,8 @@ class Review:
         for name, value in block.items():
             path = f"{prefix}{name}"
             key = keys.get(name)
-            if key is None and _only_tunes(str(name), keys):
-                self._judge(f"{prefix}{name!r}", value, "hint", _DOTTED)
-            elif "." in str(name) and str(name).partition(".")[0] in (*keys, *_LOOK_UP):
-                self._judge(f"{prefix}{name!r}", value, "refused", f"{_DOTTED} Nest it.")
-            elif key is None:
-                self._judge(path, value, "refused", _unknown(str(name), prefix, keys))
+            if key is None:
+                self._read_unknown(str(name), value, prefix, keys)
             elif isinstance(key, Key):
                 self._read_key(path, value, key)
             elif isinstance(value, Mapping):
@@ -114,6 +112,17 @@ class Review:
             else:
                 example = f'{{"{next(iter(key))}": ...}}'
                 self._judge(path, value, "refused", f"It must be a block, as in {example}.")
+
+    def _read_unknown(self, name: str, value: Any, prefix: str, keys: Block) -> None:
+        self._unknown_count += 1
+        if self._unknown_count > unknown.MAX_UNKNOWN:
+            raise DeepSpeedConfigError(
+                f"The DeepSpeed config is past the limit of {unknown.MAX_UNKNOWN} unknown keys, "
+                f"such as {prefix + name!r:.60}. Is it the right file?"
+            )
+        # In quotes, so that a dotted name is not taken for the nested key, which may be there too.
+        path = prefix + (repr(name) if "." in name else name)
+        self._judge(path, value, *unknown.judge(name, value, prefix, keys, self._component_keys))
 
     def _read_key(self, path: str, value: Any, key: Key) -> None:
         if path == "gradient_clipping" and value is None:
@@ -125,9 +134,11 @@ class Review:
                 refusal = key.refusal(result) or (self._on_gpu and key.gpu_refusal(result))
             except ValueError as error:
                 refusal = str(error)
-            if not refusal:
-                self.values[path] = result
-                self._stated.add(path)
+            else:
+                # The stage may come later, and lift the refusal.
+                if not refusal or key.needs_stage_3:
+                    self.values[path] = result
+                    self._stated.add(path)
             self._judge(path, value, "refused" if refusal else key.kind, refusal or key.reason)
         elif key.default is REQUIRED:
             self._judge(path, value, "refused", _NO_DEFAULT if value else "It needs a value.")
@@ -226,7 +237,7 @@ class Review:
         """Set aside what needs stage 3, and bring the spellings of one key together."""
         spelled: dict[str, str] = {}
         given = dict(self.values)
-        for path, key in _flatten(KEYS):
+        for path, key in _ALL_KEYS.items():
             if path not in self._stated:
                 continue
             if key.needs_stage_3 and self.values[STAGE] != 3:
@@ -248,27 +259,14 @@ class Review:
             self._refuse(MODULE_APPLY, "Module.apply always reaches the whole weights. Remove it.")
 
 
-def _flatten(block: Block, prefix: str = "") -> Iterator[tuple[str, Key]]:
-    for name, key in block.items():
-        if isinstance(key, Key):
-            yield prefix + name, key
-        else:
-            yield from _flatten(key, f"{prefix}{name}.")
-
-
-def _only_tunes(dotted: str, keys: Block) -> bool:
-    first, _, rest = dotted.partition(".")
-    key = keys.get(first, {})
-    return key.only_tunes if isinstance(key, Key) else bool(rest) and _only_tunes(rest, key)
-
-
-def _unknown(name: str, prefix: str, keys: Block) -> str:
-    """Point to the key in another block if it is only misplaced, or to its nearest spelling."""
-    elsewhere = [path for path, _ in _flatten(KEYS) if path.rpartition(".")[2] == name]
-    if len(elsewhere) == 1 and "params" not in prefix:
-        return f"Unknown key here. Did you mean {elsewhere[0]!r}?"
-    match = nearest(name, [*keys, *(() if prefix else _LOOK_UP)])
-    return f"Unknown key. Did you mean {match!r}?" if match else "Unknown key. Remove it."
+def _keys_of(name: str, block: Any) -> Block:
+    """What this optimizer or scheduler honours, so as to know such a key in the wrong block."""
+    try:
+        _, keys = _LOOK_UP[name](block["type"], {})
+    except (ValueError, LookupError, TypeError):
+        keys = {}
+    params = {argument: key for argument, key in keys.items() if key.kind == "honoured"}
+    return {"type": honoured(values.anything), "params": params}
 
 
 def _trial(name: str, component: Component) -> str | None:

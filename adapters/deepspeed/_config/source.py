@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,10 +11,16 @@ from typing import Any
 
 from shardwise.integration import require
 
+from ... import _limits
+
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
-# hjson runs off the end of an open comment or string, and neither parser limits depth.
-_CAUSES: dict[type, str] = {IndexError: "it ends too early.", RecursionError: "it nests too deep."}
+MAX_BYTES = 2**17  # less than for other configs, since hjson is slow
+
+# JSON has no comments, so people write them as keys.
+_NOTE = re.compile(
+    r"^\s*(_|#|/[/*]|\$)|(^|[\W_])(comments?|notes?|description)([\W_\d]|$)", re.IGNORECASE
+)
 
 
 class DeepSpeedConfigError(ValueError):
@@ -21,45 +28,67 @@ class DeepSpeedConfigError(ValueError):
 
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
-    if isinstance(source, Mapping):
-        return dict(source)
-    if not isinstance(source, str | os.PathLike):
-        raise DeepSpeedConfigError(
-            f"A DeepSpeed config is a dict or a file's path, but got a {type(source).__name__}."
-        )
-    name = os.fspath(source)
     try:
-        content = Path(name).read_bytes()
+        if isinstance(source, Mapping):
+            _limits.check_tree(source, "The DeepSpeed config", MAX_BYTES)
+            return dict(source)
+        if isinstance(source, str | os.PathLike):
+            return _parse(*_content(os.fspath(source)))
+    except ValueError as error:
+        raise DeepSpeedConfigError(str(error)) from None
+    raise DeepSpeedConfigError(
+        f"A DeepSpeed config is a dict or a file's path, but got a {type(source).__name__}."
+    )
+
+
+def without_notes(block: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: without_notes(value) if isinstance(value, Mapping) else value
+        for name, value in block.items()
+        if not _NOTE.search(str(name))
+    }
+
+
+def _content(name: str) -> tuple[bytes, str]:
+    """The config's bytes, and what to call it."""
+    try:
+        return _limits.read_bytes(Path(name), f"The DeepSpeed config {name}", MAX_BYTES), name
     except OSError as error:
-        # DeepSpeed's launchers pass a config on the command line as base64.
-        content = _from_base64(name)
-        if not content.lstrip().startswith(b"{"):
-            raise DeepSpeedConfigError(
-                f"Cannot read the DeepSpeed config {name!r}: {error.strerror}."
-            ) from None
-        name = "given as base64"
-    # Bytes that do not decode can only matter inside a key, which is then refused as unknown.
-    text = content.decode(json.detect_encoding(content), errors="replace")
+        cause = error.strerror
+    # DeepSpeed's launchers pass a config on the command line as base64: 4 characters for 3 bytes.
+    length = len(name.rstrip("=")) * 3 // 4
+    _limits.check_size("The DeepSpeed config's text", length=length, max_bytes=MAX_BYTES)
     try:
-        config = _parse(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except (ValueError, IndexError, RecursionError) as error:
-        cause = _CAUSES.get(type(error), error)
-        raise DeepSpeedConfigError(f"Cannot parse the DeepSpeed config {name}: {cause}") from None
+        content = base64.urlsafe_b64decode(name)
+    except ValueError:
+        content = b""
+    if not content.lstrip().startswith(b"{"):
+        raise ValueError(f"Cannot read the DeepSpeed config {name!r:.500}: {cause}.")
+    return content, "given as base64"
+
+
+def _parse(content: bytes, name: str) -> dict[str, Any]:
+    # Bytes that do not decode can only matter inside a key, which is then reported as unknown.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    failed = f"Cannot parse the DeepSpeed config {name}:"
+    try:
+        config = _json_or_hjson(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except RecursionError:  # neither parser limits depth
+        limit = f"past the limit of {_limits.MAX_DEPTH} levels"
+        raise ValueError(f"{failed} it nests too deep, {limit}.") from None
+    except IndexError:  # hjson runs off the end of an open comment or string
+        raise ValueError(f"{failed} it ends too early.") from None
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{failed} {error}") from None
     if not isinstance(config, dict) or not config:
-        raise DeepSpeedConfigError(
+        raise ValueError(
             f'The DeepSpeed config {name} must hold keys, as in {{"train_batch_size": 8}}.'
         )
+    _limits.check_tree(config, f"The DeepSpeed config {name}", MAX_BYTES)
     return config
 
 
-def _from_base64(text: str) -> bytes:
-    try:
-        return base64.urlsafe_b64decode(text)
-    except ValueError:
-        return b""
-
-
-def _parse(text: str) -> Any:
+def _json_or_hjson(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError:
@@ -69,7 +98,8 @@ def _parse(text: str) -> Any:
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+    counts = Counter(key for key, _ in pairs)
+    repeated = [key for key, count in counts.items() if count > 1 and not _NOTE.search(key)]
     if repeated:
         raise ValueError(f"it gives {', '.join(map(repr, repeated))} twice in one block. Keep one.")
     return dict(pairs)
