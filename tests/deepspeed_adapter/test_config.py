@@ -56,6 +56,7 @@ def test_base64():
         pytest.param("a: " + "[" * 100_000, r"ds\.json: it nests too deep", id="deep hjson"),
         ('{"fp16": {', "Cannot parse"),
         ('{"fp16": {} /* open', "Cannot parse"),
+        ('```json\n{"fp16": {}}\n```', "Markdown fence"),
         ("[1]", "must hold keys"),
         ("", "must hold keys"),
         (None, "No such file"),

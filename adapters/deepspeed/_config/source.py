@@ -79,7 +79,8 @@ def _parse(content: bytes, name: str) -> dict[str, Any]:
     except IndexError:  # hjson runs off the end of an open comment or string
         raise ValueError(f"{failed} it ends too early.") from None
     except (ValueError, OverflowError) as error:
-        raise ValueError(f"{failed} {error}") from None
+        fix = ". Remove the Markdown fence (```)." if text.lstrip().startswith("```") else ""
+        raise ValueError(f"{failed} {error}{fix}") from None
     if not isinstance(config, dict) or not config:
         raise ValueError(
             f'The DeepSpeed config {name} must hold keys, as in {{"train_batch_size": 8}}.'

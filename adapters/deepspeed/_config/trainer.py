@@ -80,7 +80,7 @@ def verdicts_with_trainer(
         if path in filled:
             remark = f"The Trainer fills in {FILLED[path]}."
         else:
-            fix = 'Write "auto" in lower case.' if path in FILLED else "Give a value, or remove it."
+            fix = 'Write exactly "auto".' if path in FILLED else "Give a value, or remove it."
             remark = f"Nothing fills it in, so the Trainer fails. {fix}"
             verdict = replace(verdict, kind="refused") if needs_trainer else verdict
         is_moot = needs_trainer and verdict.kind != "hint"
