@@ -19,13 +19,19 @@ def read_bytes(path: Path, source: str, max_bytes: int = MAX_BYTES) -> bytes:
 
 
 def check_size(
-    source: str, *, depth: int = 0, nodes: int = 0, length: int = 0, max_bytes: int = MAX_BYTES
+    source: str,
+    *,
+    depth: int = 0,
+    nodes: int = 0,
+    length: int = 0,
+    max_bytes: int = MAX_BYTES,
+    max_nodes: int = MAX_NODES,
 ) -> None:
     """Raise a ValueError that names the limit which `source` is past."""
     if depth > MAX_DEPTH:
         raise ValueError(f"{source} is past the nesting limit of {MAX_DEPTH} levels.")
-    if nodes > MAX_NODES:
-        raise ValueError(f"{source} is past the size limit of {MAX_NODES:,} keys and values.")
+    if nodes > max_nodes:
+        raise ValueError(f"{source} is past the size limit of {max_nodes:,} keys and values.")
     if length > max_bytes:
         raise ValueError(
             f"{source} is past the size limit of {max_bytes:,} bytes for a config. "
@@ -34,7 +40,11 @@ def check_size(
 
 
 def check_tree(
-    root: Any, source: str, max_bytes: int = MAX_BYTES, opaque: tuple[type, ...] = ()
+    root: Any,
+    source: str,
+    max_bytes: int = MAX_BYTES,
+    max_nodes: int = MAX_NODES,
+    opaque: tuple[type, ...] = (),
 ) -> int:
     """The same for dicts and lists, whose number of keys and values it returns.
 
@@ -48,7 +58,14 @@ def check_tree(
         length += len(node) if isinstance(node, str | bytes) else 0
         is_nested = isinstance(node, Mapping | list | tuple) and not isinstance(node, opaque)
         depth = len(around) + is_nested
-        check_size(source, depth=depth, nodes=nodes, length=length, max_bytes=max_bytes)
+        check_size(
+            source,
+            depth=depth,
+            nodes=nodes,
+            length=length,
+            max_bytes=max_bytes,
+            max_nodes=max_nodes,
+        )
         if is_nested:
             if any(node is outer for outer in around):
                 raise ValueError(f"{source} contains itself.")

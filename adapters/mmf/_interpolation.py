@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from .._limits import MAX_DEPTH, check_size
 
 MAX_VALUES = 50_000  # OmegaConf sets no limit on `${...}`, and builds this many in seconds
+MAX_ALL_NODES = 2 * MAX_VALUES  # of a whole config: its values, and a key for each
 MAX_CHARACTERS = 50_000  # of the values with a `${` in them, which OmegaConf parses slowly
 _CHARACTERS_A_VALUE = 100  # so that a long text cannot be repeated for free
 

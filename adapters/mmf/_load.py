@@ -10,9 +10,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from shardwise.integration import nearest
 
-from .._limits import check_size, check_tree
+from .._limits import MAX_BYTES, check_size, check_tree
 from . import _schema
-from ._interpolation import escape, resolve
+from ._interpolation import MAX_ALL_NODES, escape, resolve
 from ._overrides import apply_overrides
 from ._values import as_mapping, as_number
 from ._yaml import read_mapping
@@ -45,7 +45,7 @@ def load_config(
     config = _merge(layers)
     apply_overrides(config, overrides or ())
     _apply_learning_rate(config)
-    check_tree(config, "The config, with its overrides,")
+    check_tree(config, "The config, with its overrides,", MAX_FILES * MAX_BYTES, MAX_ALL_NODES)
     loaded: DictConfig = OmegaConf.create(escape(resolve(config)))
     _schema.warn_of_near_misses(loaded)
     loaded["optimizer"] = escape(_schema.optimizer_section(loaded))
@@ -92,8 +92,8 @@ def _collect(
         included = _find(name, [*roots, path.parent], f"{path}: the include")
         _collect(included, roots, [*chain, path], layers)
     layers.append((path, content))
-    nodes = sum(check_tree(each, str(file)) for file, each in layers)
-    check_size(f"{(chain or [path])[0]}, with its includes,", nodes=nodes)
+    nodes = sum(check_tree(each, str(file), max_nodes=MAX_ALL_NODES) for file, each in layers)
+    check_size(f"{(chain or [path])[0]}, with its includes,", nodes=nodes, max_nodes=MAX_ALL_NODES)
 
 
 def _merge(layers: list[tuple[Path, dict[Any, Any]]]) -> dict[Any, Any]:

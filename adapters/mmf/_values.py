@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from shardwise.integration import suggestion
 
 from .._limits import check_tree
-from ._interpolation import check_references, unresolved
+from ._interpolation import MAX_ALL_NODES, check_references, unresolved
 
 Config = DictConfig | Mapping[str, Any]
 
@@ -27,7 +27,7 @@ _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 def as_omegaconf(config: Config) -> DictConfig:
     if isinstance(config, DictConfig):
         return config
-    check_tree(config, "The config", opaque=(DictConfig,))
+    check_tree(config, "The config", max_nodes=MAX_ALL_NODES, opaque=(DictConfig,))
     check_references(dict(config))
     # A dict may hold a process group, a dtype or a tensor.
     return OmegaConf.create(dict(config), flags={"allow_objects": True})
@@ -49,7 +49,7 @@ def lookup(config: Config, path: str, default: Any = None) -> Any:
             if key not in list(value):
                 return default
             value, where = value[key], key
-        check_tree(value, path, opaque=(DictConfig,))
+        check_tree(value, path, max_nodes=MAX_ALL_NODES, opaque=(DictConfig,))
         value = plain(value)
         if not isinstance(config, DictConfig) and _has_reference(value):
             return lookup(as_omegaconf(config), path, default)

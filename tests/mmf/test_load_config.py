@@ -296,7 +296,7 @@ def test_includes_that_multiply_are_refused(write):
 
 
 def test_the_includes_count_towards_the_size(write, monkeypatch):
-    monkeypatch.setattr("shardwise.adapters._limits.MAX_NODES", 100)  # OmegaConf is slow
+    monkeypatch.setattr("shardwise.adapters.mmf._load.MAX_ALL_NODES", 100)  # OmegaConf is slow
     write("a: [" + "1," * 60 + "]", "part.yaml")
     with pytest.raises(ValueError, match="with its includes, is past the size limit of 100 keys"):
         load_config(write("includes: [part.yaml, part.yaml]"))
