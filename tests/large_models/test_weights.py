@@ -429,6 +429,24 @@ def test_the_state_dict_of_a_new_model_gathers_what_is_used(pool2):
     pool2.run(_state_dict_of_a_new_model)
 
 
+def _weight_norm():
+    def build():
+        model = Net()
+        with shardwise.full_parameters(model.first, source=0):
+            nn.utils.parametrizations.weight_norm(model.first)
+        return model
+
+    with shardwise.init_sharded():
+        model = build()
+    assert whole_weights(shardwise.shard_parameters(model)) == []
+    assert_matches(model, build())
+    stage_3(model=model).train()
+
+
+def test_a_constructor_makes_new_parameters_from_a_gathered_one(pool2):
+    pool2.run(_weight_norm)
+
+
 def _replaced_weights():
     with shardwise.init_sharded():
         model = Net()

@@ -28,7 +28,7 @@ class _Deferred(Tensor):
         return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _fill(self).__deepcopy__(memo)  # type: ignore[no-untyped-call]
+        return _fill(self).__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _fill(self).__reduce_ex__(protocol)
@@ -41,9 +41,9 @@ def deferred(like: Tensor, read: Callable[[], Tensor]) -> Tensor:
     return tensor
 
 
-def _fill(tensor: Tensor) -> Tensor:
-    if type(tensor) is _Deferred:
-        value = vars(tensor)["read"]()
+def _fill(tensor: Any) -> Any:
+    if read := vars(tensor).get("read"):
+        value = read()
         del vars(tensor)["read"]
         tensor.__class__ = Tensor
         torch_private.swap_tensors(tensor, value)

@@ -22,7 +22,7 @@ from shardwise._params.options import PARAMETER_OPTIONS, Options
 from shardwise._params.validation import is_dense, overlaps
 from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.store import WeightStore, store_of, stores_of
-from shardwise._params.weights.weight import Weight, weight_of
+from shardwise._params.weights.weight import Weight, has_weight, weight_of
 from shardwise._utils import suggestion, torch_private
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -82,10 +82,10 @@ def init_sharded(**options: Any) -> Iterator[None]:
     def on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
         if _building[-1] is not store or param.is_meta or nn.parameter.is_lazy(param):
             return
-        if _can_shard(param):
+        if _can_shard(param) and not has_weight(param):
             store.look()  # the ones before are initialised by now
             store.add(param).name = f"{type(module).__name__}.{name}"
-        if is_sharded(param):
+        if has_weight(param):
             _hook_state_dict(module)
         else:
             store.whole[id(param)] = param
@@ -93,7 +93,7 @@ def init_sharded(**options: Any) -> Iterator[None]:
     def on_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
         """The parameters of a module that was copied have not been registered."""
         for param in module.parameters() if module is not None and _building[-1] is store else ():
-            if not (is_sharded(param) or param.is_meta or nn.parameter.is_lazy(param)):
+            if not (has_weight(param) or param.is_meta or nn.parameter.is_lazy(param)):
                 store.whole[id(param)] = param
 
     with ExitStack() as stack:
@@ -134,7 +134,10 @@ def full_parameters(
     for store in stores:
         if source is not None and not (type(source) is int and 0 <= source < store.group.size):
             raise ValueError(f"source must be one of the {store.group.size} ranks, not {source!r}.")
-    with Weight.using(weights, is_shared=True):
+    with Weight.using(weights, is_shared=True), ExitStack() as stack:
+        for weight in weights:
+            if store_of(weight.param).is_building:
+                stack.enter_context(weight.as_plain())
         yield
     for weight in () if source is None else weights:
         weight.mark_written()
@@ -282,13 +285,17 @@ def _new_store(group: Group, options: Options) -> WeightStore | None:
     return store
 
 
+def is_worth_sharding(param: Tensor) -> bool:
+    return param.numel() >= (1 if param.dim() > 1 else _SHORTEST_VECTOR)
+
+
 def _can_shard(param: Tensor) -> bool:
     """A subclass, or a dtype of quantised weights, means more than its elements."""
     return (
         type(param) is nn.Parameter
         and (param.is_floating_point() or param.is_complex())
         and param.itemsize > 1
-        and param.numel() >= (1 if param.dim() > 1 else _SHORTEST_VECTOR)
+        and is_worth_sharding(param)
         and param.layout == torch.strided
         and is_dense(param)
         and not (param.is_inference() or torch_private.is_fsdp_parameter(param))

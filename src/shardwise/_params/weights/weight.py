@@ -196,6 +196,15 @@ class Weight:
             with torch_private.hidden_from_checkpointing():
                 stack.close()
 
+    @contextmanager
+    def as_plain(self) -> Iterator[None]:
+        """While it is in use. `nn.Parameter(p)`, as in `weight_norm`, takes no subclass."""
+        self.param.__class__ = nn.Parameter
+        try:
+            yield
+        finally:
+            self.param.__class__ = WholeParameter
+
     def read(self) -> Tensor:
         """For backward."""
         if not is_sharded(self.param):  # it has been given back since
@@ -377,6 +386,11 @@ def require_eager(weights: Sequence[Weight]) -> None:
             "Sharded weights cannot be gathered under torch.jit.trace, or under torch.func's grad, "
             "vjp and jvp. Do this on copy.deepcopy(model), which is an ordinary, whole model."
         )
+
+
+def has_weight(param: Tensor) -> bool:
+    """As `is_sharded`, but also inside `Weight.as_plain`."""
+    return "sharded_weight" in vars(param)
 
 
 def weight_of(param: Tensor) -> Weight:
