@@ -94,4 +94,18 @@ class ModelState:
             for key, name in names.items():
                 if name in values:
                     state[key] = values[name]
+            packed = tuple(f"{key}." for key in state if hasattr(state[key], "quant_state"))
+            scales = {key: state.pop(key) for key in list(state) if key.startswith(packed)}
             module.load_state_dict(state)
+            if scales:
+                _require_taken(module, scales)
+
+
+def _require_taken(module: nn.Module, scales: Mapping[str, Tensor]) -> None:
+    """bitsandbytes saves these beside a 4-bit weight, and loads none. Most were read in place."""
+    live = module.state_dict(keep_vars=True)
+    for key in (key for key in scales if not torch.equal(live[key], scales[key])):
+        raise CheckpointError(
+            f"The checkpoint's {key!r} differs from the model's, and bitsandbytes cannot load it. "
+            "Build the model from the same weights, quantized in the same way."
+        )

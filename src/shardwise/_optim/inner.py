@@ -16,6 +16,7 @@ from shardwise._optim.classes import (
     keys_beside_params,
     may_choose_fused,
 )
+from shardwise._optim.overrides import Overrides
 from shardwise._optim.rewind import Rewind
 from shardwise._params import Groups, Parameters, Slot, State, is_sharded
 from shardwise._params.weights.sharding import full_parameters
@@ -97,6 +98,7 @@ class InnerOptimizer:
         self._aliases: dict[int, Tensor] = {}
         self.optimizer = torch_private.bare_copy(built)
         self.optimizer.param_groups = []
+        self._overrides = Overrides(self.optimizer)
         self.is_fused_by_user = type(built) in FUSED_ON and bool(built.defaults.get("fused"))
         # Any other class may count its calls.
         self._is_pipelined = is_pipelined and type(built) in STOCK_ELEMENTWISE
@@ -234,6 +236,7 @@ class InnerOptimizer:
     def begin_step(self, numbers: Collection[int], kwargs: Mapping[str, Any]) -> list[list[int]]:
         """Over these buckets. Gives those of each call to `step`, in forward order."""
         inner = self.follow_outer()
+        self._overrides.follow(self._parameters.groups, self._arranged)
         if not self._parameters.options.is_offloaded:
             start_missing_state(inner)
         hooks = (torch_private.optimizer_hooks(inner, kind) for kind in ("step_pre", "step_post"))
@@ -298,6 +301,8 @@ class InnerOptimizer:
         if scale != 1:
             inverse = torch.full((), 1 / scale, dtype=torch.float32, device=buckets[0].device)
             vars(inner)["grad_scale"] = inverse
+        is_stock = type(inner) in STOCK_ELEMENTWISE
+        homes = {} if is_stock else {p: p.data for bucket in buckets for p in bucket.pieces}
         try:
             if found_inf is not None and all(group["fused"] for group in inner.param_groups):
                 vars(inner)["found_inf"] = found_inf
@@ -322,6 +327,16 @@ class InnerOptimizer:
                 inner.param_groups = groups
             for piece in (piece for bucket in buckets for piece in bucket.pieces):
                 piece.grad = None
+            for piece, home in homes.items():
+                if piece.data_ptr() != home.data_ptr():
+                    self._bring_home(piece, home)
+
+    def _bring_home(self, piece: Tensor, home: Tensor) -> None:
+        """The class has assigned to `.data`, and may have kept the old tensor in its state."""
+        for key, value in (entry := self.optimizer.state.get(piece) or {}).items():
+            if isinstance(value, Tensor) and torch_private.is_alias(value, home):
+                entry[key] = value.clone()
+        piece.data = home.copy_(piece.data)
 
     def load(
         self, groups: Groups, entries: Mapping[int, dict[str, Any]], extra: Mapping[str, Any]

@@ -1,6 +1,6 @@
 """Bytes that one rank holds, beside what it would hold unsharded."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from operator import sub
 from typing import cast
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from shardwise._optim.engine import Engine
 from shardwise._params import SIXTEEN_BIT, Options, Stage, is_sharded, weight_of
-from shardwise._utils import format_bytes
+from shardwise._params.weights.sharding import is_worth_sharding
+from shardwise._utils import bytes_of, format_bytes
 
 _ROWS = ("parameters", "gradients", "optimizer state", "master weights", "total")
 
@@ -32,7 +33,8 @@ class MemoryUse:
 class MemoryReport:
     """Bytes on one rank, without activations, staging and gathered blocks. Prints as a table.
 
-    `sharded` is on the device, and `host` is what is offloaded.
+    `sharded` is on the device, and `host` is what is offloaded. `unshardable` is the part of
+    `sharded.parameters` that stage 3 has to leave whole, such as quantised weights.
     """
 
     ranks: int
@@ -40,6 +42,7 @@ class MemoryReport:
     sharded: MemoryUse
     unsharded: MemoryUse
     host: MemoryUse = MemoryUse(0, 0, 0, 0)
+    unshardable: int = 0
 
     def __str__(self) -> str:
         title = f"{self.ranks} ranks, stage {self.stage}" if self.ranks > 1 else "1 rank"
@@ -48,7 +51,13 @@ class MemoryReport:
             uses = {"device": self.sharded, "host": self.host, "unsharded": self.unsharded}
         columns = [map(format_bytes, (*astuple(use), use.total)) for use in uses.values()]
         rows = [(title, *uses), *zip(_ROWS, *columns, strict=True)]
-        return "\n".join(f"{n:<24}" + "".join(f"{cell:>12}" for cell in row) for n, *row in rows)
+        lines = [f"{n:<24}" + "".join(f"{cell:>12}" for cell in row) for n, *row in rows]
+        if self.unshardable:
+            lines.append(
+                f"{format_bytes(self.unshardable)} of the parameters cannot be sharded, and stay "
+                "whole on every rank: those that are quantized, of a subclass, or share memory."
+            )
+        return "\n".join(lines)
 
 
 def _report(
@@ -112,7 +121,8 @@ def measure_memory(engine: Engine) -> MemoryReport:
     params = list({*params, *(param for model in engine.models() for param in model.parameters())})
     sharded = [weight_of(param) for param in params if is_sharded(param)]
     shards = sum(shard.flat.nbytes for shard in {weight.shard for weight in sharded} if shard)
-    weights = shards + sum(param.nbytes for param in params if not is_sharded(param))
+    whole = [param for param in params if not is_sharded(param)]
+    weights = shards + sum(map(bytes_of, whole))
     weights += sum(
         w.twin.nbytes for w in sharded if w.mirror is not None and (w.writes or w.is_viewed)
     )
@@ -130,8 +140,12 @@ def measure_memory(engine: Engine) -> MemoryReport:
         )
     state, full_state = _state_bytes(engine)
     own = MemoryUse(weights, gradients, state, masters)
-    plain = MemoryUse(sum(p.nbytes for p in params), full_gradients, full_state, full_masters)
-    return _report(engine.group.size, engine.choice.shown, engine.options, own, plain, shards)
+    all_weights = sum(w.twin.nbytes for w in sharded) + sum(map(bytes_of, whole))
+    plain = MemoryUse(all_weights, full_gradients, full_state, full_masters)
+    report = _report(engine.group.size, engine.choice.shown, engine.options, own, plain, shards)
+    if engine.choice.shown != 3 or engine.group.size == 1:
+        return report
+    return replace(report, unshardable=sum(bytes_of(p) for p in whole if is_worth_sharding(p)))
 
 
 def _state_bytes(engine: Engine) -> tuple[int, int]:
@@ -140,7 +154,7 @@ def _state_bytes(engine: Engine) -> tuple[int, int]:
     for slot, weight in engine.inner.pieces():
         values = engine.parameters.state.get(slot.param, {}).values()
         tensors = [value for value in values if isinstance(value, Tensor)]
-        bulk += sum(tensor.nbytes for tensor in tensors if tensor.dim())
+        bulk += sum(bytes_of(tensor) for tensor in tensors if tensor.dim())
         scalars += sum(tensor.nbytes for tensor in tensors if not tensor.dim())
         owned, pieces = owned + weight.numel(), pieces + 1
     slots = engine.parameters.slots.values()

@@ -18,7 +18,7 @@ from shardwise._optim.classes import shared_entries
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
 from shardwise._params import Parameters, Slot, is_sharded, store_of, stores_of
-from shardwise._utils import CPU
+from shardwise._utils import CPU, cloned, is_wrapper
 
 MASTER_KEY = "master_weight"
 Entries = dict[int, dict[str, Any]]
@@ -271,6 +271,8 @@ class ShardedState:
         def piece_of(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return copy.deepcopy(value)
+            if is_wrapper(value):  # which only whole tensors have, and which may lack `clone`
+                return cloned(value)
             is_cut = value.shape == param.shape
             return (self._slot(param).cut(value.detach()) if is_cut else value.detach()).clone()
 

@@ -1,7 +1,6 @@
 """The optimizer's state read whole, in plain torch format: by all ranks together, or by one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,21 +11,12 @@ from shardwise._optim.classes import FUSED_ON
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.state import ALL, MASTER_KEY, Entries, Region, ShardedState, is_bulk
 from shardwise._params import Parameters
-from shardwise._utils import CPU, on_device, torch_private
+from shardwise._utils import CPU, Outline, on_device, plain_parts, torch_private
 
 # One rank's: each parameter's index, its region, and its entry.
 Pieces = list[tuple[int, Region, dict[str, Any]]]
 # Adam's, which is close enough to choose how long a reader waits for company.
 _STATE_BYTES_AN_ELEMENT = 8
-
-
-@dataclass(frozen=True)
-class _InTransit:
-    """Stands, in an outline of the state, for a tensor that travels apart from it."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    nbytes: int
 
 
 class WholeState:
@@ -82,7 +72,7 @@ class WholeState:
                 target.copy_(piece)
             if source != recipient:
                 values = (value for _, _, entry in theirs for value in entry.values())
-                total = sum(value.nbytes for value in values if isinstance(value, _InTransit))
+                total = sum(value.nbytes for value in values if isinstance(value, Outline))
                 tensors = pieces if source == group.rank else targets
                 broadcast_bytes(group, tensors, total, source, device, staged)
         return full
@@ -160,13 +150,16 @@ class WholeState:
 
 
 def _bulk_of(pieces: Pieces) -> list[Tensor]:
-    return [value for _, _, entry in pieces for value in entry.values() if is_bulk(value)]
+    values = (value for _, _, entry in pieces for value in entry.values() if is_bulk(value))
+    return [part for value in values for part in plain_parts(value)]
 
 
 def _outline(pieces: Pieces) -> Pieces:
+    """Without the bulk, which travels apart."""
+
     def outlined(value: Any) -> Any:
         if is_bulk(value):
-            return _InTransit(tuple(value.shape), value.dtype, value.nbytes)
+            return Outline.of(value)
         return torch_private.map_tensors(lambda tensor: tensor.detach().to(CPU, copy=True), value)
 
     return [(i, at, {key: outlined(v) for key, v in entry.items()}) for i, at, entry in pieces]
@@ -178,11 +171,11 @@ def _make_room(full: Entries, outline: Pieces) -> list[Tensor]:
     for index, region, entry in outline:
         whole = full.setdefault(index, {})
         for key, value in entry.items():
-            if not isinstance(value, _InTransit):
+            if not isinstance(value, Outline):
                 whole.setdefault(key, value)
-            elif region.whole and value.shape != region.shape:
-                whole[key] = torch.empty(value.shape, dtype=value.dtype, device=CPU)
-                targets.append(whole[key])
+            elif region.whole and (value.wrapper or value.shape != region.shape):
+                whole[key] = value.empty()
+                targets += plain_parts(whole[key])
             else:
                 targets.append(region.within(whole, key, value.dtype))
     return targets
@@ -194,5 +187,5 @@ def _is_part(value: Any, whole: dict[str, Any], key: str, region: Region) -> boo
     part = region.within(whole, key, value.dtype) if is_bulk(value) else whole[key]
     if not isinstance(part, Tensor) or (part.shape, part.dtype) != (value.shape, value.dtype):
         return False
-    value = value.to(CPU)
-    return torch.equal(part, value) or torch.allclose(part, value, 0, 0, equal_nan=True)
+    pairs = zip(plain_parts(part), (each.to(CPU) for each in plain_parts(value)), strict=True)
+    return all(torch.equal(*pair) or torch.allclose(*pair, 0, 0, equal_nan=True) for pair in pairs)

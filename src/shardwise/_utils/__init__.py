@@ -12,3 +12,4 @@ from shardwise._utils.devices import (
     widest_float,
 )
 from shardwise._utils.messages import format_bytes, nearest, require, suggestion
+from shardwise._utils.subclasses import Outline, bytes_of, cloned, is_wrapper, plain_parts
