@@ -9,15 +9,13 @@ from torch.optim import Optimizer
 
 from shardwise.integration import OPTION_NAMES, Options, parameters_of, suggestion
 
-_UPDATES_IN_BACKWARD = "updates the weights during backward"
-_QUANTIZED = "keeps quantized state, which cannot be gathered for a checkpoint"
 # By class name, or by the package that defines the class.
-_REFUSED = {
-    "LayerWiseDummyOptimizer": _UPDATES_IN_BACKWARD,
-    "lomo_optim": _UPDATES_IN_BACKWARD,
-    "bitsandbytes": _QUANTIZED,
-    "torchao": _QUANTIZED,
-}
+_UPDATE_IN_BACKWARD = {"LayerWiseDummyOptimizer", "lomo_optim"}
+# For those who ask for DeepSpeed, and so need no class of ours.
+RUN_DEEPSPEED_JOBS = (
+    "To run a DeepSpeed config on shardwise, keep the plain Trainer or Accelerator, and launch "
+    "with: torchrun -m shardwise.adapters.deepspeed train.py --deepspeed ds_config.json"
+)
 
 
 def read_options(sharding: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -50,15 +48,17 @@ def check_is_data_parallel(accelerator: Accelerator) -> None:
             f"shardwise does its own sharding, and cannot run with {kind}. "
             "Remove that setting from the arguments and from Accelerate's config, or use the "
             "plain Trainer or Accelerator with it."
+            + (f" {RUN_DEEPSPEED_JOBS}" if kind == "DEEPSPEED" else "")
         )
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
     for base in type(optimizer).__mro__:
-        if reason := _REFUSED.get(base.__name__) or _REFUSED.get(base.__module__.split(".")[0]):
+        if {base.__name__, base.__module__.partition(".")[0]} & _UPDATE_IN_BACKWARD:
             raise ValueError(
-                f"{type(optimizer).__name__} cannot be sharded: it {reason}. Choose another "
-                "optimizer, such as optim='adamw_torch_fused', or do not shard."
+                f"{type(optimizer).__name__} cannot be sharded: it updates the weights during "
+                "backward. Choose another optimizer, such as optim='adamw_torch_fused', or do not "
+                "shard."
             )
 
 
