@@ -2,22 +2,26 @@
 
 from typing import TYPE_CHECKING
 
-from . import accelerator, comm, ops, runtime, utils, zero
+from . import accelerator, checkpoint, comm, launcher, ops, runtime, utils, zero
 from ._config import DeepSpeedConfigError
-from ._engine import DeepSpeedEngine
 from ._initialize import add_config_arguments, initialize
+from ._install import install
 from .accelerator import get_accelerator
 from .comm import init_distributed
+from .runtime.engine import DeepSpeedEngine
 
 __all__ = [
     "DeepSpeedConfigError",
     "DeepSpeedEngine",
     "accelerator",
     "add_config_arguments",
+    "checkpoint",
     "comm",
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "install",
+    "launcher",
     "ops",
     "runtime",
     "utils",
@@ -29,8 +33,9 @@ __version__ = "0.20.3"
 
 _LEFT_OUT = {
     "checkpointing": "Use torch.utils.checkpoint.",
+    "tp_model_init": 'Tensor parallelism is not supported: remove "tensor_parallel".',
     **dict.fromkeys(
-        ["PipelineModule", "pipe", "moe", "init_inference", "tp_model_init", "compression"],
+        ["PipelineModule", "pipe", "moe", "init_inference", "compression"],
         "It covers data-parallel training at ZeRO stages 0 to 3; use DeepSpeed for the rest.",
     ),
 }

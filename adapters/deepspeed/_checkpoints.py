@@ -32,7 +32,7 @@ class Checkpoints(ConfigGetters):
     """The engine's methods that save and load."""
 
     module: torch.nn.Module
-    optimizer: EngineOptimizer | None
+    _optimizer: EngineOptimizer | None
     lr_scheduler: Any
     device: torch.device
     global_steps: int
@@ -62,13 +62,13 @@ class Checkpoints(ConfigGetters):
         extra = {
             **{name: getattr(self, name) for name in COUNTERS},
             "lr_scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
-            "loss_scaler": self.optimizer.loss_scaler.state_dict() if self.optimizer else {},
+            "loss_scaler": self._optimizer.loss_scaler.state_dict() if self._optimizer else {},
             "client_state": dict(client_state or {}),
         }
         shardwise.save_checkpoint(
             root / tag,
             model=self.module,
-            optimizer=self.optimizer,
+            optimizer=self._optimizer,
             extra=extra,
             exclude_frozen=exclude_frozen_parameters,
             process_group=self._group.process_group,
@@ -121,7 +121,7 @@ class Checkpoints(ConfigGetters):
             extra = self._load_own(ranks, folder, wanted)
         else:
             with ranks.together():
-                resumption = Resumption(self.module, self.optimizer, folder, wanted)
+                resumption = Resumption(self.module, self._optimizer, folder, wanted)
                 extra = resumption.extra
                 self._check_scheduler(folder, extra, wanted)
             resumption.run(ranks)
@@ -144,7 +144,7 @@ class Checkpoints(ConfigGetters):
         return shardwise.load_checkpoint(
             folder,
             model=self.module if wanted.custom_load_fn is None else None,
-            optimizer=self.optimizer if wanted.optimizer else None,
+            optimizer=self._optimizer if wanted.optimizer else None,
             strict=wanted.strict,
             random_state=False,  # DeepSpeed's scripts seed, or restore the generators, themselves
             process_group=self._group.process_group,
@@ -167,8 +167,8 @@ class Checkpoints(ConfigGetters):
             self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
         if not wanted.counters:
             return
-        if self.optimizer is not None:
-            self.optimizer.loss_scaler.load_state_dict(extra.get("loss_scaler", {}))
+        if self._optimizer is not None:
+            self._optimizer.loss_scaler.load_state_dict(extra.get("loss_scaler", {}))
         self.global_steps = extra.get("global_steps", 0)
         self.skipped_steps = extra.get("skipped_steps", 0)
         samples = self.global_steps * self.train_batch_size()

@@ -20,6 +20,7 @@ from ._checkpoints import Checkpoints
 from ._config import Settings
 from ._config.review import MICRO, STEPS, TOTAL
 from ._optimizer import EngineOptimizer, owner_of
+from ._stage_3_names import NoHooks
 from .runtime.dataloader import DeepSpeedDataLoader
 
 _log = logging.getLogger("shardwise")
@@ -42,7 +43,8 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         collate_fn: Callable[..., Any] | None,
     ) -> None:
         super().__init__()
-        self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
+        self.module, self._optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
+        self.optimizer = optimizer or (NoHooks() if settings.stage == 3 else None)
         self.basic_optimizer = optimizer.optimizer if optimizer else None
         self.training = module.training
         self.config = settings.written
@@ -67,7 +69,9 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
             module = vars(self).get("_modules", {}).get("module")
             if module is not None and hasattr(module, name):
                 return getattr(module, name)
-            raise
+            raise AttributeError(
+                f"Neither shardwise's DeepSpeedEngine nor its model has {name!r}."
+            ) from None
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
@@ -181,12 +185,12 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
             _log.info("step=%d, skipped=%d, lr=%s, mom=%s", *facts)
 
     def _trained(self, method: str) -> EngineOptimizer:
-        if self.optimizer is None:
+        if self._optimizer is None:
             raise RuntimeError(
                 f'engine.{method}() needs an optimizer. Add an "optimizer" block to the config, '
                 "or pass optimizer= to initialize()."
             )
-        return self.optimizer
+        return self._optimizer
 
     def zero_grad(
         self, set_to_none: bool | None = None, *, set_grads_to_None: bool | None = None
@@ -214,8 +218,8 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
                 f"train_batch_size must be a positive multiple of {at_once} (the micro-batch size "
                 f"times the ranks), but is {train_batch_size}."
             )
-        if self.optimizer is not None:
-            self.optimizer.scaling.accumulation_steps = train_batch_size // at_once
+        if self._optimizer is not None:
+            self._optimizer.scaling.accumulation_steps = train_batch_size // at_once
         self._settings.values.update({TOTAL: train_batch_size, STEPS: train_batch_size // at_once})
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
@@ -227,7 +231,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
     def get_global_grad_norm(self) -> Tensor | None:
         """The last update's norm, unscaled and before clipping; infinite if it was skipped."""
-        return self.optimizer.global_grad_norm if self.optimizer else None
+        return self._optimizer.global_grad_norm if self._optimizer else None
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self._filled_groups()]
@@ -236,7 +240,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._filled_groups()]
 
     def _filled_groups(self) -> list[dict[str, Any]]:
-        groups = self.optimizer.param_groups if self.optimizer else []
+        groups = self._optimizer.param_groups if self._optimizer else []
         return [group for group in groups if group["params"]]
 
     def get_data_parallel_rank(self) -> int:
@@ -288,8 +292,8 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
         Stage 3's weights stay sharded, since scripts call this to free memory.
         """
-        if self.optimizer is not None:
-            self.optimizer.release()
+        if self._optimizer is not None:
+            self._optimizer.release()
 
 
 def _times(loss: Tensor, factor: float) -> Tensor:

@@ -14,7 +14,9 @@ from shardwise.integration import OPTION_NAMES, DataParallel, Options, Ranks, su
 from . import _placement, _precision, comm
 from ._backward import BackwardScaling
 from ._config import ConfigSource, DeepSpeedConfigError, Settings
+from ._config.source import read_config
 from ._engine import DeepSpeedEngine
+from ._install import is_installed
 from ._loss_scale import LossScaler
 from ._muon import Muon, split_for_muon
 from ._optimizer import EngineOptimizer
@@ -71,8 +73,6 @@ def initialize(
     group = Ranks("initialize", options["process_group"], device)
     given = {"optimizer": optimizer, "scheduler": lr_scheduler}
     settings = _agree_on(source, group, device, [name for name in given if given[name] is not None])
-    if settings.scheduler and optimizer is None and settings.optimizer is None:
-        raise DeepSpeedConfigError('The config has a "scheduler", but there is no optimizer.')
     options = settings.options() | options
     if settings.stage == 3:
         options["module"] = model
@@ -81,6 +81,8 @@ def initialize(
     _precision.cast_model(model, settings)
     (_placement.shard if settings.stage == 3 else _placement.replicate)(model, checked, device)
     built = _build_optimizer(optimizer, settings, model, model_parameters)
+    if built is not None and is_installed():
+        _drop_empty_groups(built.param_groups)
     sharded = None if built is None else _shard(built, settings, group, device, options)
     if sharded is not None:
         # After steps and not in forward, so that one rank can still evaluate alone.
@@ -121,7 +123,7 @@ def _check_arguments(model: Any, optimizer: Any, mesh_param: Any, options: dict[
     if hasattr(model, "mpu") and type(model).__name__.endswith(("PipelineModule", "PipeVModule")):
         raise NotImplementedError("Pipeline parallelism is not supported. Use DeepSpeed for it.")
     for name, param in model.named_parameters():
-        if hasattr(param, "ds_id") or getattr(param, "allreduce", True) is False:
+        if hasattr(param, "ds_tensor") or getattr(param, "allreduce", True) is False:
             raise NotImplementedError(
                 f"{name} is split between ranks by DeepSpeed's zero.Init or MoE layer, which is "
                 "not supported. Build the model under this adapter's zero.Init, with no such layer."
@@ -169,7 +171,10 @@ def _agree_on(
 ) -> Settings:
     """A config that one rank cannot read, or reads differently, stops all of them."""
     with group.comparing("DeepSpeed configs") as facts:
-        settings = Settings(source, group.size, device.type != "cpu", replaced)
+        config = read_config(source)
+        if "optimizer" not in replaced and not config.get("optimizer"):
+            replaced = [*replaced, "scheduler"]  # Trainer leaves the block in when it evaluates
+        settings = Settings(config, group.size, device.type != "cpu", replaced)
         facts += settings.facts()
     if group.rank == 0:
         settings.announce()
@@ -201,6 +206,15 @@ def _build_optimizer(
     if not isinstance(built, Optimizer):
         raise TypeError(f"optimizer= returned {type(built).__name__}, not a torch.optim.Optimizer.")
     return built
+
+
+def _drop_empty_groups(groups: list[dict[str, Any]]) -> None:
+    """As DeepSpeed does, so that the scheduler which Trainer saved beside it fits, as with LoRA.
+
+    A scheduler that exists already has counted them.
+    """
+    if not any("initial_lr" in group for group in groups):
+        groups[:] = [group for group in groups if group["params"]] or groups
 
 
 def _listed(params: Any) -> Any:

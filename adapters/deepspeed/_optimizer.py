@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from shardwise.integration import Controls, parameters_of
 
 from ._backward import BackwardScaling
 from ._loss_scale import LossScaler
+from ._stage_3_names import NoHooks
 
 _newest_first: list["weakref.ref[EngineOptimizer]"] = []
 
@@ -27,6 +28,7 @@ class EngineOptimizer(ShardedOptimizer):
     check_grad_overflow: bool
     overflow = False
     global_grad_norm: Tensor | None = None
+    parameter_offload = property(lambda _: NoHooks())
 
     @classmethod
     def around(
@@ -44,6 +46,11 @@ class EngineOptimizer(ShardedOptimizer):
         scaling.watch(parameters_of(self))
         weakref.finalize(self, scaling.close)
         return self
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise AttributeError(f"shardwise's stand-in for DeepSpeed's optimizer has no {name!r}.")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -9,7 +9,7 @@ from torch import nn
 import shardwise
 from shardwise.integration import Options, is_sharded, sync_module, unshard_parameters
 
-from . import comm
+from . import _stage_3_names, comm
 from ._optimizer import owner_of
 from .accelerator import get_accelerator
 
@@ -37,6 +37,7 @@ def group_of(mpu: Any) -> dist.ProcessGroup | None:
 def shard(model: nn.Module, options: Options, device: torch.device) -> None:
     shardwise.shard_parameters(model, **options.of_parameters(), device=device)
     shardwise.sync_buffers(model, options.process_group)
+    _stage_3_names.describe(model.parameters())
 
 
 def replicate(model: nn.Module, options: Options, device: torch.device) -> None:

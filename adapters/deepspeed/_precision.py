@@ -36,7 +36,8 @@ def cast_parameters(
     names = model.named_parameters(remove_duplicate=False)
     kept = {param for name, param in names if may_keep and is_kept(name)}
     for param in model.parameters():
-        if param in among and param.dtype in _CASTABLE:
+        # bitsandbytes may pack 4-bit weights into a float type.
+        if param in among and param.dtype in _CASTABLE and not hasattr(param, "quant_state"):
             param.grad = None
             if param.dtype != (wanted := torch.float32 if param in kept else dtype):
                 param.data = param.data.to(wanted)

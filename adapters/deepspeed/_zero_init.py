@@ -16,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 import shardwise
 from shardwise.integration import Options
 
-from . import _placement, _precision, comm
+from . import _placement, _precision, _stage_3_names, comm
 from ._config import ConfigSource, Settings
 from ._config.review import MICRO
 from ._config.source import read_config
+from .runtime.zero import partition_parameters
 
 _CONSTRUCTORS = {
     getattr(torch, name)
@@ -159,16 +160,15 @@ class _Building(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs = kwargs or {}
         if self.is_paused or func not in _CONSTRUCTORS:
             return func(*args, **kwargs)
-        if "device" in self._overrides and kwargs.get("device") is None:
-            # Inside `with torch.device("meta")`, nothing is to be allocated.
-            kwargs["device"] = "meta" if torch.get_default_device().type == "meta" else self._device
-        tensor = func(*args, **kwargs)
-        if self._dtype and kwargs.get("dtype") is None and tensor.is_floating_point():
-            tensor.data = tensor.data.to(self._dtype)
-        return tensor
+        # Inside `with torch.device("meta")`, nothing is to be allocated.
+        is_moved = "device" in self._overrides and torch.get_default_device().type != "meta"
+        construct = partition_parameters.zero_wrapper_for_fp_tensor_constructor(
+            func, self._dtype, target_device=self._device if is_moved else None
+        )
+        return construct(*args, **kwargs)
 
     def note(self, module: nn.Module, *_: Any) -> None:
         self._built[id(module)] = module
@@ -178,6 +178,7 @@ class _Building(TorchFunctionMode):
         if param is None or param.is_meta:
             return
         self._made[id(param)] = param
+        _stage_3_names.describe([param])
         if param.device != self._device:
             param.data = param.data.to(self._device)
 

@@ -9,8 +9,15 @@ from torch import Tensor, nn
 import shardwise
 
 from ._zero_init import DeepSpeedTensorOverride, Init
+from .runtime.zero.partition_parameters import ZeroParamStatus
 
-__all__ = ["DeepSpeedTensorOverride", "GatheredParameters", "Init", "register_external_parameter"]
+__all__ = [
+    "DeepSpeedTensorOverride",
+    "GatheredParameters",
+    "Init",
+    "ZeroParamStatus",
+    "register_external_parameter",
+]
 
 
 class GatheredParameters(AbstractContextManager[None]):

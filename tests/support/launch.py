@@ -51,8 +51,8 @@ def run(command, *, timeout=240, env=None, cwd=ROOT, check=True):
     return subprocess.CompletedProcess(command, process.returncode, output)
 
 
-def torchrun(*arguments, ranks=2, **options):
+def torchrun(*arguments, ranks=2, python=sys.executable, **options):
     """`arguments` are any further torchrun flags, then the script and its own."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    launcher = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return run([*launcher, *address, *arguments], **options)

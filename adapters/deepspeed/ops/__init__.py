@@ -1,5 +1,5 @@
 """Stands in for `deepspeed.ops`: its optimizers in plain PyTorch, with nothing to compile."""
 
-from . import adam, lamb, lion
+from . import adagrad, adam, lamb, lion
 
-__all__ = ["adam", "lamb", "lion"]
+__all__ = ["adagrad", "adam", "lamb", "lion"]

@@ -58,13 +58,17 @@ class DeepSpeedCPUAdam(FusedAdam):
         adamw_mode: bool = True,
         fp32_optimizer_states: bool = True,
     ) -> None:
-        if not fp32_optimizer_states:
-            raise ValueError(
-                "fp32_optimizer_states=False is not supported: state has the weights' type. "
-                "For 16-bit state, pass master_weights=False to initialize()."
-            )
+        require_fp32_states(fp32_optimizer_states)
         super().__init__(
             model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad
+        )
+
+
+def require_fp32_states(fp32_optimizer_states: bool) -> None:
+    if not fp32_optimizer_states:
+        raise ValueError(
+            "fp32_optimizer_states=False is not supported: state has the weights' type. "
+            "For 16-bit state, pass master_weights=False to initialize()."
         )
 
 

@@ -1,5 +1,5 @@
 """Stands in for `deepspeed.runtime`."""
 
-from . import dataloader, lr_schedules
+from . import dataloader, lr_schedules, zero
 
-__all__ = ["dataloader", "lr_schedules"]
+__all__ = ["dataloader", "lr_schedules", "zero"]

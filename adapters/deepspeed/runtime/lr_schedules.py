@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 __all__ = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
+VALID_LR_SCHEDULES = list(__all__)
 
 PerGroup = float | Sequence[float]
 

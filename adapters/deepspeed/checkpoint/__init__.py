@@ -1,0 +1,5 @@
+"""Stands in for `deepspeed.checkpoint`."""
+
+from . import utils
+
+__all__ = ["utils"]

@@ -1,0 +1,41 @@
+import pytest
+
+from shardwise.adapters import deepspeed
+from tests.deepspeed_adapter.script import REAL, load
+from tests.transformers_adapter.conftest import LaunchedPool
+
+
+def import_the_real_one():
+    load(REAL).init_distributed()  # with use_cpu, Accelerate leaves that out
+
+
+class PoolAfter(LaunchedPool):
+    """Its ranks call `first` before they import anything else."""
+
+    def __init__(self, size, first):
+        super().__init__(size)
+        self._first = first
+
+    def run(self, function, *args, **kwargs):
+        super().run(self._first)
+        return super().run(function, *args, **kwargs)
+
+
+@pytest.fixture(scope="package")
+def ours():
+    with PoolAfter(2, deepspeed.install) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="package")
+def real():
+    with PoolAfter(2, import_the_real_one) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="package")
+def pretrained(tmp_path_factory):
+    """A folder with a saved model, by whether its embeddings are tied."""
+    from tests.deepspeed_jobs.jobs import save_tiny_llama
+
+    return {tied: save_tiny_llama(tmp_path_factory.mktemp("model"), tied) for tied in (True, False)}
