@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUICK := $(addprefix tests/core/test_,accumulation.py groups.py handle.py pipeline.py) \
 	tests/checkpoint/test_format.py tests/test_layering.py tests/test_released_api.py
 
-.PHONY: demo quick test lint bench
+.PHONY: demo quick test lint lowest bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo/run.py $(ARGS)
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src adapters
+
+lowest:
+	PYTHON=$(PYTHON) .ci/lowest $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks --chart docs/performance.svg $(ARGS)
