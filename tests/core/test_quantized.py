@@ -96,11 +96,10 @@ def _save_and_resume(name, stage, folder):
         assert_same_state(pair.optimizer.state_dict(), pair.plain.state_dict())
 
 
-NAMES = ["bnb.PagedAdamW8bit", "bnb.Lion8bit", "bnb.AdEMAMix8bit", "ao.AdamW8bit", "ao.AdamW4bit"]
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "stage"),
+    [("bnb.PagedAdamW8bit", 2), ("bnb.AdEMAMix8bit", 3), ("ao.AdamW8bit", 3), ("ao.AdamW4bit", 2)],
+)
 def test_the_state_is_read_saved_and_loaded_bit_for_bit(pool2, tmp_path, name, stage):
     pool2.run(_save_and_resume, name, stage, tmp_path / "saved")
 

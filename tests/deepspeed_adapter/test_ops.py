@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from shardwise.adapters.deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from shardwise.adapters.deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from shardwise.adapters.deepspeed.ops.lamb import FusedLamb
-from shardwise.adapters.deepspeed.ops.lion import FusedLion
+from shardwise.adapters.deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
 from tests.support.reference import assert_close, make_model, square_loss
 
 OPTIONS = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.1}
@@ -46,9 +47,15 @@ def test_adam_without_bias_correction():
     assert weight == pytest.approx([2.5, -3.5])
 
 
-def test_lion():
+def test_adagrad():
+    options = {"lr": 0.05, "eps": 1e-4, "weight_decay": 0.1}
+    assert_close(trained(DeepSpeedCPUAdagrad, **options), trained(torch.optim.Adagrad, **options))
+
+
+@pytest.mark.parametrize("kind", [FusedLion, DeepSpeedCPULion])
+def test_lion(kind):
     # The second step's signs are those of 0.5 * 0.1 * first + 0.5 * second.
-    weight = after(FusedLion, [[1.0, 1.0], [-0.05, -0.2]], lr=0.1, betas=(0.5, 0.9), weight_decay=1)
+    weight = after(kind, [[1.0, 1.0], [-0.05, -0.2]], lr=0.1, betas=(0.5, 0.9), weight_decay=1)
     assert weight == pytest.approx([(3 * 0.9 - 0.1) * 0.9 - 0.1, (-4 * 0.9 - 0.1) * 0.9 + 0.1])
 
 

@@ -20,6 +20,11 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 VOCABULARY = 37
 WORDS = ["<end>", "<pad>", *(f"w{number}" for number in range(VOCABULARY - 2))]
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+_FILLED = ["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"]
+SCHEDULER = {"type": "WarmupDecayLR", "params": dict.fromkeys(_FILLED, "auto")}
+# torch_adam spares real DeepSpeed the compilation of its kernel.
+_ADAM = {"torch_adam": True, **dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")}
+OPTIMIZER = {"type": "AdamW", "params": _ADAM}
 ARGUMENTS = {
     "use_cpu": True,
     "bf16": False,

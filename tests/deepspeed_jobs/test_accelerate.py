@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from accelerate.utils import DummyOptim, DummyScheduler
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
@@ -21,8 +21,7 @@ def schedule(optimizer):
 
 def loop(folder, pretrained, plugin, resume=False):
     jobs.start_anew()
-    Accelerator(cpu=True)  # on CPUs, only so does Accelerate count the ranks
-    type(Accelerator().state)._reset_state()
+    PartialState(cpu=True)  # on CPUs, only so does Accelerate count the ranks
     accelerator = Accelerator(
         cpu=plugin is None,
         deepspeed_plugin=plugin and DeepSpeedPlugin(**plugin),

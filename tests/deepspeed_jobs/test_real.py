@@ -3,13 +3,8 @@
 import pytest
 
 from tests.deepspeed_adapter.script import assert_same
-from tests.deepspeed_jobs.jobs import config_of, fine_tune, with_lora
+from tests.deepspeed_jobs.jobs import OPTIMIZER, SCHEDULER, config_of, fine_tune, with_lora
 
-AUTOMATIC = ["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"]
-SCHEDULER = {"type": "WarmupDecayLR", "params": dict.fromkeys(AUTOMATIC, "auto")}
-# torch_adam spares real DeepSpeed the compilation of its kernel.
-ADAM = {"torch_adam": True, **dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")}
-OPTIMIZER = {"type": "AdamW", "params": ADAM}
 JOBS = {
     "stage 0": (config_of(0), {}),
     "stage 1, the config's optimizer": (config_of(1, optimizer=OPTIMIZER), {}),

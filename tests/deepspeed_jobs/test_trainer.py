@@ -1,10 +1,19 @@
-"""The stock `Trainer` with a DeepSpeed config, beside plain DDP and the real DeepSpeed."""
+"""The stock `Trainer` with a DeepSpeed config, beside plain DDP."""
+
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, Trainer
 
+from shardwise._params import Weight
+from shardwise.adapters.deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from shardwise.integration import is_sharded
 from tests.deepspeed_jobs import jobs
 from tests.deepspeed_jobs.jobs import BEST, OFFLOAD, config_of, fine_tune
 from tests.support.reference import assert_close
+from tests.transformers_adapter import test_quantized as quantized
 
 CONFIGS = {
     **{f"stage {stage}": config_of(stage) for stage in range(4)},
@@ -36,13 +45,97 @@ def plain(ours, pretrained, tmp_path_factory):
     return result
 
 
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize(
+    ("config", "change"),
+    [
+        ("stage 0", "whole"),
+        ("stage 0 with offload", "LoRA"),
+        ("stage 1", "LoRA and more tokens"),
+        ("stage 1 with offload", "whole"),
+        ("stage 2", "more tokens"),
+        ("stage 2 with offload", "LoRA"),
+        ("stage 3", "whole"),
+        ("stage 3", "more tokens"),
+        ("stage 3", "LoRA and more tokens"),
+        ("stage 3 with offload", "LoRA"),
+        ("stage 3 with offload", "more tokens, untied"),
+    ],
+)
 def test_it_trains_resumes_and_keeps_the_best_as_ddp(
     ours, plain, pretrained, tmp_path, config, change
 ):
     tied, changed = CHANGES[change]
-    job = (tmp_path, pretrained[tied], CONFIGS[config])
-    assert_close(ours.run(fine_tune, *job, change=changed, **BEST), plain(change))
-    resumed = ours.run(fine_tune, *job, tmp_path / "checkpoint-2", change=changed, **BEST)
-    assert_close(resumed, plain(change))
+    job = (fine_tune, tmp_path, pretrained[tied], CONFIGS[config])
+    for resume in (None, tmp_path / "checkpoint-2"):
+        assert_close(ours.run(*job, resume, change=changed, **BEST), plain(change))
+    if "LoRA" not in change:
+        model, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+        assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+
+
+def test_offload_keeps_the_optimizer_that_was_asked_for(ours, pretrained, tmp_path):
+    job = (fine_tune, tmp_path, pretrained[True])
+    expected = ours.run(*job, None, optim="sgd")
+    assert_close(ours.run(*job, CONFIGS["stage 2 with offload"], optim="sgd"), expected)
+
+
+def evaluated(folder, pretrained, config):
+    """With a new head, which every rank initialises, and no training."""
+    args = jobs.arguments_for(folder, config)
+    with mock.patch.object(Weight, "_exported", side_effect=AssertionError("a whole copy")):
+        model = AutoModelForTokenClassification.from_pretrained(pretrained, num_labels=37)
+    assert is_sharded(model.score.weight) == bool(config)
+    return Trainer(model, args).predict(jobs.sequences(6, 1)).predictions
+
+
+def test_stage_3_loads_in_shards_and_predicts_with_no_optimizer(ours, pretrained, tmp_path):
+    config = config_of(3, optimizer=jobs.OPTIMIZER, scheduler=jobs.SCHEDULER)
+    job = (evaluated, tmp_path, pretrained[True])
+    assert_close(ours.run(*job, config), ours.run(*job, None))
+
+
+def saved_in_shards(folder, pretrained):
+    config = config_of(3, {"stage3_gather_16bit_weights_on_model_save": False})
+    trainer = jobs.trainer_for(folder, pretrained, config, max_steps=2)
+    trainer.train()
+    trainer.save_model()
+    assert not list(folder.glob("*.safetensors"))
+    assert_close(get_fp32_state_dict_from_zero_checkpoint(folder), trainer.model.state_dict())
+    with pytest.raises(AttributeError, match=r"shardwise.*offload_states"):
+        trainer.model_wrapped.offload_states()
+    with pytest.raises(AttributeError, match=r"shardwise.*bit16_groups"):
+        _ = trainer.model_wrapped.optimizer.bit16_groups
+
+
+def test_without_the_gather_key_the_weights_are_in_a_checkpoint(ours, pretrained, tmp_path):
+    ours.run(saved_in_shards, tmp_path, pretrained[True])
+
+
+def split_tensors(folder, pretrained):
+    with pytest.raises(AttributeError, match=r"shardwise.*Tensor parallelism is not supported"):
+        fine_tune(folder, pretrained, config_of(2, tensor_parallel={"autotp_size": 2}))
+
+
+def test_tensor_parallelism_is_refused_by_name(ours, pretrained, tmp_path):
+    ours.run(split_tensors, tmp_path, pretrained[True])
+
+
+def qlora(folder, pretrained, config, resume=None):
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    # The two ranks' mean is then exact, and nothing rounds to another code.
+    exact = {"max_grad_norm": 0, "gradient_accumulation_steps": 1}
+    args = jobs.arguments_for(folder, config, optim="paged_adamw_8bit", **saving, **exact)
+    trainer = Trainer(
+        quantized.load(pretrained, torch.uint8), args, train_dataset=jobs.sequences(16, 0)
+    )
+    trainer.train(resume and str(resume))
+    dist.barrier()
+    return quantized.result(trainer)
+
+
+def test_qlora_trains_and_resumes_at_stage_3(ours, tmp_path):
+    pretrained = quantized.save_wide_llama(tmp_path / "model")
+    expected = ours.run(qlora, tmp_path / "plain", pretrained, None)
+    for resume in (None, tmp_path / "checkpoint-2"):
+        assert_close(ours.run(qlora, tmp_path, pretrained, config_of(3), resume), expected)

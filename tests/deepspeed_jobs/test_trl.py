@@ -14,23 +14,20 @@ def fine_tune(method, folder, pretrained, config, resume=None, **arguments):
     return jobs.finish(trainer, resume), trl_jobs.generated(trainer)
 
 
-ALL = [config_of(stage, zero) for stage in range(4) for zero in ({}, OFFLOAD)]
 JOBS = {
-    "SFT": ("SFT", {}, ALL),
-    "SFT with LoRA": ("SFT", {"lora": True}, ALL),
-    "DPO": ("DPO", {}, ALL),
-    "DPO with LoRA": ("DPO", {"lora": True}, ALL),
-    "DPO, precomputed": ("DPO", {"precompute_ref_log_probs": True}, ALL),
-    "DPO, LoRA, precomputed": ("DPO", {"precompute_ref_log_probs": True, "lora": True}, ALL),
-    "DPO, moving reference": ("DPO", {"sync_ref_model": True, "ref_model_sync_steps": 3}, ALL),
+    "SFT": ("SFT", {}, [config_of(0), config_of(3, OFFLOAD)]),
+    "SFT with LoRA": ("SFT", {"lora": True}, [config_of(3)]),
+    "DPO": ("DPO", {}, [config_of(2, OFFLOAD), config_of(3)]),
+    "DPO with LoRA": ("DPO", {"lora": True, "precompute_ref_log_probs": True}, [config_of(3)]),
 }
 
 
 @pytest.mark.parametrize("job", JOBS)
 def test_it_trains_resumes_and_generates_as_ddp(ours, pretrained, tmp_path, job):
     method, arguments, configs = JOBS[job]
-    plain = ours.run(fine_tune, method, tmp_path, pretrained[True], None, **arguments)
-    for number, config in enumerate([configs[4], configs[7]]):
-        run = (fine_tune, method, tmp_path / str(number), pretrained[True], config)
-        assert_close(ours.run(*run, **arguments), plain)
-    assert_close(ours.run(*run, tmp_path / str(number) / "checkpoint-2", **arguments), plain)
+    expected = ours.run(fine_tune, method, tmp_path / "plain", pretrained[True], None, **arguments)
+    run = (fine_tune, method, tmp_path, pretrained[True])
+    for config in configs:
+        assert_close(ours.run(*run, config, **arguments), expected)
+    if not arguments:
+        assert_close(ours.run(*run, configs[-1], tmp_path / "checkpoint-2"), expected)

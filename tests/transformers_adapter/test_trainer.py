@@ -266,7 +266,7 @@ def refuses(folder):
         build(folder, 1).memory_report()
     arguments = build(folder, None).args
     arguments.deepspeed = "ds_config.json"
-    with pytest.raises(ValueError, match="Remove `deepspeed`"):
+    with pytest.raises(ValueError, match=r"Remove `deepspeed`.* -m shardwise.adapters.deepspeed"):
         ShardedTrainer(tiny_llama(), arguments)
     with pytest.raises(ValueError, match="during backward"):
         trained(folder, 1, given={"optimizers": (LayerWiseDummyOptimizer({}), None)})
