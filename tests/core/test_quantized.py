@@ -172,3 +172,29 @@ def test_a_checkpoint_of_4_bit_weights_loads_or_says_why_not(tmp_path):
     same.weight.quant_state.offset = same.weight.quant_state.offset * 1.0000002
     with pytest.raises(shardwise.CheckpointError, match="quant_state"):
         shardwise.load_checkpoint(tmp_path, model=same)
+
+
+def descend(param, grad, rate):
+    param.sub_(grad * rate)
+
+
+class Compiled(torch.optim.Optimizer):
+    """As torchao's, which would take a minute to compile."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                update = torch.compile(descend, backend="eager", fullgraph=True)
+                update(param.detach(), param.grad, group["lr"])
+
+
+def _compiled():
+    Pair(Compiled).train(2)
+
+
+def test_a_class_that_compiles_its_update(pool2):
+    pool2.run(_compiled)

@@ -160,7 +160,7 @@ def _seed(seed: int) -> None:
 
 @contextmanager
 def _without_traces(built: Optimizer) -> Iterator[None]:
-    """The script's random numbers, warnings and output are those that it would have had."""
+    """The script's random numbers, compiled code, warnings and output are as they would have been."""
     device = next(param.device for group in built.param_groups for param in group["params"])
     devices = [] if device.type == "cpu" else [device]
     kind = {} if device.type == "cpu" else {"device_type": device.type}
@@ -168,6 +168,8 @@ def _without_traces(built: Optimizer) -> Iterator[None]:
     try:
         with (
             torch.random.fork_rng(devices, **kind),
+            # The compiler gives up for good on a function that it meets under a dispatch mode.
+            torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(),
             redirect_stdout(StringIO()),
         ):
