@@ -1,5 +1,6 @@
 """The optimizer's state read whole, in plain torch format: by all ranks together, or by one."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +63,7 @@ class WholeState:
         """Collective. Full CPU tensors on `recipient`, or on all; other ranks stage one buffer."""
         group, device, own = self._group, self._parameters.device or CPU, self._own(index)
         own = own if 0 in self._route.holders else []  # the others hold replicas
-        pieces = [value.to(self._state.offload.state_device) for value in _bulk_of(own)]
+        pieces = _on_one_device(_bulk_of(own))
         # Half a bucket, so that with the backend's own copy a rank holds at most one.
         staged = max(int(min(self._parameters.bucket_bytes() / 2, 2**26)), 1024)
         full: Entries | None = {} if recipient in (None, group.rank) else None
@@ -152,6 +153,14 @@ class WholeState:
 def _bulk_of(pieces: Pieces) -> list[Tensor]:
     values = (value for _, _, entry in pieces for value in entry.values() if is_bulk(value))
     return [part for value in values for part in plain_parts(value)]
+
+
+def _on_one_device(tensors: list[Tensor]) -> list[Tensor]:
+    """Where most of their bytes are: paged state counts as the CPU's, and may not fit on a GPU."""
+    held: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        held[tensor.device] += tensor.nbytes
+    return [tensor.to(max(held, key=held.__getitem__)) for tensor in tensors]
 
 
 def _outline(pieces: Pieces) -> Pieces:
