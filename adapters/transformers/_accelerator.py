@@ -44,7 +44,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         _checks.check_is_data_parallel(self)
         self._sharding = options
         self._is_stage_2 = options.get("stage") == 2 or options.get("reduce_dtype") is not None
-        self._stage_3_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # Not a set, whose order would differ between the ranks.
+        self._stage_3_models = weakref.WeakKeyDictionary[nn.Module, None]()
         # Prepared without DDP, and not yet through a backward pass.
         self._new_bare_models: list[nn.Module] = []
         self._only_evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -90,7 +91,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         """At stage 3. It comes before any other move to the device, where the whole may not fit."""
         if self._sharding.get("stage") == 3 or _weights.are_sharded(model):
             shard_parameters(model, device=device, **Options(**self._sharding).of_parameters())
-            self._stage_3_models.add(model)
+            self._stage_3_models[model] = None
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         if isinstance(optimizer, PreparedOptimizer):

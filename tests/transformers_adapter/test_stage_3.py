@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM, Seq2SeqTrainer
 
 import shardwise
 from shardwise.adapters.transformers import ShardedTrainer
-from shardwise.integration import is_sharded
+from shardwise.integration import Controls, is_sharded
 from tests.support.launch import ROOT, torchrun
 from tests.support.reference import assert_close, assert_matches, batch, make_model
 from tests.transformers_adapter.test_accelerate import Loop, start
@@ -238,6 +238,23 @@ def distils(stage):
 def trains_several_models():
     assert_still_sharded(ours := distils(3))
     assert_matches(ours, distils(None))
+
+
+def prepares_many_models():
+    layers = [nn.Linear(2, width) for width in range(2, 10)]
+    optimizer = torch.optim.SGD(nn.ModuleList(layers).parameters(), lr=0.1)
+    with mock.patch.object(nn.Linear, "__hash__", hash_by_rank):
+        optimizer, *_ = start(3).prepare(optimizer, *layers)
+    assert Controls(optimizer.optimizer).options.module is layers[0]
+
+
+def hash_by_rank(module):
+    """A set then lists the modules in another order on each rank."""
+    return getattr(module, "out_features", 0) * (1, -1)[dist.get_rank()]
+
+
+def test_ranks_agree_on_the_order_of_the_models(two):
+    two.run(prepares_many_models)
 
 
 def test_one_optimizer_for_two_models_beside_a_frozen_one(two):

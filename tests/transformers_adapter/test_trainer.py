@@ -269,7 +269,7 @@ def refuses(folder):
     with pytest.raises(ValueError, match=r"Remove `deepspeed`.* -m shardwise.adapters.deepspeed"):
         ShardedTrainer(tiny_llama(), arguments)
     with pytest.raises(ValueError, match="during backward"):
-        trained(folder, 1, given={"optimizers": (LayerWiseDummyOptimizer({}), None)})
+        trained(folder, 1, given={"optimizers": (LayerWiseDummyOptimizer({}), mock.Mock())})
     given = {**own_optimizer(tiny_llama(), 1), "sharding": {"bucket_cap_mb": 1}}
     with pytest.raises(ValueError, match="would be ignored"):
         trained(folder, 1, given=given)
