@@ -16,7 +16,7 @@ from ._backward import BackwardScaling
 from ._config import ConfigSource, DeepSpeedConfigError, Settings
 from ._config.source import read_config
 from ._engine import DeepSpeedEngine
-from ._install import is_installed
+from ._install import is_installed, require_ranks_counted
 from ._loss_scale import LossScaler
 from ._muon import Muon, split_for_muon
 from ._optimizer import EngineOptimizer
@@ -71,6 +71,7 @@ def initialize(
     if options.get("process_group") is None:
         options["process_group"] = _placement.group_of(mpu)
     group = Ranks("initialize", options["process_group"], device)
+    require_ranks_counted(group.size)
     given = {"optimizer": optimizer, "scheduler": lr_scheduler}
     settings = _agree_on(source, group, device, [name for name in given if given[name] is not None])
     options = settings.options() | options

@@ -121,6 +121,18 @@ def test_tensor_parallelism_is_refused_by_name(ours, pretrained, tmp_path):
     ours.run(split_tensors, tmp_path, pretrained[True])
 
 
+def uncounted(folder, pretrained):
+    with (
+        mock.patch("torch.cuda.is_available", return_value=False),
+        pytest.raises(RuntimeError, match=r"Accelerate counts one.*--use_cpu"),
+    ):
+        fine_tune(folder, pretrained, config_of(2), use_cpu=False)
+
+
+def test_ranks_that_would_all_get_the_same_data_are_refused(ours, pretrained, tmp_path):
+    ours.run(uncounted, tmp_path, pretrained[True])
+
+
 def qlora(folder, pretrained, config, resume=None):
     saving = {"save_strategy": "steps", "save_steps": 2}
     # The two ranks' mean is then exact, and nothing rounds to another code.
