@@ -160,7 +160,7 @@ def _seed(seed: int) -> None:
 
 @contextmanager
 def _without_traces(built: Optimizer) -> Iterator[None]:
-    """The script's random numbers, compiled code, warnings and output are as they would have been."""
+    """The script's random numbers, compiled code, warnings and output stay as they would be."""
     device = next(param.device for group in built.param_groups for param in group["params"])
     devices = [] if device.type == "cpu" else [device]
     kind = {} if device.type == "cpu" else {"device_type": device.type}
