@@ -95,8 +95,10 @@ def _keep_optimizers(accelerator: ModuleType) -> None:
 def require_ranks_counted(size: int) -> None:
     """With no GPU, Accelerate takes each rank for the only one, and gives all the same data."""
     module = sys.modules.get("accelerate.state")
-    state = module.PartialState._shared_state if module and is_installed() else {}
-    if state.get("distributed_type") == "DEEPSPEED" and state["num_processes"] == 1 < size:
+    if not (is_installed() and module and module.is_initialized()):
+        return
+    state = module.PartialState()
+    if state.distributed_type == "DEEPSPEED" and state.num_processes == 1 < size:
         raise RuntimeError(
             f"There are {size} ranks, but Accelerate counts one, as it found no GPU. To train on "
             "CPUs, pass --use_cpu, or create accelerate.PartialState(cpu=True) first."
