@@ -2,4 +2,5 @@
 
 from shardwise.adapters.deepspeed._install import take_the_name
 
-take_the_name()
+if __name__ == "deepspeed":  # not when a tool imports every module of shardwise
+    take_the_name()
