@@ -124,7 +124,7 @@ def _check_arguments(model: Any, optimizer: Any, mesh_param: Any, options: dict[
     if hasattr(model, "mpu") and type(model).__name__.endswith(("PipelineModule", "PipeVModule")):
         raise NotImplementedError("Pipeline parallelism is not supported. Use DeepSpeed for it.")
     for name, param in model.named_parameters():
-        if hasattr(param, "ds_tensor") or getattr(param, "allreduce", True) is False:
+        if hasattr(param, "ds_id") or getattr(param, "allreduce", True) is False:
             raise NotImplementedError(
                 f"{name} is split between ranks by DeepSpeed's zero.Init or MoE layer, which is "
                 "not supported. Build the model under this adapter's zero.Init, with no such layer."

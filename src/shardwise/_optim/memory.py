@@ -122,7 +122,8 @@ def measure_memory(engine: Engine) -> MemoryReport:
     sharded = [weight_of(param) for param in params if is_sharded(param)]
     shards = sum(shard.flat.nbytes for shard in {weight.shard for weight in sharded} if shard)
     whole = [param for param in params if not is_sharded(param)]
-    weights = shards + sum(map(bytes_of, whole))
+    whole_bytes = sum(map(bytes_of, whole))
+    weights = shards + whole_bytes
     weights += sum(
         w.twin.nbytes for w in sharded if w.mirror is not None and (w.writes or w.is_viewed)
     )
@@ -140,7 +141,7 @@ def measure_memory(engine: Engine) -> MemoryReport:
         )
     state, full_state = _state_bytes(engine)
     own = MemoryUse(weights, gradients, state, masters)
-    all_weights = sum(w.twin.nbytes for w in sharded) + sum(map(bytes_of, whole))
+    all_weights = sum(w.twin.nbytes for w in sharded) + whole_bytes
     plain = MemoryUse(all_weights, full_gradients, full_state, full_masters)
     report = _report(engine.group.size, engine.choice.shown, engine.options, own, plain, shards)
     if engine.choice.shown != 3 or engine.group.size == 1:
