@@ -133,6 +133,33 @@ def test_ranks_that_would_all_get_the_same_data_are_refused(ours, pretrained, tm
     ours.run(uncounted, tmp_path, pretrained[True])
 
 
+def what_the_libraries_read(wide):
+    import deepspeed
+    from transformers.integrations.deepspeed import prevent_arange_dtype_change
+    from trl.models.utils import add_hooks, remove_hooks
+
+    jobs.start_anew()
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+    stage_3 = {**config, "zero_optimization": {"stage": 3}}
+    with prevent_arange_dtype_change(), deepspeed.zero.Init(config_dict_or_path=stage_3):
+        types = torch.arange(3.0).dtype, torch.ones(3).dtype
+        layer = torch.nn.Linear(3, 5)
+    assert types == (torch.float32, torch.bfloat16)
+    assert (layer.weight.ds_shape, layer.weight.ds_numel) == ((5, 3), 15)
+    engine, optimizer, *_ = deepspeed.initialize(model=layer, config=stage_3)
+    remove_hooks(engine), add_hooks(engine)
+    assert optimizer is None and is_sharded(layer.weight)
+
+    model = quantized.load(wide, torch.float32)
+    deepspeed.initialize(model=model, config=config)
+    found = {(hasattr(param, "quant_state"), param.dtype) for param in model.parameters()}
+    assert found == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+def test_bf16_spares_ranges_and_packed_weights_and_trl_needs_no_optimizer(ours, tmp_path):
+    ours.run(what_the_libraries_read, quantized.save_wide_llama(tmp_path))
+
+
 def qlora(folder, pretrained, config, resume=None):
     saving = {"save_strategy": "steps", "save_steps": 2}
     # The two ranks' mean is then exact, and nothing rounds to another code.
