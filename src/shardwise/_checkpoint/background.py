@@ -1,29 +1,26 @@
 """The thread that finishes an asynchronous save."""
 
-import contextlib
-import json
+import concurrent.futures.thread  # noqa: F401 (see `_finish_at_exit`)
 import logging
+import multiprocessing
+import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import count
-from pathlib import Path
-from typing import Any
 
-from shardwise._comm import Ranks, named, peer_errors, polls
+from shardwise._comm import Ranks, for_a_thread
 
 from .files import CheckpointError
 from .folder import Draft
 
-# Rank 0 may host the store, so it stays this long for the others to read from it.
-_PARTING_SECONDS = 10.0
 _log = logging.getLogger("shardwise")
 
 
 class _Saving(Future[None]):
     """A future that knows whether anyone has asked how it ended."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str) -> None:
         super().__init__()
         self.path = path
         self.was_asked = False
@@ -41,36 +38,8 @@ class _Saving(Future[None]):
 _running: list[tuple[threading.Thread, _Saving]] = []
 
 
-class _ThreadRanks(Ranks):
-    """Gathers through the store, as a thread's collective could pair with one of training's."""
-
-    def __init__(self, ranks: Ranks, save_name: str) -> None:
-        vars(self).update(vars(ranks))
-        self._prefixes = (f"shardwise/checkpoint/{save_name}/{number}" for number in count())
-        self._store, self._timeout = self._group.store, self._group.timeout
-
-    def gather(self, value: Any) -> list[Any]:
-        store, prefix = self._store, next(self._prefixes)
-        keys = [f"{prefix}/{rank}" for rank in range(self.size)]
-        with named(self.operation), peer_errors():
-            store.set(keys[self.rank], json.dumps(value))
-            have_come = any(store.check(keys) for _ in polls(self._timeout))
-            values = list(map(json.loads, store.multi_get(keys))) if have_come else []
-        if not have_come:
-            raise CheckpointError(
-                f"{self.operation} waited {self._timeout:g} s, the process group's timeout, for "
-                "the other ranks. A rank has died, or the disk is slower than that."
-            )
-        with contextlib.suppress(RuntimeError):  # the store's host may leave once all have read
-            for key in [prefix, *keys] if store.add(prefix, 1) == self.size else ():
-                store.delete_key(key)
-            if self.rank == 0:
-                any(not store.check(keys[-1:]) for _ in polls(_PARTING_SECONDS))
-        return values
-
-
 def start(ranks: Ranks, draft: Draft, work: Callable[[Ranks], None]) -> Future[None]:
-    ranks, path = _ThreadRanks(ranks, draft.name) if ranks.size > 1 else ranks, draft.path
+    ranks, path = for_a_thread(ranks, draft.name), str(draft.path)
     future = _Saving(path)
     future.set_running_or_notify_cancel()  # one rank cannot back out alone
 
@@ -100,3 +69,29 @@ def finish() -> None:
             raise CheckpointError(
                 f"The earlier asynchronous save to {future.path} failed: {error}"
             ) from error
+
+
+class _FailingExit:
+    """Ends the process with status 1 when it is collected."""
+
+    def __del__(self, leave: Callable[[int], object] = os._exit) -> None:
+        leave(1)
+
+
+def _finish_at_exit() -> None:
+    """It runs before thread pools are shut, which the drivers of object stores need."""
+    try:
+        finish()
+    except CheckpointError as error:
+        print(f"shardwise: {error} Exiting with status 1.", file=sys.stderr, flush=True)
+        # An exit handler cannot set the status. Python clears `sys` last, so this lets the
+        # script's own handlers run and its files close. A forked process never gets that far.
+        vars(sys)["_shardwise_exit"] = _FailingExit()
+        if multiprocessing.parent_process():
+            print(end="", flush=True)
+            os._exit(1)
+
+
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+if hasattr(os, "register_at_fork"):  # a data loader's worker has no such thread to wait for
+    os.register_at_fork(after_in_child=_running.clear)

@@ -1,5 +1,6 @@
 """Running a load: check everything on every rank, and only then change anything."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from .files import CheckpointError, local_path
 from .items import boxes_of_whole
 from .models import Models, ModelState
 from .optimizer_load import OptimizerLoad
-from .optimizers import Optimizers, begin, named_optimizers
+from .optimizers import Optimizers, begin, named_optimizers, sharded_state
 from .reader import Checkpoint
 
 
@@ -110,7 +111,9 @@ def load_checkpoint(
         # The user's objects come first: only they can still refuse what they are given.
         for live, state in stateful:
             live.load_state_dict(state)
-    with ranks.together(), torch.no_grad():
+    with ranks.together(), torch.no_grad(), contextlib.ExitStack() as marks:
+        for sharded in filter(None, map(sharded_state, optimizers.values())):
+            marks.enter_context(sharded.torn_until_done("load"))
         _load_model(checkpoint, models, names)
         for each in loads:
             each.run(with_model=set(names))

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from shardwise._comm import GroupOrMesh, Ranks
+from shardwise._comm import GroupOrMesh, Ranks, is_cut_short
+from shardwise._optim.engine import Engine
 from shardwise._optim.state import Region, ShardedState
 from shardwise._params import parameters_of, stores_of
 
@@ -24,23 +25,29 @@ Optimizers = Optimizer | Sequence[Optimizer | None] | Mapping[str, Optimizer] | 
 Range = tuple[str, int, int]
 
 
-def _unwrapped(optimizer: Optimizer) -> Any:
+def unwrapped(optimizer: Optimizer) -> Any:
     """What stands behind the proxies that frameworks put around an optimizer."""
     inner = getattr(optimizer, "optimizer", None)
     if isinstance(inner, Optimizer) and inner is not optimizer and inner.state is optimizer.state:
-        return _unwrapped(inner)
+        return unwrapped(inner)
     return optimizer
 
 
+def engine_of(optimizer: Optimizer) -> Engine | None:
+    """None for a plain optimizer."""
+    inner = unwrapped(optimizer)
+    return inner._engine if hasattr(inner, "local_optimizer") else None
+
+
 def sharded_state(optimizer: Optimizer) -> ShardedState | None:
-    """The object that keeps a sharded optimizer's pieces, or None for a plain optimizer."""
-    inner = _unwrapped(optimizer)
-    return inner._engine.state if hasattr(inner, "local_optimizer") else None
+    """The object that keeps a sharded optimizer's pieces."""
+    engine = engine_of(optimizer)
+    return None if engine is None else engine.state
 
 
 def lineage(optimizer: Optimizer) -> list[str]:
     """The names of the class that makes the update, and of its bases."""
-    inner = _unwrapped(optimizer)
+    inner = unwrapped(optimizer)
     bases = type(getattr(inner, "local_optimizer", inner)).__mro__
     return [
         base.__name__ for base in bases if issubclass(base, Optimizer) and base is not Optimizer
@@ -74,7 +81,7 @@ def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
 def _common_group(optimizers: Iterable[Optimizer], params: list[Tensor]) -> ProcessGroup | None:
     """The process group that the sharded ones among `optimizers` and `params` run on."""
     groups: list[ProcessGroup | None] = [
-        _unwrapped(each).process_group for each in optimizers if sharded_state(each) is not None
+        unwrapped(each).process_group for each in optimizers if sharded_state(each) is not None
     ]
     groups += (store.group.process_group for store in stores_of(params))
     if any(group is not groups[0] for group in groups):
@@ -99,7 +106,13 @@ def begin(
     group = _common_group(optimizers.values(), params) if process_group is None else process_group
     ranks = Ranks(operation, group, device, CheckpointError).rendezvous(timeout)
     for store in stores_of(params):  # so that the shards hold every write
-        store.settle()
+        if not is_cut_short(ranks):
+            store.settle()
+        elif any(ranks.gather(store.has_writes())):
+            raise CheckpointError(
+                f"{operation} cannot run: weights were written to, and an exception has cut short "
+                "the exchanges that would shard them. Resume from the last checkpoint."
+            )
         store.wait_for_copies()
     return ranks, device
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from shardwise._comm import GroupOrMesh, Ranks
 
-from . import background, items, objects
+from . import background, interrupts, items, objects
 from .files import CheckpointError, local_path
 from .folder import Draft
 from .items import Blob, Item, KeyPath
@@ -45,6 +45,7 @@ class _Contents:
         self.box_bytes = items.box_bytes_for(total // ranks)
         self.replicas: dict[KeyPath, list[Item]] = {}
         self.fingerprints: dict[KeyPath, bytes] = {}
+        self.parameter_paths = {("model", models.name_of(weight)) for weight in weights}
         self.manifest: dict[str, Any] = {
             "modules": models.module_names,
             "model": {},
@@ -115,9 +116,12 @@ def _outline(manifest: Mapping[str, Any], path: Path, async_save: bool) -> list[
     return lines
 
 
-def _divide(ranks: Ranks, contents: _Contents, outline: list[str]) -> list[Item]:
+def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[str]) -> list[Item]:
     """This rank's items: its pieces, its share of the replicas, and whatever it alone has."""
-    first_outline, first_prints = ranks.broadcast((outline, contents.fingerprints))
+    first_outline, first_moment, first_prints = ranks.broadcast(
+        (outline, moment, contents.fingerprints)
+    )
+    own = [path for path, mark in contents.fingerprints.items() if first_prints.get(path) != mark]
     with ranks.together():
         for ours, theirs in zip_longest(outline, first_outline, fillvalue="nothing"):
             if ours != theirs:
@@ -125,7 +129,8 @@ def _divide(ranks: Ranks, contents: _Contents, outline: list[str]) -> list[Item]
                     f"All ranks must save the same things, but rank {ranks.rank} has {ours} where "
                     f"rank 0 has {theirs}."
                 )
-    own = [path for path, mark in contents.fingerprints.items() if first_prints.get(path) != mark]
+        drifted = [path[1] for path in own if path in contents.parameter_paths]
+        interrupts.require_same_moment(ranks.rank, moment, first_moment, drifted)
     lacking = [path for path in first_prints if path not in contents.fingerprints]
     everyone = ranks.gather((own + lacking, list(contents.pieces)))
 
@@ -181,8 +186,10 @@ def save_checkpoint(
     with ranks.together():
         background.finish()
         folder = local_path(path)
+        interrupts.require_whole(model, optimizers)
+        moment = interrupts.moment_of(optimizers)
         contents = _Contents(model, optimizers, extra, exclude_frozen, ranks.size, device)
-    mine = _divide(ranks, contents, _outline(contents.manifest, folder, async_save))
+    mine = _divide(ranks, contents, _outline(contents.manifest, folder, async_save), moment)
     manifest = {
         **contents.manifest,
         "extra": contents.extra_keys,

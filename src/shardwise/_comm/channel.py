@@ -111,8 +111,24 @@ class Channel:
         self.device = device
         # Between ranks of one host, a faster all-reduce for small tensors.
         self.shortcut: Callable[[Tensor, ReduceOp], Wait | None] | None = None
+        # Exchanges that this rank has begun. One that is interrupted stays in here.
+        self.unfinished: set[object] = set()
+
+    def _tracked(self, launch: Callable[..., Wait], *arguments: Any) -> Wait:
+        self.unfinished.add(exchange := object())
+        wait = launch(*arguments)
+
+        def finish(patience: float | None) -> bool:
+            if is_over := wait(patience):
+                self.unfinished.discard(exchange)
+            return is_over
+
+        return finish
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> Wait:
+        return self._tracked(self._all_reduce, tensor, op)
+
+    def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> Wait:
         if self.shortcut and (wait := self.shortcut(tensor, op)):
             return wait
         options: Any = dist.AllreduceOptions()
@@ -121,7 +137,7 @@ class Channel:
 
     def all_gather(self, whole: Tensor, own: Tensor) -> Wait:
         launch = torch_private.all_gather_flat(self._backend)
-        return _Work(partial(launch, as_real(whole), as_real(own)))
+        return self._tracked(_Work, partial(launch, as_real(whole), as_real(own)))
 
     def reduce_scatter(self, own: Tensor, whole: Tensor) -> Wait:
         launch = torch_private.reduce_scatter_flat(self._backend)
@@ -132,7 +148,8 @@ class Channel:
         return _Work(partial(self._backend.alltoall_base, received, sent, [], [], options))
 
     def broadcast(self, by_source: dict[int, Tensor]) -> Wait:
-        return _Work(*_rooted(self._backend.broadcast, dist.BroadcastOptions, by_source))
+        launches = _rooted(self._backend.broadcast, dist.BroadcastOptions, by_source)
+        return self._tracked(_Work, *launches)
 
     def reduce(self, by_target: dict[int, Tensor]) -> Wait:
         return _Work(*_rooted(self._backend.reduce, dist.ReduceOptions, by_target))

@@ -72,6 +72,15 @@ class Meeting:
         It can then be waited for again. Unless it `insists`, a rank does not wait for those who
         have not yet come to the last meeting that it left.
         """
+        unfinished = self._group.control.unfinished
+        unfinished.add(self)
+        has_met = self._wait(patience, insists)
+        if has_met:  # so the ranks are in step, whatever was interrupted before
+            unfinished.clear()
+        unfinished.discard(self)
+        return has_met
+
+    def _wait(self, patience: float | None, insists: bool) -> bool:
         left, own_wish = self._group.meetings.left, self._fields["wish"]
         patience = patience if self._group.control.device == CPU else None
         while not self._is_over:

@@ -167,6 +167,12 @@ class Group:
         return self._channels.meetings
 
     @property
+    def is_cut_short(self) -> bool:
+        """Whether an exception has taken this rank out of an exchange on the control channel."""
+        control = self._channels.control
+        return control is not None and len(control.unfinished) > len(self.meetings.left)
+
+    @property
     def is_fake(self) -> bool:
         """Its other ranks do not exist."""
         return "fake" in self._backends.values()

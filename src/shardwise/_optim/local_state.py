@@ -18,6 +18,7 @@ Pieces = dict[int, tuple[Region, dict[str, Any]]]
 
 
 def save(engine: Engine, with_weights: bool) -> dict[str, Any]:
+    engine.whole_state.require_whole()
     local, params = engine.state.local(), _listed(engine)
     number_of = {param: number for number, param in enumerate(params)}
     pieces = [(s, piece) for s, piece in engine.inner.pieces() if with_weights or s.param in local]
@@ -57,7 +58,9 @@ def load(engine: Engine, saved: Mapping[str, Any]) -> None:
                 pieces = _checked_pieces(engine, saved)
             own = _cut_anew(engine, pieces)
     shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
-    engine.state.install(own, *copy.deepcopy((saved["param_groups"], shared, info.get("extra"))))
+    rest = copy.deepcopy((saved["param_groups"], shared, info.get("extra")))
+    with engine.state.changing(), engine.state.torn_until_done("load"):
+        engine.state.install(own, *rest)
     engine.state.mark_stepped()  # other ranks may hold state, even if this one has none
 
 

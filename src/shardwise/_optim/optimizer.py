@@ -326,8 +326,9 @@ class ShardedOptimizer(Optimizer, Joinable):
         if not -1 <= rank < size:
             raise ValueError(f"Cannot consolidate to rank {rank}: the group has {size} ranks.")
         with self._engine.rare_collective("consolidate_state_dict"):
-            with comparing(self._engine.group, "recipients") as facts:
-                facts.append(f"to={rank}")
+            with comparing(self._engine.group, "recipients or steps") as facts:
+                self._engine.whole_state.require_whole()
+                facts += f"to={rank}", f"{self._engine.steps} steps"
             self._engine.whole_state.consolidate(None if rank == -1 else rank)
 
     @torch_private.never_compiled

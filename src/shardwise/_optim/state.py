@@ -81,6 +81,8 @@ class ShardedState:
         self.consolidated: Entries | None = None
         # Whether the script has had its hands on the pieces since then.
         self.is_touched = False
+        # The step or load that is under way, or that an exception has cut short.
+        self.unfinished: str | None = None
         fix = "consolidate_state_dict() or shardwise.save_checkpoint"
         self.source = Source(group, "the optimizer's state", fix, self._answer)
         # Scripts for other libraries load the inner optimizer's state directly, on each rank.
@@ -102,8 +104,25 @@ class ShardedState:
         with self.source.changing(self._parameters.device, is_collective):
             yield
 
+    @contextmanager
+    def torn_until_done(self, operation: str) -> Iterator[None]:
+        """There is no `finally`, so the mark stays wherever an exception strikes."""
+        self.unfinished = operation
+        yield
+        self.unfinished = None
+
+    def require_whole(self, error: type[Exception] = RuntimeError) -> None:
+        if self.unfinished:
+            raise error(
+                f"The optimizer's last {self.unfinished} did not finish, so some of its state and "
+                "weights are new and some are old. They must not be saved: resume from the last "
+                "checkpoint. To stop on a signal, let its handler set a flag, and save between "
+                "two steps."
+            )
+
     def _answer(self, index: int) -> list[tuple[int, Region, dict[str, Any]]]:
         """For another rank, from another thread. So as `local`, but the masters are as they lie."""
+        self.require_whole()
         parameters, found = self._parameters, []
         buckets = list(parameters.buckets) if index == ALL else [parameters.bucket(index)]
         for bucket in buckets:
@@ -253,7 +272,8 @@ class ShardedState:
     ) -> None:
         with self.changing():
             pieces = {param: self.own_copy(param, read(param)) for param in self.regions(params)}
-            self.install(pieces, groups, shared, extra)
+            with self.torn_until_done("load"):
+                self.install(pieces, groups, shared, extra)
             self.exists = bool(params)
 
     def _check_shape(self, param: Tensor, key: str, value: Any) -> None:

@@ -71,6 +71,7 @@ def _run_pipeline(
         gradients.updating(meeting) as present,
         parameters.changing_weights(present),
         engine.state.changing(is_collective=True),
+        engine.state.torn_until_done("step"),
     ):
         engine.state.mark_stepped()
         engine.steps += 1
@@ -120,6 +121,7 @@ def gather(engine: Engine) -> None:
             engine.exchanging(Operation.GATHER),
             engine.parameters.changing_weights(engine.parameters.slots),
             engine.state.changing(is_collective=True),
+            engine.state.torn_until_done("step"),
         ):
             for bucket in engine.parameters.buckets:
                 bucket.round_master_into_weights()

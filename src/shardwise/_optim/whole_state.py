@@ -40,6 +40,11 @@ class WholeState:
             return [*found, *self._state.used_shared()]
         return [piece for piece in found if piece[0] == index]
 
+    def require_whole(self) -> None:
+        """On one rank the state is as readable as a plain optimizer's."""
+        if self._group.size > 1:
+            self._state.require_whole()
+
     def consolidate(self, recipient: int | None) -> None:
         """Collective."""
         state = self._state
@@ -50,6 +55,7 @@ class WholeState:
     @torch.no_grad()
     def read(self, index: int = ALL) -> Entries:
         """Of one parameter, or of all."""
+        self.require_whole()
         parameters, source = self._parameters, self._state.source
         params = parameters.params if index == ALL else [parameters.params[index]]
         nbytes = _STATE_BYTES_AN_ELEMENT * sum(param.numel() for param in params)

@@ -199,6 +199,11 @@ class WeightStore:
             weight.notice_writes()
             weight.tidy()
 
+    def has_writes(self) -> bool:
+        """Whether this rank has written to a weight since the shards last had its value."""
+        self._notice_all()
+        return any(weight.writes for weight in self.tracked)
+
     def agree_on_writes(self) -> list[Weight]:
         """Collective. Those that all ranks have written; raises if only some have written one."""
         self._notice_all()

@@ -1,0 +1,62 @@
+"""Whether what is about to be saved is the state of one moment, as it may not be after Ctrl-C."""
+
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+
+from torch.optim import Optimizer
+
+from shardwise._comm import is_interrupted
+from shardwise._optim.engine import live_engines
+from shardwise._params import hyperparameters
+
+from .files import CheckpointError
+from .models import Models, parameters_in
+from .optimizers import engine_of, unwrapped
+
+_KEPT = "Nothing was saved, and an older checkpoint is as it was."
+
+
+def require_whole(model: Models, optimizers: Mapping[str, Optimizer]) -> None:
+    """On this rank. An optimizer that is not saved may have torn the weights too."""
+    ids = set(map(id, parameters_in(model)))
+    stepping = (each for each in live_engines if not ids.isdisjoint(each.parameters.index_of))
+    for engine in (*filter(None, map(engine_of, optimizers.values())), *stepping):
+        engine.state.require_whole(CheckpointError)
+
+    # Plain optimizers and models keep no mark, so the exception that is being handled must tell.
+    plain = {id(unwrapped(each)) for each in optimizers.values() if engine_of(each) is None}
+    for frame, _ in traceback.walk_tb(sys.exc_info()[2]):
+        call = frame.f_code.co_name
+        is_step = call == "step" and id(frame.f_locals.get("self")) in plain
+        if is_step or (call == "load_checkpoint" and is_interrupted()):
+            raise CheckpointError(
+                f"The exception that is being handled came from inside {call}, which did not "
+                f"finish. {_KEPT}"
+            )
+
+
+def moment_of(optimizers: Mapping[str, Optimizer]) -> list[str]:
+    """Facts that differ if one rank has made a step, or stepped a scheduler, and another not."""
+    facts = []
+    for engine in filter(None, map(engine_of, optimizers.values())):
+        facts.append(f"{engine.steps} steps")
+        for number, group in enumerate(hyperparameters.read(engine.parameters)):
+            facts += (f"{name}={value} in group {number}" for name, value in group.items())
+    return facts
+
+
+def require_same_moment(
+    rank: int, own: Sequence[str], first: Sequence[str], drifted: Sequence[str]
+) -> None:
+    """`first` is rank 0's, and `drifted` names the parameters that differ from rank 0's."""
+    pairs = zip_longest(own, first, fillvalue="nothing")
+    causes = [f"{ours} where rank 0 has {theirs}" for ours, theirs in pairs if ours != theirs]
+    if drifted and is_interrupted():  # at other times replicas may differ by design
+        causes.append(f"another value of {drifted[0]!r} than rank 0")
+    if causes:
+        raise CheckpointError(
+            f"The ranks are not at the same point of training: rank {rank} has {causes[0]}. "
+            f"{_KEPT} Save between two steps, once every rank has stepped its schedulers."
+        )
