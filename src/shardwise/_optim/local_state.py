@@ -61,7 +61,7 @@ def load(engine: Engine, saved: Mapping[str, Any]) -> None:
     rest = copy.deepcopy((saved["param_groups"], shared, info.get("extra")))
     with engine.state.changing(), engine.state.torn_until_done("load"):
         engine.state.install(own, *rest)
-    engine.state.mark_stepped()  # other ranks may hold state, even if this one has none
+        engine.state.mark_stepped()  # other ranks may hold state, even if this one has none
 
 
 def _cut_anew(engine: Engine, pieces: Pieces) -> dict[Tensor, dict[str, Any]]:

@@ -20,7 +20,7 @@ from shardwise._optim import classes, construction, step
 from shardwise._optim.engine import Engine
 from shardwise._optim.join import ShardJoinHook
 from shardwise._optim.memory import MemoryReport, measure_memory
-from shardwise._optim.state import MASTER_KEY, NoState
+from shardwise._optim.state import MASTER_KEY, NoState, OuterState
 from shardwise._optim.zero_grad import resolve_set_to_none
 from shardwise._params import (
     OPTION_NAMES,
@@ -128,7 +128,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             )
             Optimizer.__init__(self, [{"params": []}], built.defaults)
             Joinable.__init__(self)
-            self.state = defaultdict(NoState)
+            self.state = OuterState(NoState)
             # The very same dictionaries: a scheduler on `built` then goes on working.
             self.param_groups = built.param_groups
             with on_device(group.device):

@@ -1,7 +1,9 @@
 """This rank's pieces of the optimizer state, and loading them."""
 
 import copy
+import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,6 +64,19 @@ class NoState(dict[str, Any]):
         return dict, (dict(self),)
 
 
+class OuterState(defaultdict[Any, Any]):
+    """`optimizer.state`. torch's `get_state_dict` makes a step if that is false."""
+
+    is_held_elsewhere = False
+
+    def __bool__(self) -> bool:
+        return len(self) > 0 or self.is_held_elsewhere
+
+    def clear(self) -> None:
+        super().clear()
+        self.is_held_elsewhere = False
+
+
 class ShardedState:
     """This rank's pieces of the state and of the masters, by parameter."""
 
@@ -75,7 +90,7 @@ class ShardedState:
     ) -> None:
         """Collective."""
         self._parameters, self._inner, self._checks = parameters, inner, checks
-        self.offload = offload
+        self.offload, self._is_shared = offload, group.size > 1
         # Whether any rank holds state. Every rank knows, since all step and load alike.
         self.exists = False
         self.consolidated: Entries | None = None
@@ -110,6 +125,8 @@ class ShardedState:
         self.unfinished = operation
         yield
         self.unfinished = None
+        if self._is_shared and isinstance(state := self._parameters.state, OuterState):
+            state.is_held_elsewhere = self.exists and len(state) == 0
 
     def require_whole(self, error: type[Exception] = RuntimeError) -> None:
         if self.unfinished:
@@ -254,7 +271,18 @@ class ShardedState:
         full = {param_of[key]: entry for key, entry in saved["state"].items() if key in param_of}
         shared = {key: value for key, value in saved["state"].items() if key not in param_of}
         extra = {key: saved[key] for key in saved.keys() - {"state", "param_groups"}}
-        self._load(full, *copy.deepcopy((saved["param_groups"], shared, extra)))
+        # torch's `set_state_dict` gives names. From its flat form it takes only the keys that this
+        # rank's `optimizer.state` has: none where it holds no piece, and never a master.
+        is_named = bool(full) and all(isinstance(key, str) for key in param_of)
+        self._load(full, *copy.deepcopy((saved["param_groups"], shared, extra)), is_named)
+        has_masters = any(bucket.master is not None for bucket in self._parameters.buckets)
+        if is_named and has_masters and not any(MASTER_KEY in entry for entry in full.values()):
+            warnings.warn(
+                "The loaded state has no master weights, so they start again from the 16-bit "
+                "weights. If it was saved with them, leave out flatten_optimizer_state_dict=True, "
+                "under which set_state_dict drops them.",
+                stacklevel=2,
+            )
 
     def _load(self, full: Mapping[Tensor, Mapping[str, Any]], *rest: Any) -> None:
         for param, entry in full.items():  # all of it, so that every rank refuses alike
@@ -269,12 +297,13 @@ class ShardedState:
         groups: Sequence[Mapping[str, Any]],
         shared: Mapping[Any, Any],
         extra: Mapping[str, Any],
+        exists_elsewhere: bool = False,
     ) -> None:
         with self.changing():
             pieces = {param: self.own_copy(param, read(param)) for param in self.regions(params)}
             with self.torn_until_done("load"):
                 self.install(pieces, groups, shared, extra)
-            self.exists = bool(params)
+                self.exists = bool(params) or exists_elsewhere
 
     def _check_shape(self, param: Tensor, key: str, value: Any) -> None:
         must_match = self._parameters.is_elementwise or key == MASTER_KEY
