@@ -13,6 +13,7 @@ from shardwise import CheckpointError
 from shardwise.integration import require, write_atomically
 
 from .._safetensors import write_safetensors
+from ..deepspeed._saved.folder import as_given
 from ._shared import Report, add_checkpoint, in_bytes, progress
 from ._sources import Source, open_source
 
@@ -22,10 +23,10 @@ _SAFETENSORS = ".safetensors"
 _SUFFIXES = (_SAFETENSORS, ".pt", ".pth", ".bin")
 
 
-def _output_file(text: str) -> Path:
+def _output_file(text: str) -> str:
     if Path(text).suffix.lower() not in _SUFFIXES:
         raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(_SUFFIXES)}")
-    return Path(text)
+    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,15 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace files that exist")
 
 
-def _optimizer_files(source: Source, out: Path) -> dict[str, Path]:
-    names = source.optimizer_names
+def _optimizer_files(source: Source, out: Any) -> dict[str, Any]:
+    names, stem = source.optimizer_names, Path(out.name).stem
     if not names:
         raise CheckpointError(f"{source.path} holds no optimizer state. Leave out --optimizer.")
     if len(names) == 1:
-        return {names[0]: out.with_name(f"{out.stem}.optimizer.pt")}
+        return {names[0]: out.with_name(f"{stem}.optimizer.pt")}
     labels = names if all(re.fullmatch(r"[\w-]+", name) for name in names) else range(len(names))
     return {
-        name: out.with_name(f"{out.stem}.optimizer-{label}.pt")
+        name: out.with_name(f"{stem}.optimizer-{label}.pt")
         for name, label in zip(names, labels, strict=True)
     }
 
@@ -76,8 +77,8 @@ def _write_torch(value: Mapping[str, Any], file: Path) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    out: Path = arguments.out
-    as_safetensors = out.suffix.lower() == _SAFETENSORS
+    out = as_given(arguments.out)
+    as_safetensors = Path(out.name).suffix.lower() == _SAFETENSORS
     if as_safetensors:
         require("safetensors", purpose="Export to .safetensors")
     source = open_source(arguments.path, arguments.tag)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -31,6 +32,9 @@ def _origin(data: Mapping[str, Any]) -> Iterator[Row]:
     ranks = counted(data["ranks"], "rank")
     if data["format"] == "deepspeed":
         yield "Format", f"DeepSpeed {data['version']}, ZeRO stage {data['stage']}"
+        yield "Saved", f"on {ranks}"
+    elif data["format"] == "dcp":
+        yield "Format", "torch.distributed.checkpoint"
         yield "Saved", f"on {ranks}"
     else:
         yield "Format", f"shardwise, version {data['version']}"
@@ -80,7 +84,9 @@ def _tensor_row(name: str, entry: Mapping[str, Any]) -> tuple[str, ...]:
 def run(arguments: argparse.Namespace) -> Report:
     source = open_source(arguments.path, arguments.tag)
     problems, notes = source.problems(), source.notes()
-    data = {"path": str(source.path), **source.describe()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The checkpoint holds the enum")  # its name is enough
+        data = {"path": str(source.path), **source.describe()}
     data.update(notes=notes, whole=not problems, problems=problems)
     rows = [
         ("Checkpoint", str(source.path)),

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
-from pathlib import Path
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +70,8 @@ def as_json(value: Any) -> Any:
         return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
+    if isinstance(value, Enum):
+        return f"{type(value).__name__}.{value.name}"
     if value is None or isinstance(value, str | int):
         return value
     return value if isinstance(value, float) and math.isfinite(value) else str(value)
@@ -117,7 +119,9 @@ def byte_size(text: str) -> int:
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", metavar="PATH", type=Path, help="a checkpoint folder of shardwise or of DeepSpeed"
+        "path",
+        metavar="PATH",
+        help="the folder or URL of a checkpoint",
     )
     parser.add_argument(
         "--tag", help="the sub-folder of a DeepSpeed save folder (default: the one `latest` names)"

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -13,16 +14,16 @@ from shardwise import CheckpointError
 from shardwise.integration import is_checkpoint, open_checkpoint
 
 from ..deepspeed._saved.checkpoint import DeepSpeedCheckpoint
-from ..deepspeed._saved.folder import is_deepspeed_folder, tag_folder
+from ..deepspeed._saved.folder import as_given, is_deepspeed_folder, tag_folder
 from ._shared import as_json, progress
 
 _BLOCK_BYTES = 1 << 20  # large enough to read at the disk's speed, in little memory
 
 
 class ShardwiseSource:
-    """A folder that `save_checkpoint` wrote."""
+    """A folder that `save_checkpoint` or stock DCP wrote."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: os.PathLike[str]) -> None:
         self.path = folder
         self._checkpoint = open_checkpoint(folder)
         self._manifest = self._checkpoint.manifest
@@ -49,7 +50,7 @@ class ShardwiseSource:
         with contextlib.suppress(CheckpointError):
             extra = as_json(self._checkpoint.extra())
         return {
-            "format": "shardwise",
+            "format": "shardwise" if manifest["version"] else "dcp",
             "version": manifest["version"],
             "ranks": manifest["ranks"],
             "saved_at": manifest["saved_at"],
@@ -192,16 +193,16 @@ def _groups(members: list[list[str]], options: list[Any]) -> list[dict[str, Any]
     ]
 
 
-def open_source(path: Path, tag: str | None) -> Source:
+def open_source(text: str, tag: str | None) -> Source:
+    path = as_given(text)
     folder = path if tag is None and is_checkpoint(path) else tag_folder(path, tag)
     if not is_checkpoint(folder) and is_deepspeed_folder(folder):
         return DeepSpeedSource(folder)
     if folder.is_dir() and not is_checkpoint(folder):
         inside = sorted(
             child.name
-            for child in folder.iterdir()
-            if not child.name.startswith(".")
-            and (is_checkpoint(child) or is_deepspeed_folder(child))
+            for child in folder.glob("[!.]*")
+            if is_checkpoint(child) or is_deepspeed_folder(child)
         )
         if inside:
             raise FileNotFoundError(

@@ -13,7 +13,7 @@ from shardwise import CheckpointError
 from shardwise.integration import (
     Ranks,
     is_checkpoint,
-    local_path,
+    locate,
     open_checkpoint,
     write_atomically,
 )
@@ -23,7 +23,7 @@ from ._getters import ConfigGetters
 from ._optimizer import EngineOptimizer
 from ._resume import Resumption, Wanted
 from ._saved.checkpoint import COUNTERS
-from ._saved.folder import LATEST, is_deepspeed_folder, no_checkpoint, tag_folder
+from ._saved.folder import LATEST, as_given, is_deepspeed_folder, no_checkpoint, tag_folder
 
 _log = logging.getLogger("shardwise")
 
@@ -58,7 +58,7 @@ class Checkpoints(ConfigGetters):
                 f"{tag!r} cannot be a tag: it names a folder, and the file {LATEST!r} holds that "
                 "name. Choose another, such as 'last'."
             )
-        root = local_path(save_dir)
+        root = locate(save_dir)
         extra = {
             **{name: getattr(self, name) for name in COUNTERS},
             "lr_scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
@@ -104,7 +104,7 @@ class Checkpoints(ConfigGetters):
         )
         ranks = self._ranks("load_checkpoint")
         with ranks.together():
-            folder = _find(Path(load_dir).expanduser(), tag)
+            folder = _find(as_given(load_dir), tag)
         if len(set(found := ranks.gather(folder and folder.name))) > 1:
             raise CheckpointError(
                 f"The ranks found different tags in {load_dir}: {found}. All must load one tag "
@@ -249,7 +249,7 @@ def _on_the_cpu(state: dict[str, Any], is_wanted: bool) -> dict[str, Any]:
     return state
 
 
-def _find(root: Path, tag: object) -> Path | None:
+def _find(root: os.PathLike[str], tag: object) -> Any:
     folder = tag_folder(root, tag)
     if is_checkpoint(folder) or is_deepspeed_folder(folder):
         return folder
@@ -259,7 +259,7 @@ def _find(root: Path, tag: object) -> Path | None:
 
 
 def write_weights(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    file = Path(path)
+    file = locate(path)
     file.parent.mkdir(parents=True, exist_ok=True)
     with write_atomically(file) as partial, partial.open("wb") as stream:
         torch.save(state, stream)

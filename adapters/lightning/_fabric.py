@@ -118,7 +118,7 @@ class FabricSharding(Sharding, Base):
     ) -> dict[str, Any]:
         if self.stage == 3 and state and _weights.can_be_mapped(path, self.checkpoint_io):
             return self._load_mapped(path, state, strict, weights_only)
-        if not _folder.is_folder(path):
+        if not _folder.is_folder(path, self.checkpoint_io):
             return super().load_checkpoint(path, state, strict, weights_only)
         if not (state is None or isinstance(state, Mapping)):
             raise ValueError(

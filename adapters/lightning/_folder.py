@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import shardwise
-from shardwise.integration import Ranks, is_sharded, open_checkpoint
+from shardwise.integration import Ranks, is_sharded, locate, open_checkpoint
 
 from ._optimizers import Group
 from ._weights import live_entries
@@ -82,8 +82,14 @@ def save(
     )
 
 
-def is_folder(path: Any) -> bool:
-    return isinstance(path, str | os.PathLike) and os.path.isdir(path)
+def is_folder(path: Any, checkpoint_io: object) -> bool:
+    """A plugin has its own way to a URL, and Lightning downloads a file from the web."""
+    if not isinstance(path, str | os.PathLike):
+        return False
+    is_stock = type(checkpoint_io).__name__ == "TorchCheckpointIO"
+    if not is_stock or not os.fspath(path) or os.fspath(path).startswith(("http://", "https://")):
+        return os.path.isdir(path)
+    return locate(path).is_dir()
 
 
 def load(

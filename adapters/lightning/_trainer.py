@@ -204,7 +204,7 @@ class TrainerSharding(Sharding, Base):
             checkpoint: dict[str, Any] = _weights.map_file(checkpoint_path, weights_only)
             _weights.copy_out(checkpoint, but=("state_dict", "optimizer_states"))
             return checkpoint
-        if not _folder.is_folder(checkpoint_path):
+        if not _folder.is_folder(checkpoint_path, self.checkpoint_io):
             return super().load_checkpoint(checkpoint_path, weights_only)
         self.barrier()  # the `setup` hooks may take much longer on one rank
         checkpoint, optimizers = _folder.load(checkpoint_path, weights_only, self._process_group)

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from shardwise._checkpoint.files import is_checkpoint, local_path, write_atomically
+from shardwise._checkpoint.files import is_checkpoint, local_path, locate, write_atomically
 from shardwise._comm import Ranks, subgroup
 from shardwise._grads.norms import combine_norms
 from shardwise._model import DataParallel, sync_module
@@ -34,6 +34,7 @@ __all__ = [
     "is_checkpoint",
     "is_sharded",
     "local_path",
+    "locate",
     "nearest",
     "open_checkpoint",
     "parameters_of",
@@ -50,6 +51,6 @@ __all__ = [
 
 def open_checkpoint(path: str | os.PathLike[str], rank: int = 0, ranks: int = 1) -> "Checkpoint":
     """A reader of the checkpoint at `path`, as that rank should see it. Nothing is collective."""
-    from shardwise._checkpoint.reader import Checkpoint
+    from shardwise._checkpoint import recipe
 
-    return Checkpoint(path, rank, ranks)
+    return recipe.open_checkpoint(path, rank, ranks)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from datetime import timedelta
 from unittest import mock
@@ -124,3 +125,40 @@ def test_a_script_that_ends_at_once_still_saves(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     launch.torchrun(tmp_path / "script.py", tmp_path / "run")
     assert Run.build(None).load(tmp_path / "run") == {"step": 2}
+
+
+FAILING = """
+import atexit, multiprocessing, os, sys, threading
+from shardwise import save_checkpoint
+from shardwise._checkpoint.folder import Draft
+
+def fail(*args):
+    gate.wait()
+    raise OSError("unplugged")
+
+def save(asks=False):
+    saving = save_checkpoint(os.path.join(sys.argv[1], "run"), async_save=True)
+    statuses.append(in_a_child(int))  # as a data loader's worker, it has no save to wait for
+    gate.set()
+    if asks:
+        saving.exception()
+
+def in_a_child(function, *args):
+    child = multiprocessing.get_context("fork").Process(target=function, args=args)
+    child.start()
+    child.join()
+    return child.exitcode
+
+Draft.write, gate, statuses = fail, threading.Event(), []
+statuses += in_a_child(save), in_a_child(save, True)
+log = open(os.path.join(sys.argv[1], "log"), "w")
+atexit.register(lambda: log.write(str(statuses)))
+save()
+"""
+
+
+def test_a_failure_that_nobody_saw_sets_the_exit_status(tmp_path):
+    ended = launch.run([sys.executable, "-c", FAILING, tmp_path], check=False)
+    assert ended.returncode == 1
+    assert ended.stdout.count("Exiting with status 1. The earlier") == 2
+    assert (tmp_path / "log").read_text() == "[1, 0, 0]"

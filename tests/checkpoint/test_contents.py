@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
 
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
-from shardwise._checkpoint.reader import Checkpoint
+from shardwise.integration import open_checkpoint
 from tests.checkpoint.runs import Run, Tagger, assert_equal, data_file, flip_byte
 from tests.support.reference import make_model, this_rank
 
@@ -33,7 +33,7 @@ def wrapped_keys(path):
     ]
     for wrap, other in zip(wrappers, wrappers[::-1], strict=True):
         save_checkpoint(path, model=wrap(nested(0)))
-        assert list(Checkpoint(path).weights()) == list(nested(0).state_dict())
+        assert list(open_checkpoint(path).weights()) == list(nested(0).state_dict())
         target = other(nested(1))
         load_checkpoint(path, model=target)
         assert_equal(list(target.parameters()), list(nested(0).parameters()))
@@ -237,7 +237,7 @@ def test_extra_alone_reads_no_tensors(tmp_path):
     run.save(tmp_path, extra={"step": 1})
     file = data_file(tmp_path)
     flip_byte(file, file.read_bytes().index(run.model[0].bias.detach().numpy().tobytes()))
-    assert load_checkpoint(tmp_path) == Checkpoint(tmp_path).extra() == {"step": 1}
+    assert load_checkpoint(tmp_path) == open_checkpoint(tmp_path).extra() == {"step": 1}
 
 
 @pytest.mark.parametrize(
@@ -303,7 +303,7 @@ def test_weights_that_differ_between_ranks_are_never_dropped_in_silence(pool2, t
         ({"optimizer": {"state": {}}}, TypeError, "must be a torch optimizer"),
         ({"extra": {1: 2}}, TypeError, "keys are strings"),
         ({"timeout": 0}, ValueError, "positive"),
-        ({"path": "s3://bucket/run"}, ValueError, "local or mounted"),
+        ({"path": "nosuch://bucket/run"}, ValueError, "not a URL that fsspec can open"),
         ({"path": "notes.txt"}, CheckpointError, "it is a file"),
         ({"path": "notes.txt/inside"}, CheckpointError, "Could not write"),
     ],

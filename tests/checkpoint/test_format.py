@@ -1,6 +1,7 @@
-"""The format on disk: version 1 for ever, and readable by torch's own tools."""
+"""The format on disk: every version for ever, and readable by torch's own tools."""
 
 import shutil
+from http import HTTPStatus
 from pathlib import Path
 
 import pytest
@@ -10,13 +11,13 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
 from shardwise._checkpoint import metadata
-from shardwise._checkpoint.reader import Checkpoint
+from shardwise.integration import open_checkpoint
 from tests.checkpoint.runs import Run, Tagger, assert_equal, optimizer_for
 from tests.support.reference import this_rank, world_size
 
-# Written once by `save_known_values` on two ranks. Never write it again: add a folder for each
-# new version.
-V1 = Path(__file__).parent / "fixtures" / "v1"
+# Each was written once by `save_known_values` on two ranks. Never write one again: add a folder for
+# each new version.
+V1, V2 = (Path(__file__).parent / "fixtures" / name for name in ("v1", "v2"))
 SHIFTS = {"exp_avg": 1, "exp_avg_sq": 2}
 
 
@@ -41,7 +42,7 @@ def save_known_values(path):
         for key, shift in SHIFTS.items():
             run.optimizer.set_full_state(param, key, known(param, shift))
     run.model.norm.running_mean.fill_(this_rank())
-    run.optimizer.param_groups[0]["lr"] = 0.125
+    run.optimizer.param_groups[0].update(lr=0.125, status=HTTPStatus.OK)
     torch.manual_seed(100 + this_rank())
     scaler = torch.amp.GradScaler("cpu", 8.0)
     run.save(path, extra={"step": 3, "out": Path("runs"), "rank": this_rank(), "scaler": scaler})
@@ -57,6 +58,7 @@ def load_known_values(path, stage, dtype):
     assert run.model.norm.running_mean.tolist() == [rank] * 5
     assert run.model.frozen.bias.tolist() == [0.5] * 5
     assert run.optimizer.param_groups[0]["lr"] == 0.125
+    assert run.optimizer.param_groups[0].get("status") is (None if path == V1 else HTTPStatus.OK)
     for param in (param for param in run.model.parameters() if param.requires_grad):
         assert_equal(param, known(param).to(dtype))
         if stage:
@@ -69,13 +71,22 @@ def load_known_values(path, stage, dtype):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_version_1_loads_on_any_number_of_ranks(pool, stage):
-    pool.run(load_known_values, V1, stage, torch.bfloat16)
+@pytest.mark.parametrize("path", [V1, V2], ids=["v1", "v2"])
+def test_each_version_loads_on_any_number_of_ranks(pool, path, stage):
+    pool.run(load_known_values, path, stage, torch.bfloat16)
 
 
-def test_version_1_loads_into_plain_torch():
-    assert Checkpoint(V1).manifest["version"] == 1
-    load_known_values(V1, None, torch.float32)
+@pytest.mark.parametrize(("path", "version"), [(V1, 1), (V2, 2)], ids=["v1", "v2"])
+def test_each_version_loads_into_plain_torch(path, version):
+    assert open_checkpoint(path).manifest["version"] == version
+    load_known_values(path, None, torch.float32)
+
+
+def test_version_1_is_saved_over(tmp_path):
+    shutil.copytree(V1, tmp_path / "run")
+    save_checkpoint(tmp_path / "run", extra={"step": 4})
+    assert load_checkpoint(tmp_path / "run") == {"step": 4}
+    assert len(list((tmp_path / "run").iterdir())) == 2
 
 
 def test_a_newer_version_is_refused_by_name(tmp_path):
@@ -93,18 +104,10 @@ def test_stock_dcp_reads_what_is_saved_today(pool2, tmp_path):
     dcp.load({"model": model.state_dict()}, checkpoint_id=tmp_path / "run")
     assert_equal(model.tied.weight, known(model.tied.weight).bfloat16())
     dcp_to_torch_save(tmp_path / "run", tmp_path / "all.pt")
-    everything = torch.load(tmp_path / "all.pt", weights_only=True)
+    with torch.serialization.safe_globals([HTTPStatus]):
+        everything = torch.load(tmp_path / "all.pt", weights_only=True)
+    [group] = everything["optimizer"]["param_groups"]
+    assert (group["lr"], group["params"][0]) == (0.125, "frozen.weight")
     state = everything["optimizer"]["state"]["first.weight"]
     assert_equal(state["exp_avg"], known(model.first.weight, 1))
     assert everything["extra"]["step"] == 3
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_folder_that_stock_dcp_wrote_is_refused_and_not_saved_over(tmp_path):
-    dcp.save({"model": Tagger().state_dict()}, checkpoint_id=tmp_path)
-    index = (tmp_path / ".metadata").read_bytes()
-    with pytest.raises(CheckpointError, match="not written by shardwise"):
-        load_checkpoint(tmp_path)
-    with pytest.raises(CheckpointError, match="another program's checkpoint"):
-        save_checkpoint(tmp_path)
-    assert (tmp_path / ".metadata").read_bytes() == index

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise
-from shardwise._checkpoint.reader import Checkpoint
+from shardwise.integration import open_checkpoint
 from tests.checkpoint.runs import Run, assert_equal, optimizer_for
 from tests.support.reference import (
     assert_close,
@@ -201,7 +201,7 @@ def test_weights_loaded_alone_win_over_the_live_masters(on, tmp_path):
     saved = Run.build(None, dtype=torch.bfloat16)
     saved.save(tmp_path / "weights")
     assert_equal(on(2, load_weights_only, tmp_path / "weights"), saved.weights())
-    again = Checkpoint(tmp_path / "again").weights()
+    again = open_checkpoint(tmp_path / "again").weights()
     assert_equal(list(again.values()), [weight.float() for weight in saved.weights()])
 
 
@@ -382,7 +382,7 @@ def in_pairs(path):
 
 def test_the_optimizers_process_group_is_the_default(pool4, tmp_path):
     pool4.run(in_pairs, tmp_path)
-    assert [Checkpoint(tmp_path / name).ranks for name in "01"] == [2, 2]
+    assert [open_checkpoint(tmp_path / name).ranks for name in "01"] == [2, 2]
 
 
 def on_gpu(path, async_save):

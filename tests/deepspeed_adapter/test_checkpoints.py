@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from shardwise import CheckpointError
 from shardwise.adapters.deepspeed._saved.checkpoint import DeepSpeedCheckpoint
 from shardwise.adapters.deepspeed.utils import zero_to_fp32
+from shardwise.integration import locate
 from tests.deepspeed_adapter import script
 from tests.deepspeed_adapter.script import (
     OFFLOAD,
@@ -24,6 +25,7 @@ from tests.deepspeed_adapter.script import (
     config_of,
     share_of_six,
 )
+from tests.support.s3 import connect
 
 COSINE = {"type": "WarmupCosineLR", "params": {"total_num_steps": 9, "warmup_num_steps": 2}}
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "loss_scale_window": 3}}
@@ -358,3 +360,18 @@ def test_a_damaged_folder_of_deepspeed(saved_by, tmp_path, damage, message):
     damage(folder / "zero_pp_rank_1_mp_rank_00_optim_states.pt")
     with pytest.raises(CheckpointError, match=message):
         DeepSpeedCheckpoint(folder).weights()
+
+
+def through_s3(options, config, url):
+    connect(options)
+    assert script.start(OURS, config).load_checkpoint(url) == (None, None)
+    unbroken = save_halfway(OURS, config, url)
+    with pytest.raises(ValueError, match="Pass a string"):
+        script.start(OURS, config).load_checkpoint(Path(url))
+    return resume(config, locate(url)), unbroken
+
+
+def test_a_folder_in_s3(pool2, s3):
+    for resumed, unbroken in pool2.run(through_s3, s3.options, six_rows(2), f"{s3.url}/run"):
+        assert_same(resumed, unbroken, 0)
+    assert "run/latest" in s3.objects()

@@ -2,6 +2,7 @@
 
 import copy
 from fractions import Fraction
+from pathlib import Path
 from pickle import UnpicklingError
 from unittest import mock
 
@@ -16,21 +17,24 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
 import shardwise
-from shardwise._checkpoint.reader import Checkpoint
-from shardwise.adapters.lightning.unified import ShardedStrategy
+from shardwise.adapters.lightning.unified import FabricShardedStrategy, ShardedStrategy
+from shardwise.integration import open_checkpoint
+from tests.checkpoint.runs import Run
 from tests.lightning_adapter.support import (
     NAMES,
     Net,
     adamw,
     all_stages,
     loader,
+    make_fabric,
     make_trainer,
     normalised_model,
     outcome,
 )
 from tests.lightning_adapter.test_manual import GAN
 from tests.lightning_adapter.test_trainer import Unfreeze, head_only, warm_then_cosine
-from tests.support.reference import assert_close, this_rank
+from tests.support.reference import assert_close, make_model, this_rank
+from tests.support.s3 import connect
 
 
 def scheduled(module):
@@ -159,7 +163,7 @@ def test_model_checkpoint_keeps_folders_and_gathers_nothing(pool2, tmp_path):
     assert_close(ours, pool2.run(_best_and_last, "ddp", tmp_path / "ddp"))
     assert ours[0][1] == 2
     theirs = torch.load(tmp_path / "ddp/last.ckpt")
-    assert_close(Checkpoint(tmp_path / "ours/last.ckpt").weights(), dict(theirs["state_dict"]))
+    assert_close(open_checkpoint(tmp_path / "ours/last.ckpt").weights(), dict(theirs["state_dict"]))
 
 
 class Editing(Net):
@@ -255,3 +259,40 @@ def test_an_exception_on_every_rank_is_saved(pool2, tmp_path):
     pool2.run(_all_fail, tmp_path)
     (saved,) = torch.load(tmp_path / "on_exception.ckpt")["optimizer_states"]
     assert [entry["step"] for entry in saved["state"].values()] == [4] * 6
+
+
+def _in_s3(options, kind, url):
+    connect(options)
+    saving = saving_to(url, monitor="validation", save_top_k=1, save_last=True)
+    make_trainer(strategy_for(kind), **saving).fit(Net(scheduled), loader(), loader(2, seed=1))
+    trainer = make_trainer(strategy_for(kind), max_epochs=3, **saving_to(url, save_top_k=0))
+    trainer.fit(Net(scheduled), ckpt_path="last")
+    return end_of(trainer)
+
+
+@pytest.mark.parametrize("kind", [2, "folder at 3"])
+def test_checkpoints_in_s3(pool2, s3, tmp_path, kind):
+    ours = pool2.run(_in_s3, s3.options, kind, f"{s3.url}/run")
+    assert_close(ours, pool2.run(_in_s3, {}, "ddp", tmp_path))
+    assert {key.split("/")[1] for key in s3.objects()} == {file.name for file in tmp_path.iterdir()}
+    assert len(s3.objects()) == (2 if kind == 2 else 6)
+
+
+def _fabric_in_s3(options, url):
+    connect(options)
+    fabric, runs = make_fabric(FabricShardedStrategy(sharded_checkpoint=True)), []
+    for seed in (0, 1):
+        model = make_model(seed)
+        runs.append(Run(*fabric.setup(model, torch.optim.AdamW(model.parameters()))))
+    saved, fresh = ({"model": run.model, "optimizer": run.optimizer} for run in runs)
+    fabric.backward(runs[0].model(torch.ones(7)).sum())
+    runs[0].optimizer.step()
+    with pytest.raises(ValueError, match="Pass a string"):
+        fabric.save(Path(url), saved)
+    fabric.save(url, {**saved, "step": 1})
+    assert fabric.load(url, fresh) == {"step": 1}
+    assert_close(runs[1].snapshot(), runs[0].snapshot())
+
+
+def test_fabric_saves_to_s3(pool2, s3):
+    pool2.run(_fabric_in_s3, s3.options, f"{s3.url}/last")

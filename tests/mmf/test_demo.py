@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardwise._checkpoint.reader import Checkpoint
+from shardwise.integration import open_checkpoint
 from tests.support.launch import ROOT, run, torchrun
 
 RUN = [sys.executable, ROOT / "examples" / "demo" / "run.py"]
@@ -64,7 +64,7 @@ def test_a_rank_killed_mid_run_leads_to_the_same_weights(unbroken, tmp_path):
     options = ["--checkpoint", tmp_path / "checkpoint", "--weights", weights]
     output = torchrun("--max-restarts=1", script, *options, *SMALL, env=ON_CPU).stdout
     assert "after step 10." in output
-    expected = Checkpoint(unbroken[1] / "sharded").weights()
+    expected = open_checkpoint(unbroken[1] / "sharded").weights()
     torch.testing.assert_close(load_file(weights), dict(expected), rtol=0, atol=0)
 
 

@@ -15,7 +15,14 @@ from torch import Tensor
 from shardwise import CheckpointError
 
 from . import groups
-from .folder import MODEL_FILES, OPTIMIZER_FILES, files_by_rank, is_deepspeed_folder, no_checkpoint
+from .folder import (
+    MODEL_FILES,
+    OPTIMIZER_FILES,
+    as_given,
+    files_by_rank,
+    is_deepspeed_folder,
+    no_checkpoint,
+)
 from .groups import Mismatch, SavedGroup, SavedParameter, Spread
 from .unpickle import Placeholder, load_file
 
@@ -39,9 +46,14 @@ class DeepSpeedCheckpoint:
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
+        if not is_deepspeed_folder(folder):
+            raise no_checkpoint(as_given(folder))
+        if "://" in os.fspath(folder):
+            raise CheckpointError(
+                f"{folder} was saved by DeepSpeed, whose files are mapped into memory. Download "
+                "that folder first."
+            )
         self.path = Path(folder)
-        if not is_deepspeed_folder(self.path):
-            raise no_checkpoint(self.path)
         self._model_files = files_by_rank(self.path, MODEL_FILES)
         self._optimizer_files = files_by_rank(self.path, OPTIMIZER_FILES)
         self.files = sorted([*self._model_files.values(), *self._optimizer_files.values()])

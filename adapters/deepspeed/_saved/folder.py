@@ -3,20 +3,28 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from shardwise import CheckpointError
+from shardwise.integration import locate
 
 LATEST = "latest"
 MODEL_FILES = "*_model_states.pt"
 OPTIMIZER_FILES = "*_optim_states.pt"
 
 
-def tag_folder(path: str | os.PathLike[str], tag: object = None) -> Path:
+def as_given(path: str | os.PathLike[str]) -> Any:
+    """A URL, or a path that stays relative if it was."""
+    found = locate(os.fspath(path) or ".")
+    return found if "://" in os.fspath(path) else Path(path).expanduser()
+
+
+def tag_folder(path: str | os.PathLike[str], tag: object = None) -> Any:
     """The folder of `tag`, or else of the latest tag, or else `path` itself."""
-    root = Path(path).expanduser()
+    root = as_given(path)
     latest = root / LATEST
     if tag is None and latest.is_file():
-        tag = latest.read_text("utf-8-sig", errors="replace").strip()
+        tag = latest.read_bytes().decode("utf-8-sig", errors="replace").strip()
         if not tag or not tag.isprintable():
             raise CheckpointError(f"{latest} should name a tag, but is empty or damaged.")
     return root if tag is None else root / str(tag)
@@ -24,7 +32,7 @@ def tag_folder(path: str | os.PathLike[str], tag: object = None) -> Path:
 
 def is_deepspeed_folder(folder: str | os.PathLike[str]) -> bool:
     """Whether real DeepSpeed saved into this tag's folder."""
-    return any(any(Path(folder).glob(pattern)) for pattern in (MODEL_FILES, OPTIMIZER_FILES))
+    return any(any(as_given(folder).glob(pattern)) for pattern in (MODEL_FILES, OPTIMIZER_FILES))
 
 
 def no_checkpoint(folder: Path) -> FileNotFoundError:

@@ -83,7 +83,7 @@ def _finish_at_exit() -> None:
     try:
         finish()
     except CheckpointError as error:
-        print(f"shardwise: {error} Exiting with status 1.", file=sys.stderr, flush=True)
+        print(f"shardwise: Exiting with status 1. {error}", file=sys.stderr, flush=True)
         # An exit handler cannot set the status. Python clears `sys` last, so this lets the
         # script's own handlers run and its files close. A forked process never gets that far.
         vars(sys)["_shardwise_exit"] = _FailingExit()

@@ -3,10 +3,18 @@
 import contextlib
 import errno
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from .url import Url
+
 INDEX_NAME = ".metadata"
+Location = Path | Url
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):")  # one letter is a drive
 
 
 class CheckpointError(RuntimeError):
@@ -15,7 +23,17 @@ class CheckpointError(RuntimeError):
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     """Whether a save was ever committed at `path`. It may still be damaged."""
-    return (Path(path) / INDEX_NAME).is_file()
+    return (locate(os.fspath(path) or ".") / INDEX_NAME).is_file()
+
+
+def locate(path: str | os.PathLike[str]) -> Location:
+    """A `Path` as from `local_path`, or a `Url` whose driver is installed."""
+    text = os.fspath(path)
+    if "://" not in text:
+        return local_path(text)
+    url = Url(text.rstrip("/") if not text.endswith("://") else text)
+    system, inner = url.resolved()
+    return local_path(inner) if type(system).__name__ == "LocalFileSystem" else url
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -23,11 +41,44 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     text = os.fspath(path)
     if not text or "://" in text:
         raise ValueError(f"A checkpoint's path must be a local or mounted folder, not {text!r}.")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    absolute = Path(os.path.abspath(os.path.expanduser(text)))
+    for folder in reversed(absolute.parents):
+        if (scheme := _SCHEME.fullmatch(folder.name)) and _was_url(text, folder, scheme[1]):
+            url = f"{scheme[1]}://{absolute.relative_to(folder).as_posix()}"
+            raise ValueError(
+                f"{text!r} looks like a URL that went through pathlib.Path or os.path, which drop "
+                f"one of its slashes. Pass a string: {url!r}. If a local folder is meant, create "
+                "it and give its absolute path."
+            )
+    return absolute
 
 
-def sync_folder(folder: Path) -> None:
-    if os.name == "nt":  # Windows cannot open a folder
+def _was_url(text: str, folder: Path, scheme: str) -> bool:
+    """Frameworks make a path absolute before it comes here, so the scheme need not be first."""
+    from fsspec import available_protocols
+
+    return text.startswith(folder.name) or (scheme in available_protocols() and not folder.exists())
+
+
+def read_range(file: Location, offset: int, length: int) -> bytes:
+    if isinstance(file, Url):
+        return file.read_bytes(offset, offset + length)
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(length)
+
+
+def remove_tree(folder: Location) -> None:
+    """What cannot be removed now is left to the next save."""
+    with contextlib.suppress(OSError):
+        if isinstance(folder, Url):
+            folder.remove_tree()
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def sync_folder(folder: Location) -> None:
+    if isinstance(folder, Url) or os.name == "nt":  # Windows cannot open a folder
         return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -40,9 +91,15 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def write_atomically(file: Path) -> Iterator[Path]:
+def write_atomically(file: Location) -> Iterator[Path]:
     """Gives a path to write, which then replaces `file` in one step, or not at all."""
-    partial = file.with_name(f".{file.name}.{os.urandom(4).hex()}.partial")
+    name = f".{file.name}.{os.urandom(4).hex()}.partial"
+    if isinstance(file, Url):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch, file.name)
+            file.upload(Path(scratch, file.name), file.with_name(name))
+        return
+    partial = file.with_name(name)
     try:
         partial.touch()
         mode = partial.stat().st_mode

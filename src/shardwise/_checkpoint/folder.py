@@ -1,33 +1,31 @@
 """Writing a checkpoint folder so that a crash at any moment leaves the previous one whole.
 
-Each save writes into a sub-folder of its own. One rename then commits it: of `.metadata`, which
-points at that sub-folder, or for a first save of the whole folder. Only then is old data removed.
+Each save writes into a sub-folder of its own. One step then commits it: `.metadata`, which points
+at that sub-folder, is replaced; or for a first local save, the whole folder is renamed. Only then
+is old data removed, by the rules in `claims.py`.
 """
 
 import contextlib
+import errno
 import io
 import json
 import os
-import re
-import shutil
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from . import metadata
-from .files import INDEX_NAME, CheckpointError, sync_folder
+from . import claims, metadata
+from .files import INDEX_NAME, CheckpointError, Location, remove_tree, sync_folder
 from .items import Blob, Item, to_cpu
 from .metadata import Record
 
-_DATA_FOLDER = re.compile(r"save-[0-9a-f]{16}")
-
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _writing(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -35,23 +33,31 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _create(file: Path) -> Iterator[IO[bytes]]:
+def _create(file: Location) -> Iterator[IO[bytes]]:
     with _writing(file), file.open("wb") as stream:
         yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
+        if isinstance(file, Path):
+            stream.flush()
+            os.fsync(stream.fileno())
 
 
-def _remove_data(folder: Path, keep: str | None) -> None:
-    for child in folder.iterdir():
-        if _DATA_FOLDER.fullmatch(child.name) and child.name != keep:
-            shutil.rmtree(child, ignore_errors=True)
-
-
-def _committed_data(path: Path) -> str | None:
-    with contextlib.suppress(CheckpointError, FileNotFoundError):
-        return str(metadata.read(path)[1]["folder"])
-    return None
+def _require_ours(path: Location) -> None:
+    names = [child.name for child in path.glob("*")]
+    if not names and path.exists() and not path.is_dir():
+        raise CheckpointError(f"Cannot save to {path}: it is a file; a checkpoint is a folder.")
+    if any(name.endswith(".distcp") for name in names):
+        raise CheckpointError(
+            f"Cannot save to {path}: it holds another program's checkpoint, whose "
+            f"{INDEX_NAME} would be lost. Choose another folder."
+        )
+    index = path / INDEX_NAME
+    has_data = any(name.startswith("save-") for name in names)
+    if INDEX_NAME in names and not metadata.is_ours(index.read_bytes(), has_data):
+        raise CheckpointError(
+            f"Cannot save to {path}: a checkpoint's index is named {INDEX_NAME}, and the "
+            f"{INDEX_NAME} that is there was not written by shardwise. Move it away, or choose "
+            "another folder."
+        )
 
 
 def _serialize(tensor: torch.Tensor) -> bytes:
@@ -62,41 +68,55 @@ def _serialize(tensor: torch.Tensor) -> bytes:
 
 @dataclass(frozen=True)
 class Draft:
-    """A save in progress. `home` is `path`, or its hidden sibling while `path` does not exist."""
+    """A save in progress. `home` is `path`, or a hidden sibling while `path` does not exist."""
 
-    path: Path
-    home: Path
+    path: Location
+    home: Location
     name: str
 
     @classmethod
-    def begin(cls, path: Path) -> "Draft":
-        """On rank 0: make room, and clear away what killed saves left."""
-        if path.exists() and not path.is_dir():
-            raise CheckpointError(f"Cannot save to {path}: it is a file; a checkpoint is a folder.")
-        if any(path.glob("*.distcp")):
-            raise CheckpointError(
-                f"Cannot save to {path}: it holds another program's checkpoint, whose "
-                f"{INDEX_NAME} would be lost. Choose another folder."
-            )
-        sibling = path.with_name(f".{path.name}.partial")
-        shutil.rmtree(sibling, ignore_errors=True)
-        # Without a readable index there is no telling which data matters, so all of it stays.
-        if committed := _committed_data(path):
-            _remove_data(path, keep=committed)
-        draft = cls(path, path if path.exists() else sibling, f"save-{os.urandom(8).hex()}")
-        new_parents = [parent for parent in path.parents if not parent.exists()]
+    def begin(cls, path: Location) -> "Draft":
+        """On rank 0: clear away what killed saves left, and make room."""
+        draft = cls(path, path, claims.new_name())
         with _writing(path):
-            draft._data.mkdir(parents=True)
+            _require_ours(path)
+            claims.take_over(path)
+            new_parents = []
+            if isinstance(path, Path) and not path.exists():
+                draft = replace(draft, home=claims.sibling(path, draft.name))
+                new_parents = [parent for parent in path.parents if not parent.exists()]
+            draft.home.mkdir(parents=True, exist_ok=True)
             for parent in new_parents:
                 sync_folder(parent.parent)
-        return draft
+        can_vanish = draft.home != path
+        with (
+            draft.explaining_a_takeover() if can_vanish else contextlib.nullcontext(),
+            _create(claims.claim(draft.home, draft.name)),
+        ):
+            return draft
 
     @property
-    def _data(self) -> Path:
+    def _data(self) -> Location:
         return self.home / self.name
 
-    def _receipt(self, rank: int) -> Path:
+    def _receipt(self, rank: int) -> Location:
         return self._data / f"rank-{rank}.json"
+
+    @contextlib.contextmanager
+    def explaining_a_takeover(self) -> Iterator[None]:
+        """Around `write` and `commit`, which then find their files gone or their place taken."""
+        try:
+            yield
+        except CheckpointError as error:
+            cause = error.__cause__
+            is_gone = isinstance(cause, FileNotFoundError | FileExistsError)
+            is_taken = getattr(cause, "errno", None) == errno.ENOTEMPTY
+            if (is_gone or is_taken) and not claims.claim(self.home, self.name).exists():
+                raise CheckpointError(
+                    f"Another job began to save to {self.path}, or removed files there, while this "
+                    "one was saving. This save was given up. Give each job a path of its own."
+                ) from cause
+            raise
 
     def write(self, rank: int, items: list[Item]) -> None:
         """Write a rank's items one at a time, emptying the list so that copies are freed."""
@@ -125,40 +145,45 @@ class Draft:
 
     def commit(self, ranks: int, manifest: dict[str, Any]) -> None:
         """On rank 0, once every rank has written."""
-        records: list[Record] = []
-        for rank in range(ranks):
-            try:
-                records += (Record(*row) for row in json.loads(self._receipt(rank).read_bytes()))
-            except FileNotFoundError:
-                raise CheckpointError(
-                    f"Rank 0 cannot see what rank {rank} wrote under {self._data}. All ranks must "
-                    "save to one folder on a file system that they share."
-                ) from None
-            self._receipt(rank).unlink()
-        index = self._data / INDEX_NAME
-        with _create(index) as stream:
+        records = [record for rank in range(ranks) for record in self._take_receipt(rank)]
+        with _writing(self.path):
+            _require_ours(self.path)
+        with _create(claims.staged_index(self.home, self.name)) as stream:
             stream.write(metadata.dump(records, {**manifest, "folder": self.name}))
         with _writing(self.path):
             sync_folder(self._data)
+            claims.redeem(self.home, self.name)
+            draft = self
             if self.home != self.path and self.path.exists():  # made while the ranks were writing
-                os.rename(self._data, self.path / self.name)
-                self.home.rmdir()
-                Draft(self.path, self.path, self.name)._publish()
-            else:
-                self._publish()
+                draft = replace(self, home=self.path)  # its staged index keeps it from removal
+                os.rename(self._data, draft._data)
+                remove_tree(self.home)
+            draft._publish()
+        claims.remove_superseded(self.path)
+
+    def _take_receipt(self, rank: int) -> list[Record]:
+        with _writing(self.path):
+            try:
+                rows = json.loads(self._receipt(rank).read_bytes())
+            except FileNotFoundError as error:
+                raise CheckpointError(
+                    f"Rank 0 cannot see what rank {rank} wrote under {self._data}. All ranks must "
+                    "save to one folder on a file system that they share."
+                ) from error
+            self._receipt(rank).unlink(missing_ok=True)
+        return [Record(*row) for row in rows]
 
     def _publish(self) -> None:
         sync_folder(self.home)
-        os.replace(self._data / INDEX_NAME, self.home / INDEX_NAME)
+        staged: Any = claims.staged_index(self.home, self.name)
+        staged.replace(self.home / INDEX_NAME)
         sync_folder(self.home)
         if self.home != self.path:
             os.rename(self.home, self.path)
             sync_folder(self.path.parent)
-        _remove_data(self.path, keep=self.name)
 
     def discard(self) -> None:
         """On rank 0, after a failure: give the space back, unless the save was committed."""
         if self.home != self.path:
-            shutil.rmtree(self.home, ignore_errors=True)
-        elif _committed_data(self.path) != self.name:
-            shutil.rmtree(self._data, ignore_errors=True)
+            remove_tree(self.home)
+        claims.withdraw(self.path, self.name)

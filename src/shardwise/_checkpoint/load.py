@@ -12,12 +12,13 @@ from shardwise._comm import GroupOrMesh
 from shardwise._params import changing_shards
 
 from . import background, items, matching, objects
-from .files import CheckpointError, local_path
+from .files import CheckpointError
 from .items import boxes_of_whole
 from .models import Models, ModelState
 from .optimizer_load import OptimizerLoad
 from .optimizers import Optimizers, begin, named_optimizers, sharded_state
 from .reader import Checkpoint
+from .recipe import open_checkpoint
 
 
 def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]) -> None:
@@ -58,7 +59,8 @@ def load_checkpoint(
     changed, and no code from the files is run.
 
     Args:
-        path: The checkpoint's folder.
+        path: The checkpoint's folder, or its fsspec URL as a string. It may also be a folder that
+            `torch.distributed.checkpoint.save` wrote.
         model: A module, or a dict of some or all of the saved modules.
         optimizer: As it was saved. A dict may leave names out and a list may hold None.
         extra: Objects that have `load_state_dict()`, under the keys they were saved under. They
@@ -82,7 +84,8 @@ def load_checkpoint(
     with ranks.together():
         background.finish()
     with ranks.together():
-        checkpoint = Checkpoint(local_path(path), ranks.rank, ranks.size)
+        modules = list(model) if isinstance(model, Mapping) else []
+        checkpoint = open_checkpoint(path, ranks.rank, ranks.size, modules)
     if len(set(ranks.gather(checkpoint.manifest["folder"]))) > 1:
         raise CheckpointError(
             f"The ranks found different checkpoints (rank {ranks.rank} at {checkpoint.path}). All "
@@ -110,13 +113,13 @@ def load_checkpoint(
     with ranks.together(), torch.no_grad():
         # The user's objects come first: only they can still refuse what they are given.
         for live, state in stateful:
-            live.load_state_dict(state)
+            live.load_state_dict(checkpoint.state_for(live, state))
     with ranks.together(), torch.no_grad(), contextlib.ExitStack() as marks:
         for sharded in filter(None, map(sharded_state, optimizers.values())):
             marks.enter_context(sharded.torn_until_done("load"))
         _load_model(checkpoint, models, names)
         for each in loads:
             each.run(with_model=set(names))
-        if generators is not None:
+        if generators:
             objects.set_random_state(generators, device)
     return {**objects.defaults(extra), **saved_extra}

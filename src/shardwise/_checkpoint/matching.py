@@ -1,7 +1,7 @@
 """Whether a checkpoint fits a model and its optimizers. Nothing here changes either."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -66,7 +66,7 @@ def match_names(
     """The optimizers under their saved names. One passed `alone` needs no name."""
     saved = checkpoint.optimizer_names
     if optimizers and not saved:
-        raise _misfit(checkpoint, "the optimizer", "it was saved without one.")
+        raise _misfit(checkpoint, "the optimizer", checkpoint.why_no_optimizer())
     if alone and len(saved) == 1:
         return {saved[0]: optimizers["0"]}
     if alone or not optimizers.keys() <= set(saved):
@@ -92,36 +92,55 @@ def match_parameters(
             "pass strict=False."
         )
         raise _misfit(checkpoint, what, cause)
+    if strict and not theirs and (other := _other_options(checkpoint, name, optimizer)):
+        raise _misfit(checkpoint, what, other)
     if len(described["groups"]) != len(optimizer.param_groups):
         counts = f"{len(described['groups'])} there and {len(optimizer.param_groups)} here"
         cause = f"the number of parameter groups is {counts}. Add every group before loading."
         raise _misfit(checkpoint, what, cause)
+    # Stock DCP names a parameter within its own module.
+    name_of = models.name_of if checkpoint.manifest["version"] else models.name_in_module
     names = {}
     for index, group in enumerate(optimizer.param_groups):
         try:
-            names.update(_match_group(described["groups"][index], group["params"], models))
+            names.update(_match_group(described["groups"][index], group["params"], name_of))
         except LookupError as error:
             raise _misfit(checkpoint, what, f"in group {index}, {error}.") from None
     return names
 
 
+def _other_options(checkpoint: Checkpoint, name: str, optimizer: Optimizer) -> str | None:
+    """Where no class was saved. A newer torch or a scheduler adds options on one side only."""
+    saved = {key for group in checkpoint.optimizer_objects(name)[0] for key in group}
+    lacking = optimizer.defaults.keys() - saved
+    unknown = saved - {key for group in optimizer.param_groups for key in group}
+    if not (lacking and unknown):
+        return None
+    return (
+        f"its groups have {min(unknown)!r} and no {min(lacking)!r}, so they seem to be another "
+        "class's. If the two keep the same state, pass strict=False."
+    )
+
+
 def _match_group(
-    members: Sequence[Mapping[str, Any]], params: Sequence[Tensor], models: ModelState
+    members: Sequence[Mapping[str, Any]],
+    params: Sequence[Tensor],
+    name_of: Callable[[Tensor], str | None],
 ) -> dict[Tensor, str]:
     """By name, and in order where either side has no name."""
     shapes = {member["name"]: member["shape"] for member in members}
-    names = {param: name for param in params if (name := models.name_of(param)) and name in shapes}
+    names = {param: name for param in params if (name := name_of(param)) and name in shapes}
     taken = set(names.values())
     free = (name for name in shapes if name not in taken)
     for index, param in enumerate(params):
-        own_name = models.name_of(param)
+        own_name = name_of(param)
         label = repr(own_name) if own_name else f"parameter {index}"
         if param not in names:
             name = next(free, None)
             if name is None or (own_name and not name.startswith(UNNAMED)):
                 raise LookupError(f"it has no {label}")
             names[param] = name
-        if (shape := shapes[names[param]]) != list(param.shape):
+        if (shape := shapes[names[param]]) not in (None, list(param.shape)):
             raise LookupError(f"{label} has shape {shape} there and {list(param.shape)} here")
     if (left := next(free, None)) is not None:
         raise LookupError(f"the optimizer has no {left!r}")

@@ -3,14 +3,16 @@
 pickle stops at the end of its own data, so stock DCP reads the file as it is.
 """
 
+import contextlib
 import hashlib
 import io
 import json
 import math
 import pickle
 import re
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +21,14 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from shardwise._utils import torch_private
 
-from .files import INDEX_NAME, CheckpointError
+from .files import INDEX_NAME, CheckpointError, Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Every version starts its last line this way, so that an older release can refuse it by name.
 _VERSION = re.compile(rb"\nshardwise-checkpoint (\d{1,9}) [^\n]*\n\Z")
 _SEAL = re.compile(rb" (\d{1,18}) ([0-9a-f]{64})\n\Z")
+_OWN_FILE = re.compile(rb"save-[0-9a-f]{16}/rank-\d+\.distcp")
 _DCP_VERSION = "1.0.0"
 _DCP_CLASSES = (
     *("BytesStorageMetadata", "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta"),
@@ -33,6 +36,8 @@ _DCP_CLASSES = (
 )
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("torch", "Size"): torch.Size,
+    # Stock DCP notes where it saved to.
+    **dict.fromkeys(product(("pathlib", "pathlib._local"), ("PosixPath", "WindowsPath")), PurePath),
     ("torch.serialization", "_get_layout"): torch_private.LAYOUT_BY_NAME,
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): _StorageInfo,
     **{(dcp.__name__, name): getattr(dcp, name) for name in _DCP_CLASSES},
@@ -43,7 +48,7 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 class Record(NamedTuple):
     """One stored item: a box of a tensor, or an object (whose `dtype` is None)."""
 
-    path: Sequence[str]
+    path: Sequence[str | int]
     file: str
     offset: int
     length: int
@@ -54,13 +59,13 @@ class Record(NamedTuple):
     box_sizes: Sequence[int] = ()
 
 
-def key_of(path: Sequence[str]) -> str:
-    return ".".join(path)
+def key_of(path: Sequence[str | int]) -> str:
+    return ".".join(map(str, path))
 
 
 def _index(records: Iterable[Record], aliases: dict[str, str]) -> dcp.Metadata:
     entries: dict[str, Any] = {}
-    paths: dict[str, tuple[str, ...]] = {}
+    paths: dict[str, tuple[str | int, ...]] = {}
     places: dict[dcp.MetadataIndex, _StorageInfo] = {}
     for record in records:
         key, path = key_of(record.path), tuple(record.path)
@@ -122,21 +127,41 @@ class _AllowListUnpickler(pickle.Unpickler):
         return _ALLOWED[module, name]
 
 
-def read(folder: Path) -> tuple[dcp.Metadata, dict[str, Any]]:
-    """DCP's index and the manifest, which gains `version`."""
+def _footer(data: bytes) -> re.Match[bytes] | None:
+    # It takes about 100 bytes; the rest is room for a later version's.
+    return _VERSION.search(data, max(0, len(data) - 4096))
+
+
+def is_ours(data: bytes, is_beside_our_data: bool) -> bool:
+    """Whether a save may replace this file. One of ours that is damaged keeps its start or end."""
+    return not data or bool(_footer(data)) or (is_beside_our_data and _starts_as_dcp(data))
+
+
+def _starts_as_dcp(data: bytes) -> bool:
+    return dcp.__name__.encode() in data[:64]
+
+
+def _read_file(folder: Location) -> bytes:
     file = folder / INDEX_NAME
     try:
-        data = file.read_bytes()
+        return file.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
-        if folder.is_dir():
-            cause = f"{file} is missing (a copy made with * leaves that hidden file behind)"
-        else:
-            cause = "it is a file, not a folder" if folder.exists() else "it does not exist"
-        raise FileNotFoundError(f"There is no checkpoint at {folder}: {cause}.") from None
-    # The footer takes about 100 bytes; the rest is room for a later version's.
-    footer = _VERSION.search(data, max(0, len(data) - 4096))
-    if footer is None:
-        raise CheckpointError(f"{file} is truncated or damaged, or was not written by shardwise.")
+        pass
+    except OSError as error:
+        raise CheckpointError(f"{file} cannot be read: {error.strerror or error}.") from error
+    if folder.is_dir():
+        cause = f"{file} is missing (a copy made with * leaves that hidden file behind)"
+    else:
+        cause = "it is a file, not a folder" if folder.exists() else "it does not exist"
+    raise FileNotFoundError(f"There is no checkpoint at {folder}: {cause}.")
+
+
+def _unseal(file: Location, data: bytes) -> tuple[bytes, dict[str, Any]]:
+    if (footer := _footer(data)) is None:
+        raise CheckpointError(
+            f"{file} is truncated or damaged, or was written neither by shardwise nor by "
+            "torch.distributed.checkpoint."
+        )
     version = int(footer[1])
     if version > FORMAT_VERSION:
         raise CheckpointError(
@@ -146,16 +171,35 @@ def read(folder: Path) -> tuple[dcp.Metadata, dict[str, Any]]:
     sealed = _SEAL.search(data, footer.start())
     if sealed is None or hashlib.sha256(data[: sealed.end(1)]).hexdigest().encode() != sealed[2]:
         raise CheckpointError(f"{file} was altered: its checksum does not match.")
-    pickle_length = int(sealed[1])
+    with _refusing(file):
+        manifest = json.loads(data[int(sealed[1]) : footer.start()])
+        return data[: int(sealed[1])], {**manifest, "version": version}
+
+
+@contextlib.contextmanager
+def _refusing(file: Location) -> Iterator[None]:
     try:
-        index = _AllowListUnpickler(io.BytesIO(data[:pickle_length])).load()
-        manifest = json.loads(data[pickle_length : footer.start()])
-        for name in {place.relative_path for place in index.storage_data.values()}:
-            if name not in manifest["files"]:
-                raise ValueError(f"it has no checksums for {name}")
-        for name in manifest["files"]:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise ValueError(f"it points outside the checkpoint, to {name}")
+        yield
     except Exception as error:
         raise CheckpointError(f"Refusing to load {file}: {error}.") from error
-    return index, {**manifest, "version": version}
+
+
+def committed_save(folder: Location) -> str:
+    """The name of the sub-folder that the index points at."""
+    return str(_unseal(folder / INDEX_NAME, _read_file(folder))[1]["folder"])
+
+
+def read(folder: Location) -> tuple[dcp.Metadata, dict[str, Any] | None]:
+    """DCP's index and the manifest, which gains `version`. A folder of stock DCP has none."""
+    file, data, manifest = folder / INDEX_NAME, _read_file(folder), None
+    if not (_starts_as_dcp(data) and data.endswith(pickle.STOP)) or _OWN_FILE.search(data):
+        data, manifest = _unseal(file, data)
+    with _refusing(file):
+        index = _AllowListUnpickler(io.BytesIO(data)).load()
+        names = {place.relative_path for place in index.storage_data.values()}
+        for name in names - manifest["files"].keys() if manifest else ():
+            raise ValueError(f"it has no checksums for {name}")
+        for name in manifest["files"] if manifest else names:
+            if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+                raise ValueError(f"it points outside the checkpoint, to {name}")
+    return index, manifest

@@ -75,6 +75,11 @@ class ModelState:
         """A parameter's name, the first if it is tied; None for anything else."""
         return self._first_names.get(id(param))
 
+    def name_in_module(self, param: Any) -> str | None:
+        """Without the name of its module, where there are several."""
+        name = self.name_of(param)
+        return name and next(name[len(each) :] for each in self._modules if name.startswith(each))
+
     def is_resizable(self, name: str) -> bool:
         """torch's quantization observers take the shapes of their buffers from what they load."""
         for module, _, names in self._sources:

@@ -6,6 +6,7 @@ import random
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
+from . import enums
 from .files import CheckpointError
 
 # Common types that torch's safe loader refuses are stored as {tag: plain data}.
@@ -21,6 +23,7 @@ _REBUILD: dict[str, Callable[[Any], Any]] = {
     "__path__": Path,
     "__namespace__": lambda members: Namespace(**members),
     "__deque__": lambda pair: deque(*pair),
+    "__enum__": lambda fields: enums.SavedMember(*fields).find(),
 }
 
 
@@ -29,6 +32,8 @@ def is_stateful(value: Any) -> bool:
 
 
 def _to_plain(value: Any) -> Any:
+    if isinstance(value, Enum | enums.SavedMember):
+        return {"__enum__": enums.fields_of(value)}
     if is_stateful(value):
         return _to_plain(value.state_dict())
     if isinstance(value, torch.Tensor):
@@ -74,15 +79,24 @@ def _from_plain(value: Any) -> Any:
     return value
 
 
-def _load(data: bytes) -> Any:
+def load(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
 def _dump_if_loadable(value: Any) -> bytes | None:
+    if (data := pickled(value)) is not None:
+        try:
+            load(data)
+        except (pickle.PickleError, AttributeError, TypeError, RuntimeError):
+            return None
+    return data
+
+
+def pickled(value: Any) -> bytes | None:
+    """As stock DCP stores an object, if it can be. Only its loader reads these, and never ours."""
     stream = io.BytesIO()
     try:
         torch.save(value, stream)
-        _load(stream.getvalue())
     except (pickle.PickleError, AttributeError, TypeError, RuntimeError):
         return None
     return stream.getvalue()
@@ -115,13 +129,17 @@ def encode(value: Any, where: str) -> bytes:
 
 def decode(data: bytes, where: str) -> Any:
     try:
-        return _from_plain(_load(data))
+        return _from_plain(load(data))
     except pickle.UnpicklingError as error:
         raise refusal(where) from error
 
 
+class Refusal(CheckpointError):
+    """An item would run code."""
+
+
 def refusal(where: str) -> CheckpointError:
-    return CheckpointError(f"Refusing to load {where}: it holds more than plain data and tensors.")
+    return Refusal(f"Refusing to load {where}: it holds more than plain data and tensors.")
 
 
 def checked_extra(extra: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from enum import Enum
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from shardwise._optim.inner import start_missing_state
 from shardwise._optim.state import Region
 from shardwise._params import parameters_of
 
-from . import matching
+from . import enums, matching
 from .items import Box, KeyPath, boxes_of_range, boxes_of_whole
 from .models import ModelState
 from .optimizers import sharded_state
@@ -27,6 +28,8 @@ def _hyperparameters(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[
     for key, value in live.items():
         if key in _OWN_OPTIONS or (key not in group and key != "params"):
             group[key] = value
+        elif isinstance(value, Enum):
+            group[key] = enums.in_class_of(value, group[key])
         elif isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
             group[key] = group[key].to(value.device)
     return group
@@ -63,7 +66,7 @@ class OptimizerLoad:
     ) -> None:
         self._checkpoint, self._name, self._optimizer = checkpoint, name, optimizer
         self._names = matching.match_parameters(checkpoint, name, optimizer, models, strict)
-        self._keys = checkpoint.state_keys(name)
+        self._models, self._keys = models, checkpoint.state_keys(name)
         saved, self._shared, self._other = checkpoint.optimizer_objects(name)
         if checkpoint.has_lost_shared_state(name):
             warnings.warn(
@@ -88,9 +91,12 @@ class OptimizerLoad:
         name = self._names[param]
         if master := self._checkpoint.master_path(self._name, name):
             return master
-        if name not in with_model or not (param.requires_grad or name in self._keys):
+        weight = self._models.name_of(param)
+        if weight is None or weight not in with_model:
             return None
-        path = self._checkpoint.finest_copy(name)
+        if not (param.requires_grad or name in self._keys):
+            return None
+        path = self._checkpoint.finest_copy(weight)
         stored = self._checkpoint.template(path)
         return path if stored is not None and stored.dtype != param.dtype else None
 

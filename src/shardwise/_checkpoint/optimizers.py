@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.optim import Optimizer
 
 from shardwise._comm import GroupOrMesh, Ranks, is_cut_short
@@ -13,7 +14,7 @@ from shardwise._optim.engine import Engine
 from shardwise._optim.state import Region, ShardedState
 from shardwise._params import parameters_of, stores_of
 
-from . import items
+from . import items, objects
 from .files import CheckpointError
 from .items import Item, KeyPath, boxes_of_range
 from .models import Models, ModelState, parameters_in
@@ -173,13 +174,29 @@ class OptimizerState:
         """What every rank has whole."""
         groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups]
         values: dict[KeyPath, Any] = {
-            ("param_groups",): groups,
+            ("hyperparameters",): groups,
             ("shared",): self._shared,
             ("other",): self._other,
         }
         for param, state in self._whole.items():
             values.update({self._path(param, key): value for key, value in state.items()})
         return values
+
+    def groups_for_stock_dcp(self, prefix: KeyPath) -> list[Item]:
+        """The groups once more, as `get_state_dict` gives them and `dcp.save` flattens them."""
+        groups = [
+            {**saved, "params": [self.names[param] for param in live["params"]]}
+            for saved, live in zip(self._groups, self._optimizer.param_groups, strict=True)
+        ]
+        planner, found = DefaultSavePlanner(), []
+        planner.set_up_planner({"param_groups": groups})
+        for key, value in planner.state_dict.items():
+            path: Any = (*prefix, *planner.mappings[key])
+            if items.is_dense(value):
+                found += items.pieces(path, value.shape, items.boxes_of_whole(value))
+            elif (data := objects.pickled(value)) is not None:
+                found.append(items.Blob(path, data))
+        return found
 
     def own_items(self, prefix: KeyPath, box_bytes: int) -> dict[Range, list[Item]]:
         """The items of each range that this rank holds."""

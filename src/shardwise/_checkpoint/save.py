@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from datetime import datetime, timezone
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 from shardwise._comm import GroupOrMesh, Ranks
 
 from . import background, interrupts, items, objects
-from .files import CheckpointError, local_path
+from .files import CheckpointError, Location, locate
 from .folder import Draft
 from .items import Blob, Item, KeyPath
 from .models import Models, ModelState
@@ -32,7 +31,7 @@ class _Contents:
         optimizers: Mapping[str, torch.optim.Optimizer],
         extra: Mapping[str, Any] | None,
         exclude_frozen: bool,
-        ranks: int,
+        ranks: Ranks,
         device: torch.device | None,
     ) -> None:
         models, extra = ModelState(model), objects.checked_extra(extra)
@@ -42,7 +41,7 @@ class _Contents:
         total = sum(weight.numel() * weight.element_size() for weight in weights)
         for state in states.values():
             total += _STATE_BYTES_AN_ELEMENT * sum(param.numel() for param in state.names)
-        self.box_bytes = items.box_bytes_for(total // ranks)
+        self.box_bytes = items.box_bytes_for(total // ranks.size)
         self.replicas: dict[KeyPath, list[Item]] = {}
         self.fingerprints: dict[KeyPath, bytes] = {}
         self.parameter_paths = {("model", models.name_of(weight)) for weight in weights}
@@ -63,6 +62,8 @@ class _Contents:
                 self._add((*path, *suffix), value, sampled=True)
             for held, own in state.own_items(path, self.box_bytes).items():
                 self.pieces[name, held] = own
+            if ranks.rank == 0:
+                self.pieces[name, ("", 0, 0)] = state.groups_for_stock_dcp(path)
         self.extra_keys = list(extra)
         for key, value in extra.items():
             self._add_object(("extra", key), value, f"extra[{key!r}]")
@@ -103,7 +104,7 @@ class _Contents:
         self.fingerprints[path] = items.fingerprint(self.replicas[path], sampled=False)
 
 
-def _outline(manifest: Mapping[str, Any], path: Path, async_save: bool) -> list[str]:
+def _outline(manifest: Mapping[str, Any], path: Location, async_save: bool) -> list[str]:
     """What all ranks must agree on, a line a fact."""
     lines = [f"the path {path}", f"async_save={async_save}"]
     for name, entry in manifest["model"].items():
@@ -165,7 +166,7 @@ def save_checkpoint(
     whole until the new one is, whatever happens to the ranks or the disk.
 
     Args:
-        path: A folder on a file system that all ranks share.
+        path: A folder on a file system that all ranks share, or an fsspec URL as a string.
         model: A module (bare, under DDP or compiled), or a dict of named modules.
         optimizer: One optimizer, sharded or plain, or a list or dict of them.
         extra: Plain data, tensors, and objects that have `state_dict()`, such as schedulers and
@@ -185,10 +186,10 @@ def save_checkpoint(
     ranks, device = begin("save_checkpoint", model, optimizers, process_group, timeout)
     with ranks.together():
         background.finish()
-        folder = local_path(path)
+        folder = locate(path)
         interrupts.require_whole(model, optimizers)
         moment = interrupts.moment_of(optimizers)
-        contents = _Contents(model, optimizers, extra, exclude_frozen, ranks.size, device)
+        contents = _Contents(model, optimizers, extra, exclude_frozen, ranks, device)
     mine = _divide(ranks, contents, _outline(contents.manifest, folder, async_save), moment)
     manifest = {
         **contents.manifest,
@@ -206,9 +207,9 @@ def save_checkpoint(
 
     def write_and_commit(ranks: Ranks) -> None:
         try:
-            with ranks.together():
+            with ranks.together(), draft.explaining_a_takeover():
                 draft.write(ranks.rank, mine)
-            with ranks.together():
+            with ranks.together(), draft.explaining_a_takeover():
                 if ranks.rank == 0:
                     draft.commit(ranks.size, manifest)
         except Exception:

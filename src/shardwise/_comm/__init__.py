@@ -15,7 +15,14 @@ from shardwise._comm.control import (
 from shardwise._comm.flat import FlatView, broadcast_bytes, broadcast_tensors
 from shardwise._comm.group import Group, GroupOrMesh
 from shardwise._comm.host_links import speed_up_meetings
-from shardwise._comm.ranks import Ranks, for_a_thread, is_cut_short, is_interrupted, polls, rendezvous
+from shardwise._comm.ranks import (
+    Ranks,
+    for_a_thread,
+    is_cut_short,
+    is_interrupted,
+    polls,
+    rendezvous,
+)
 from shardwise._comm.reads import ReadError, Source
 from shardwise._comm.route import TRANSPORTS, Route, Transports
 from shardwise._comm.scheme import (
