@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
@@ -132,11 +133,12 @@ def imported_names(file):
             )
 
 
-def test_the_cores_source_names_only_torch_and_numpy():
+def test_the_cores_source_names_only_numpy_torch_and_what_torch_brings():
     """Unlike a run, this also sees imports inside functions."""
     names = {name for file in (ROOT / "src").rglob("*.py") for name in imported_names(file)}
     packages = {name.partition(".")[0] for name in names}
-    assert packages - sys.stdlib_module_names == {"numpy", "shardwise", "torch"}
+    assert packages - sys.stdlib_module_names == {"fsspec", "numpy", "shardwise", "torch"}
+    assert any(need.startswith("fsspec") and ";" not in need for need in requires("torch"))
     assert not [name for name in names if name.startswith("shardwise.adapters")]
 
 

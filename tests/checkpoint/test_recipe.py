@@ -11,6 +11,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,9 +22,10 @@ from torch.optim.lr_scheduler import MultiStepLR
 
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
 from shardwise.adapters.cli import main
+from shardwise.integration import open_checkpoint
 from tests.checkpoint.runs import Run, Tagger, assert_equal, flip_byte, optimizer_for
 from tests.checkpoint.test_refusals import MakesAFolder, assert_refused
-from tests.support.reference import assert_close, make_model, world_size
+from tests.support.reference import assert_close, make_model, this_rank, world_size
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 FLAT = StateDictOptions(flatten_optimizer_state_dict=True)
@@ -85,6 +88,25 @@ def test_the_recipe_resumes_our_optimizer_on_any_ranks(pool2, pool3, tmp_path, s
     assert_close(second_half(None, load_by_recipe, *arguments), expected(2, 1))
 
 
+def save_on_rank_0(run, path):
+    state = state_of(run, StateDictOptions(full_state_dict=True, cpu_offload=True))
+    if this_rank() == 0:
+        torch.save(state, path)
+
+
+def load_on_rank_0(run, path):
+    state = torch.load(path) if this_rank() == 0 else {"model": {}, "optimizer": {}}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(run.model, state["model"], options=options)
+    set_optimizer_state_dict(run.model, run.optimizer, state["optimizer"], options=options)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_recipe_for_one_file(pool2, tmp_path, stage):
+    unbroken = pool2.run(first_half, stage, save_on_rank_0, tmp_path / "run.pt")
+    assert_equal(pool2.run(second_half, stage, load_on_rank_0, tmp_path / "run.pt"), unbroken)
+
+
 def one_layer(seed):
     return make_model(seed)[:1]
 
@@ -109,6 +131,19 @@ def test_masters_travel_with_the_recipe(pool2, tmp_path, stage, load):
     options = {"dtype": torch.bfloat16, "offload_optimizer": stage == 3}
     unbroken = pool2.run(first_half, stage, save_by_recipe, tmp_path, **options)
     assert_equal(pool2.run(second_half, stage, load, tmp_path, **options), unbroken)
+
+
+def test_masters_that_a_plain_optimizer_has_carried_along_are_not_taken(tmp_path):
+    sharded, plain = build(2, dtype=torch.bfloat16).train(range(2)), build(None)
+    save_by_recipe(sharded, tmp_path / "sharded")
+    masters = list(map(sharded.optimizer.full_weight, sharded.model.parameters()))
+    assert_equal(list(open_checkpoint(tmp_path / "sharded").weights().values()), masters)
+    plain.optimizer.load_state_dict(sharded.optimizer.state_dict())
+    save_by_recipe(plain.train(range(2)), tmp_path / "plain")
+    assert_equal(list(open_checkpoint(tmp_path / "plain").weights().values()), plain.weights())
+    sharded.load(tmp_path / "plain")
+    masters = list(map(sharded.optimizer.full_weight, sharded.model.parameters()))
+    assert_equal(masters, plain.weights())
 
 
 def flat_with_masters(path):

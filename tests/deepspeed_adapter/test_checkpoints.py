@@ -375,3 +375,5 @@ def test_a_folder_in_s3(pool2, s3):
     for resumed, unbroken in pool2.run(through_s3, s3.options, six_rows(2), f"{s3.url}/run"):
         assert_same(resumed, unbroken, 0)
     assert "run/latest" in s3.objects()
+    with pytest.raises(ValueError, match="local or mounted"):
+        zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict(f"{s3.url}/run", f"{s3.url}/out")

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise import CheckpointError
-from shardwise.integration import is_checkpoint, open_checkpoint, write_atomically
+from shardwise.integration import is_checkpoint, local_path, open_checkpoint, write_atomically
 
 from ..._safetensors import write_safetensors
 from .._checkpoints import write_weights
@@ -86,7 +86,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     name = Path("model.safetensors" if safe_serialization else "pytorch_model.bin")
     state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters)
     shards = _split(state, limit)
-    folder = Path(output_dir)
+    folder = local_path(output_dir or ".")
     folder.mkdir(parents=True, exist_ok=True)
     if len(shards) == 1:
         write(state, folder / name)

@@ -1,6 +1,8 @@
 """The thread that finishes an asynchronous save."""
 
+import atexit
 import concurrent.futures.thread  # noqa: F401 (see `_finish_at_exit`)
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -64,7 +66,7 @@ def finish() -> None:
     while _running:
         thread, future = _running[0]
         thread.join()
-        del _running[0]
+        del _running[:1]
         if not future.was_asked and (error := future.exception()) is not None:
             raise CheckpointError(
                 f"The earlier asynchronous save to {future.path} failed: {error}"
@@ -92,6 +94,8 @@ def _finish_at_exit() -> None:
             os._exit(1)
 
 
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+with contextlib.suppress(RuntimeError):  # the first save may itself be an exit handler's
+    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+atexit.register(_finish_at_exit)  # for a thread that saves after the main one has ended
 if hasattr(os, "register_at_fork"):  # a data loader's worker has no such thread to wait for
     os.register_at_fork(after_in_child=_running.clear)

@@ -14,7 +14,7 @@ from .url import Url
 INDEX_NAME = ".metadata"
 Location = Path | Url
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):")  # one letter is a drive
+_SCHEME = re.compile(r"(?:\w+::)*([A-Za-z][A-Za-z0-9+.-]+):")  # one letter is a drive
 
 
 class CheckpointError(RuntimeError):
@@ -44,7 +44,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     absolute = Path(os.path.abspath(os.path.expanduser(text)))
     for folder in reversed(absolute.parents):
         if (scheme := _SCHEME.fullmatch(folder.name)) and _was_url(text, folder, scheme[1]):
-            url = f"{scheme[1]}://{absolute.relative_to(folder).as_posix()}"
+            url = f"{folder.name}//{absolute.relative_to(folder).as_posix()}"
             raise ValueError(
                 f"{text!r} looks like a URL that went through pathlib.Path or os.path, which drop "
                 f"one of its slashes. Pass a string: {url!r}. If a local folder is meant, create "

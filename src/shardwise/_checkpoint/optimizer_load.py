@@ -87,18 +87,14 @@ class OptimizerLoad:
         }
 
     def _master_source(self, param: Tensor, with_model: Collection[str]) -> KeyPath | None:
-        """The saved master, or else a loaded weight that was saved more precisely than `param`."""
-        name = self._names[param]
-        if master := self._checkpoint.master_path(self._name, name):
-            return master
-        weight = self._models.name_of(param)
-        if weight is None or weight not in with_model:
-            return None
-        if not (param.requires_grad or name in self._keys):
-            return None
-        path = self._checkpoint.finest_copy(weight)
-        stored = self._checkpoint.template(path)
-        return path if stored is not None and stored.dtype != param.dtype else None
+        """A loaded weight that was saved more precisely than `param`, or else the saved master."""
+        name, weight = self._names[param], self._models.name_of(param)
+        if weight and weight in with_model and (param.requires_grad or name in self._keys):
+            path = self._checkpoint.finest_copy(weight)
+            stored = self._checkpoint.template(path)
+            if stored is not None and stored.dtype != param.dtype:
+                return path
+        return self._checkpoint.master_path(self._name, name)
 
     def run(self, with_model: Collection[str]) -> None:
         """`with_model` names the weights that have just been loaded."""

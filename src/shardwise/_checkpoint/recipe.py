@@ -192,6 +192,13 @@ class RecipeCheckpoint(Checkpoint):
     def optimizer_objects(self, optimizer: str) -> list[Any]:
         return copy.deepcopy(self._objects[optimizer])
 
+    def finest_copy(self, name: str) -> KeyPath:
+        """A master may be stale, or another module's. The weight's own rounds to the weight."""
+        master, own = super().finest_copy(name), ("model", name)
+        if master == own or (stored := self.template(own)) is None:
+            return own
+        return master if torch.equal(self.read(master, stored.dtype), self.read(own)) else own
+
     def why_no_optimizer(self) -> str:
         if not self._flat_optimizers:
             return super().why_no_optimizer()

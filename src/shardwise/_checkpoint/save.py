@@ -163,7 +163,8 @@ def save_checkpoint(
     """Save a run to the folder `path`. Every rank must call this.
 
     Each rank writes its own pieces and nothing is gathered. A checkpoint already at `path` stays
-    whole until the new one is, whatever happens to the ranks or the disk.
+    whole until the new one is, whatever happens to the ranks or the disk. State that an exception
+    has left half updated is refused.
 
     Args:
         path: A folder on a file system that all ranks share, or an fsspec URL as a string.
