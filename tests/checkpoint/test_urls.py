@@ -80,8 +80,8 @@ def test_a_name_is_no_pattern(s3):
 def test_whichever_write_fails_one_checkpoint_is_whole(s3, fault, monkeypatch):
     """To the store, a job that dies is one whose requests all fail from some point on."""
     url, found = f"{s3.url}/last", []
+    save_checkpoint(url, extra={"step": 1})
     for moment in itertools.count():
-        save_checkpoint(url, extra={"step": 1})
         writes = []
 
         def fail(method, path, writes=writes, moment=moment):
@@ -100,13 +100,16 @@ def test_whichever_write_fails_one_checkpoint_is_whole(s3, fault, monkeypatch):
         open_checkpoint(url).verify()
         found.append(load_checkpoint(url)["step"])
         assert found[-1] == 2 or not has_saved
+        save_checkpoint(url, extra={"step": 3})
+        assert load_checkpoint(url) == {"step": 3}, "what is left does not block the next save"
+        with monkeypatch.context() as a_day_later:
+            a_day_later.setattr(claims, "_STAGED_SECONDS", -1)
+            save_checkpoint(url, extra={"step": 1})
+        assert len(s3.objects()) == 2
         if len(writes) <= moment:
             break
     assert [step for step, _ in itertools.groupby(found)] == [1, 2]
     assert len(found) > 8
-    monkeypatch.setattr(claims, "_STAGED_SECONDS", -1)
-    save_checkpoint(url)
-    assert len(s3.objects()) == 2
 
 
 def save_large(options, url, step):
