@@ -20,7 +20,7 @@ def saved(pool2, tmp_path):
 
 def test_what_a_checkpoint_holds(cli, saved):
     data = cli("inspect", saved, "--json").data
-    assert (data["format"], data["version"], data["ranks"]) == ("shardwise", 1, 2)
+    assert (data["format"], data["version"], data["ranks"]) == ("shardwise", 2, 2)
     assert data["whole"]
     assert data["model"]["0.weight"] == {"shape": [13, 7], "dtype": "bfloat16", "tied_to": None}
     [optimizer] = data["optimizers"].values()
