@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import shardwise
+
 ROOT = Path(__file__).parents[1]
 FRAMEWORKS = [
     *("accelerate", "bagua", "deepspeed", "fairscale", "lightning", "lightning_fabric", "mmf"),
@@ -180,6 +182,10 @@ def test_a_missing_package_names_the_extra_that_has_it(
 
 def test_the_configs_fairscale_backend_names_its_package(with_everything):
     assert "pip install fairscale" in with_everything["fairscale"]
+
+
+def test_names_that_are_imported_on_first_use_are_listed():
+    assert {"load_checkpoint", "save_checkpoint", "ShardedOptimizer"} <= set(dir(shardwise))
 
 
 def test_every_package_is_installed():

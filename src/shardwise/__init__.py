@@ -23,6 +23,9 @@ else:
             raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
         return getattr(importlib.import_module(f"shardwise._checkpoint.{name.split('_')[0]}"), name)
 
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.2.0"
 
