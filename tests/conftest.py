@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -21,6 +22,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each search for a DDP wrapper then skips what the frameworks' imports made
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,10 +1,11 @@
 """Kills one rank before each call that a save makes to the file system, in turn.
 
-Usage: kill_saves.py FOLDER CASE..., where a case is RANKS,VICTIM,first|again,sync|async. After each
+Usage: kill_saves.py FOLDER CASE..., where a case is RANKS,VICTIM,first|again,sync|async. For each
 kill it prints the case and which checkpoint loads. It is a script because the ranks must fork from
 a process that has no threads.
 """
 
+import gc
 import io
 import itertools
 import multiprocessing
@@ -13,6 +14,7 @@ import shutil
 import signal
 import sys
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -77,6 +79,8 @@ def kill_at_every_moment(folder, case):
     ranks, victim, path = int(ranks), int(victim), Path(folder, "runs", "last")
     context = multiprocessing.get_context("fork")
     run_at(1, stage=2).save(path)  # so that the ranks have nothing left to import
+    gc.freeze()  # nor to search, when they look for a DDP wrapper
+    loaded = []
     for moment in itertools.count():
         shutil.rmtree(path.parent)
         if which == "again":
@@ -102,16 +106,19 @@ def kill_at_every_moment(folder, case):
         for process in processes:
             process.join()
         statuses = [process.exitcode for process in processes]
-        print(case, loaded_step(path))
+        loaded.append(f"{case} {loaded_step(path)}")
 
         shardwise.save_checkpoint(path)
         assert os.listdir(path.parent) == ["last"], "the next save clears what the killed one left"
         assert len(os.listdir(path)) == 2
         if statuses == [0] * ranks:
-            return
+            return loaded
         assert statuses == [-signal.SIGKILL if rank == victim else 3 for rank in range(ranks)]
 
 
 if __name__ == "__main__":
-    for number, case in enumerate(sys.argv[2:]):
-        kill_at_every_moment(Path(sys.argv[1], str(number)), case)
+    cases = sys.argv[2:]
+    folders = [Path(sys.argv[1], case) for case in cases]
+    # Side by side, since each mostly waits for its ranks to end.
+    with ProcessPoolExecutor(len(cases), multiprocessing.get_context("fork")) as workers:
+        print(*itertools.chain(*workers.map(kill_at_every_moment, folders, cases)), sep="\n")
