@@ -20,7 +20,7 @@ import shardwise
 from shardwise.integration import Ranks, is_sharded, locate, open_checkpoint
 
 from ._optimizers import Group
-from ._weights import live_entries
+from ._weights import is_stock_io, live_entries
 
 _REST = "lightning"
 _UNREAD = Ellipsis  # stays itself in a deep copy
@@ -86,8 +86,8 @@ def is_folder(path: Any, checkpoint_io: object) -> bool:
     """A plugin has its own way to a URL, and Lightning downloads a file from the web."""
     if not isinstance(path, str | os.PathLike):
         return False
-    is_stock = type(checkpoint_io).__name__ == "TorchCheckpointIO"
-    if not is_stock or not os.fspath(path) or os.fspath(path).startswith(("http://", "https://")):
+    text = os.fspath(path)
+    if not is_stock_io(checkpoint_io) or not text or text.startswith(("http://", "https://")):
         return os.path.isdir(path)
     return locate(path).is_dir()
 

@@ -35,10 +35,14 @@ def entries_to_save(module: nn.Module, is_folder: bool, is_writer: bool) -> dict
     return live_entries(module)
 
 
+def is_stock_io(checkpoint_io: object) -> bool:
+    return type(checkpoint_io).__name__ == "TorchCheckpointIO"
+
+
 def can_be_mapped(path: Any, checkpoint_io: object) -> bool:
     """A plugin, a URL and torch's old format are left to Lightning."""
-    is_stock = type(checkpoint_io).__name__ == "TorchCheckpointIO"
-    return is_stock and isinstance(path, str | os.PathLike) and zipfile.is_zipfile(path)
+    is_path = isinstance(path, str | os.PathLike)
+    return is_stock_io(checkpoint_io) and is_path and zipfile.is_zipfile(path)
 
 
 def map_file(path: Any, weights_only: bool | None) -> Any:
