@@ -82,6 +82,7 @@ class RecipeCheckpoint(Checkpoint):
         self._root = _tree_of(index)
         self._objects: dict[str, list[Any]] = {}
         self._flat_optimizers: list[str] = []
+        self._finest: dict[str, KeyPath] = {}
         optimizers: dict[Steps, Tree] = {}
         holders: dict[Steps, Tree] = {}
         self._sort((), self._root, optimizers, holders)
@@ -193,6 +194,11 @@ class RecipeCheckpoint(Checkpoint):
         return copy.deepcopy(self._objects[optimizer])
 
     def finest_copy(self, name: str) -> KeyPath:
+        if name not in self._finest:  # the model and each optimizer ask, and it reads two tensors
+            self._finest[name] = self._own_master_or_weight(name)
+        return self._finest[name]
+
+    def _own_master_or_weight(self, name: str) -> KeyPath:
         """A master may be stale, or another module's. The weight's own rounds to the weight."""
         master, own = super().finest_copy(name), ("model", name)
         if master == own or (stored := self.template(own)) is None:
