@@ -197,8 +197,8 @@ def read(folder: Location) -> tuple[dcp.Metadata, dict[str, Any] | None]:
     with _refusing(file):
         index = _AllowListUnpickler(io.BytesIO(data)).load()
         names = {place.relative_path for place in index.storage_data.values()}
-        for name in names - manifest["files"].keys() if manifest else ():
-            raise ValueError(f"it has no checksums for {name}")
+        if manifest and (unlisted := names - manifest["files"].keys()):
+            raise ValueError(f"it has no checksums for {min(unlisted)}")
         for name in manifest["files"] if manifest else names:
             if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
                 raise ValueError(f"it points outside the checkpoint, to {name}")

@@ -93,7 +93,7 @@ def _dump_if_loadable(value: Any) -> bytes | None:
 
 
 def pickled(value: Any) -> bytes | None:
-    """As stock DCP stores an object, if it can be. Only its loader reads these, and never ours."""
+    """As stock DCP stores an object, or None if it cannot be pickled."""
     stream = io.BytesIO()
     try:
         torch.save(value, stream)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 # They have no folders and no rename, and a new object replaces an old one in one step. Asking
 # their drivers for a folder would create a bucket.
@@ -157,15 +157,18 @@ class Url:
                 stream.close()
             raise
 
-    def mkdir(self, parents: bool, exist_ok: bool) -> None:
+    def mkdir(self, parents: Literal[True], exist_ok: bool) -> None:
         if not self._is_in_object_store:
-            self._call("makedirs" if parents else "mkdir", exist_ok=exist_ok)
+            self._call("makedirs", exist_ok=exist_ok)
 
     def unlink(self, missing_ok: bool = False) -> None:
         if not missing_ok and not self.exists():  # a store would not say so
             raise FileNotFoundError(self.text)
-        with contextlib.suppress(*[FileNotFoundError] * missing_ok):
+        try:
             self._call("rm_file")
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
 
     def remove_tree(self) -> None:
         for child in self.glob("*"):

@@ -106,8 +106,9 @@ class Ranks:
                 "the other ranks. A rank has died, or the disk is slower than that."
             )
         with suppress(RuntimeError):  # the store's host may leave once all have read
-            for key in [prefix, *keys] if store.add(prefix, 1) == self.size else ():
-                store.delete_key(key)
+            if store.add(prefix, 1) == self.size:
+                for key in [prefix, *keys]:
+                    store.delete_key(key)
             if self.rank == 0:
                 any(not store.check(keys[-1:]) for _ in polls(_PARTING_SECONDS))
         return values
