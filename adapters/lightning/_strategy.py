@@ -18,6 +18,7 @@ from shardwise.integration import OPTION_NAMES, Options, suggestion
 
 from ._optimizers import Optimizers
 from ._replica import Replica, require_replicated
+from ._weights import is_stock_io
 
 _BUFFER_SWITCHES = ("forward_sync_buffers", "broadcast_buffers")
 _ARGUMENTS_BY_NAME: dict[str, dict[str, Any]] = {
@@ -140,8 +141,8 @@ class Sharding:
         return Replica(module, self._sharded, self._process_group, syncs_buffers)
 
     def _check_folder_can_be_saved(self, checkpoint_io: object, storage_options: Any) -> None:
-        culprit = type(checkpoint_io).__name__ if storage_options is None else "storage_options"
-        if culprit != "TorchCheckpointIO":
+        if storage_options is not None or not is_stock_io(checkpoint_io):
+            culprit = type(checkpoint_io).__name__ if storage_options is None else "storage_options"
             raise ValueError(
                 f"sharded_checkpoint=True writes its own files, and cannot use {culprit}. Remove "
                 "one of the two."

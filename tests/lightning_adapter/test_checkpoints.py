@@ -240,6 +240,18 @@ def test_a_folder_cannot_go_through_a_checkpoint_plugin(pool2, tmp_path):
     pool2.run(_custom_io, tmp_path)
 
 
+def _with_storage_options(path):
+    trainer = make_trainer(strategy_for("folder"))
+    trainer.fit(Net())
+    with pytest.raises(ValueError, match="cannot use storage_options"):
+        trainer.save_checkpoint(path, storage_options={"level": 1})
+
+
+def test_a_folder_takes_no_storage_options(pool2, tmp_path):
+    pool2.run(_with_storage_options, tmp_path / "last")
+    assert not (tmp_path / "last").exists()
+
+
 class Failing(Callback):
     def on_train_epoch_start(self, trainer, module):
         if trainer.current_epoch == 1:
