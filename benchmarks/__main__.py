@@ -67,12 +67,15 @@ def stage_3(options: argparse.Namespace) -> None:
 
 
 def growth(options: argparse.Namespace) -> None:
-    rows = []
+    workloads = {"1,205, a GPT of width 16 and depth 100": Workload(blocks=100, width=16)}
     for count, size in ((500, 1_000), (5_000, 1_000), (50, 100_000), (50, 1_000_000)):
-        workload = Workload(tensors=(count, size))
+        workloads[f"{count:,} of {size:,}"] = Workload(tensors=(count, size))
+    rows = []
+    for name, workload in workloads.items():
         timings = measure.times(options.device, workload, [DDP, OURS], options.rounds)
-        peak = measure.peak_bytes_a_parameter(options.device, workload, OURS) * count * size
-        rows.append([f"{count:,} of {size:,}", _shown(timings[OURS]), f"{peak / 2**20:.0f} MiB"])
+        elements = sum(param.numel() for param in workload.model(torch.device("cpu")).parameters())
+        peak = measure.peak_bytes_a_parameter(options.device, workload, OURS) * elements
+        rows.append([name, _shown(timings[OURS]), f"{peak / 2**20:.0f} MiB"])
     report.table("Many tensors, and growth", ["tensors", "sync time", "peak memory"], rows)
 
 

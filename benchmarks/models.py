@@ -33,14 +33,20 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, blocks: int = 12, width: int = 512) -> None:
+    def __init__(
+        self,
+        blocks: int = 12,
+        width: int = 512,
+        vocabulary: int = VOCABULARY,
+        positions: int = POSITIONS,
+    ) -> None:
         super().__init__()
         self.tokens, self.positions = (
-            nn.Embedding(VOCABULARY, width),
-            nn.Embedding(POSITIONS, width),
+            nn.Embedding(vocabulary, width),
+            nn.Embedding(positions, width),
         )
         self.blocks = nn.ModuleList(Block(width) for _ in range(blocks))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, tokens: Tensor | None) -> Tensor:
         if tokens is None:
@@ -70,10 +76,14 @@ class Workload:
 
     trains: bool = False
     tensors: tuple[int, int] | None = None
+    blocks: int = 12
+    # To train, a multiple of HEAD_WIDTH.
+    width: int = 512
 
     def model(self, device: torch.device) -> nn.Module:
         torch.manual_seed(0)
-        return (GPT() if self.tensors is None else Tensors(*self.tensors)).to(device)
+        model = GPT(self.blocks, self.width) if self.tensors is None else Tensors(*self.tensors)
+        return model.to(device)
 
     def batch(self, step: int, rank: int, device: torch.device) -> Tensor | None:
         if not self.trains:
@@ -82,12 +92,12 @@ class Workload:
         return torch.randint(VOCABULARY, (1, TOKENS_A_RANK + 1), generator=generator).to(device)
 
 
-def gpt2_shapes() -> list[tuple[int, ...]]:
+def gpt2_shapes(blocks: int = 12) -> list[tuple[int, ...]]:
     width = 768
     norm = [(width,), (width,)]
     linears = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
     block = [*norm, *norm, *linears, *((outputs,) for _, outputs in linears)]
-    return [(50257, width), (1024, width), *block * 12, *norm]
+    return [(50257, width), (1024, width), *block * blocks, *norm]
 
 
 def gpt_1_4b_shapes() -> list[tuple[int, ...]]:
