@@ -88,21 +88,39 @@ def layout(options: argparse.Namespace) -> None:
             for kind in (torch.optim.AdamW, torch.optim.Adafactor)
         ),
     )
-    report.table(
-        "Set-up of a 7B model's shapes, on the fake process group",
-        ["ranks", "time"],
-        ([n, f"{scale.set_up_seconds(llama_7b_shapes(), n):.1f} s"] for n in (64, 1024)),
-    )
     rows = []
     for name, shapes, dtype, ranks in (
         *(("GPT-2, fp32", gpt2_shapes(), torch.float32, ranks) for ranks in (8, 64, 1024)),
+        *(("GPT-2 of 120 blocks", gpt2_shapes(120), torch.float32, ranks) for ranks in (8, 1024)),
         ("1.4B, bf16", gpt_1_4b_shapes(), torch.bfloat16, 8),
     ):
+        host = scale.host_seconds(shapes, ranks, dtype, options.rounds)
         counts = scale.shrunk_step_counts(shapes, ranks, dtype)
-        sent = f"{counts.bytes_a_parameter:.2f}"
-        rows.append([name, ranks, counts.collectives, sent, counts.host_reads])
-    header = ["model", "ranks", "collectives", "bytes sent a parameter", "host reads"]
-    report.table("A step, on the fake process group", header, rows)
+        rows.append(
+            {
+                "model": name,
+                "tensors": f"{len(shapes):,}",
+                "ranks": f"{ranks:,}",
+                "set-up": f"{1000 * host.set_up:.0f} ms",
+                "host time": f"{1000 * host.step:.1f} ms",
+                "host time unsharded": f"{1000 * host.plain_step:.1f} ms",
+                "control messages": counts.control_messages,
+                "control bytes": f"{counts.control_bytes:,}",
+                "data collectives": counts.data_collectives,
+                "bytes sent a parameter": f"{counts.bytes_a_parameter:.2f}",
+                "host reads": counts.host_reads,
+            }
+        )
+    report.table(
+        "Set-up and a step, with shrunk tensors on the fake process group",
+        list(rows[0]),
+        (list(row.values()) for row in rows),
+    )
+    report.table(
+        "Set-up of a 7B model at its full size, on the fake process group",
+        ["ranks", "time"],
+        ([f"{n:,}", f"{scale.set_up_seconds(llama_7b_shapes(), n):.1f} s"] for n in (64, 1024)),
+    )
 
 
 def hosts(options: argparse.Namespace) -> None:

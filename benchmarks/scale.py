@@ -1,5 +1,6 @@
 """Large jobs, simulated in one process with torch's fake process group."""
 
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,28 +12,59 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import shardwise
 from benchmarks.models import GPT, Workload
 from benchmarks.systems import SYSTEMS
 from shardwise._comm.channel import Channel
+from shardwise._comm.group import Group
+from shardwise._optim import inner
 from shardwise._params import parameters
 from shardwise._params.weights import store
 
 Shapes = Sequence[tuple[int, ...]]
-# The channels' methods, and which argument of each is the whole tensor.
-_COLLECTIVES = {"all_reduce": 1, "all_gather": 1, "reduce_scatter": 2, "all_to_all": 2}
+# The channels' methods, and which argument of each is the whole tensor, or the tensors by rank.
+_COLLECTIVES = {
+    "all_reduce": 1,
+    "all_gather": 1,
+    "reduce_scatter": 2,
+    "all_to_all": 2,
+    "broadcast": 1,
+    "reduce": 1,
+    "exchange": 1,
+}
 # How the library reads a tensor's value on the host, which on a GPU waits for the device.
 _HOST_READS = ("cpu", "item", "tolist", "__float__", "__int__", "__bool__")
+# What every dimension is divided by: to fit in memory, and for kernels to cost next to nothing.
+_SHRINK_TO_COUNT, _SHRINK_TO_TIME = 8, 64
+_WARM_UP_ROUNDS, _SET_UPS = 3, 3
 
 
 @dataclass(frozen=True)
 class StepCounts:
-    """Of one rank in a steady step. Collectives are those of both channels."""
+    """Of one rank in a steady step.
 
-    collectives: int
-    host_reads: int
+    Here the gradients' norms are CPU tensors, so the two small exchanges of a clip count as control
+    messages. On a GPU they take the data channel.
+    """
+
+    control_messages: int
+    # The messages' sizes, whatever way the backend then sends them.
+    control_bytes: int
+    data_collectives: int
+    # What a ring sends for the data collectives.
     bytes_a_parameter: float
+    host_reads: int
+
+
+@dataclass(frozen=True)
+class HostSeconds:
+    """Medians. `plain_step` is that of a fused AdamW with no sharding."""
+
+    set_up: float
+    step: float
+    plain_step: float
 
 
 @contextmanager
@@ -45,6 +77,19 @@ def pretend(rank: int, ranks: int) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+
+
+@contextmanager
+def as_on_a_gpu(shrink: int = 1) -> Iterator[None]:
+    """The library's branches and buckets for a GPU, with every dimension divided by `shrink`."""
+    bounds = tuple(bound / shrink**2 for bound in parameters._GPU_BUCKET_BYTES)
+    with (
+        mock.patch.object(Tensor, "is_cpu", False),
+        mock.patch.object(parameters, "_GPU_BUCKET_BYTES", bounds),
+        mock.patch.object(store, "_CPU_BUCKET_BYTES", float("inf")),
+        mock.patch.object(inner, "_MOST_CPU_CALLS", inner._MOST_GPU_CALLS),
+    ):
+        yield
 
 
 def _untouched(shapes: Shapes, dtype: torch.dtype = torch.float32) -> list[nn.Parameter]:
@@ -74,41 +119,94 @@ def largest_share(
     return max(held) / sum(param.numel() for param in params)
 
 
+def _shrunk(shapes: Shapes, shrink: int, dtype: torch.dtype) -> list[nn.Parameter]:
+    return [
+        nn.Parameter(torch.zeros([-(-n // shrink) for n in shape], dtype=dtype)) for shape in shapes
+    ]
+
+
+def _step(params: Sequence[Tensor], optimizer: torch.optim.Optimizer) -> float:
+    """The seconds of backward, the stock clip, step and zero_grad."""
+    loss = torch.stack([param.sum() for param in params]).sum()
+    start = time.perf_counter()
+    loss.backward()
+    nn.utils.clip_grad_norm_(params, 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return time.perf_counter() - start
+
+
 def step_counts(
-    shapes: Shapes, ranks: int, dtype: torch.dtype = torch.float32, **options: Any
+    shapes: Shapes, ranks: int, dtype: torch.dtype = torch.float32, shrink: int = 1, **options: Any
 ) -> StepCounts:
     """Of backward, the stock clip, step and zero_grad, once the first steps are over."""
-    params = [nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in shapes]
-    # The library then takes the branches that it has for GPU tensors.
-    with pretend(0, ranks), mock.patch.object(Tensor, "is_cpu", False):
+    params = _shrunk(shapes, shrink, dtype)
+    with pretend(0, ranks), as_on_a_gpu(shrink):
         optimizer = shardwise.ShardedOptimizer(params, torch.optim.AdamW, **options)
-
-        def step() -> None:
-            torch.stack([param.sum() for param in params]).sum().backward()
-            nn.utils.clip_grad_norm_(params, 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-
-        step()
+        _step(params, optimizer)
         with (
             _counting(Channel, list(_COLLECTIVES)) as collectives,
             _counting(Tensor, _HOST_READS) as reads,
         ):
-            step()
+            _step(params, optimizer)
+        control = Group.resolve(None).control
         optimizer.close()
-    # A ring sends all but this rank's share of a tensor, and for an all-reduce twice.
-    sent = sum(
-        args[_COLLECTIVES[name]].nbytes * (1 + (name == "all_reduce")) for name, args in collectives
-    )
-    share = (ranks - 1) / ranks / sum(param.numel() for param in params)
-    return StepCounts(len(collectives), len(reads), sent * share)
+    messages, sent = [], []
+    for name, args in collectives:
+        size = sum(tensor.nbytes for tensor in tree_leaves(args[_COLLECTIVES[name]]))
+        if args[0] is control:
+            messages.append(size)
+        else:
+            # A ring sends all but this rank's share of a tensor, and for an all-reduce twice.
+            sent.append(size * (1 + (name == "all_reduce")) * (ranks - 1) / ranks)
+    count = sum(param.numel() for param in params)
+    return StepCounts(len(messages), sum(messages), len(sent), sum(sent) / count, len(reads))
 
 
 def shrunk_step_counts(shapes: Shapes, ranks: int, dtype: torch.dtype) -> StepCounts:
     """In a 64th of the memory: every dimension is an eighth, and the default buckets follow."""
-    bounds = tuple(bound / 64 for bound in parameters._GPU_BUCKET_BYTES)
-    with mock.patch.object(parameters, "_GPU_BUCKET_BYTES", bounds):
-        return step_counts([tuple(-(-n // 8) for n in shape) for shape in shapes], ranks, dtype)
+    return step_counts(shapes, ranks, dtype, _SHRINK_TO_COUNT)
+
+
+def host_seconds(shapes: Shapes, ranks: int, dtype: torch.dtype, rounds: int) -> HostSeconds:
+    """With as many tensors as the model, but so small that the time goes into calls."""
+    set_ups = []
+    with pretend(0, ranks), as_on_a_gpu(_SHRINK_TO_TIME), _free_gathers(), _one_thread():
+        for number in range(_SET_UPS):
+            params = _shrunk(shapes, _SHRINK_TO_TIME, dtype)
+            start = time.perf_counter()
+            optimizer = shardwise.ShardedOptimizer(params, torch.optim.AdamW)
+            set_ups.append(time.perf_counter() - start)
+            if number < _SET_UPS - 1:
+                optimizer.close()
+        others = _shrunk(shapes, _SHRINK_TO_TIME, dtype)
+        plain = torch.optim.AdamW(others, fused=True)
+        pairs = [
+            (_step(params, optimizer), _step(others, plain))
+            for _ in range(_WARM_UP_ROUNDS + rounds)
+        ]
+        optimizer.close()
+    steps, plain_steps = zip(*pairs[_WARM_UP_ROUNDS:], strict=True)
+    return HostSeconds(*map(statistics.median, (set_ups, steps, plain_steps)))
+
+
+def _free_gathers() -> Any:
+    """The fake group's all-gather makes a copy for each rank, which would pass for our growth."""
+
+    def gather(group: dist.ProcessGroup, whole: Tensor, own: Tensor, *_: Any) -> Any:
+        return group.allreduce([own])  # which it leaves as it is
+
+    return mock.patch.object(dist.ProcessGroup, "_allgather_base", gather)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Traffic(TorchDispatchMode):

@@ -15,10 +15,16 @@ def test_collectives_do_not_grow_with_the_ranks():
     few, many = (
         scale.step_counts([(64, 64)] * 8, ranks, bucket_cap_mb=0.04) for ranks in (2, 1024)
     )
-    # A reduce-scatter and an all-gather for each of four buckets; two meetings and the summary; the
-    # sums of squares, and the comparison of the clip factors.
-    assert few.collectives == many.collectives == 2 * 4 + 3 + 2
+    # A reduce-scatter and an all-gather for each of four buckets.
+    assert few.data_collectives == many.data_collectives == 2 * 4
     assert few.host_reads == many.host_reads == 0
+
+
+def test_control_messages_do_not_grow_with_the_ranks():
+    few, many = (scale.step_counts([(64, 64)] * 8, ranks) for ranks in (8, 1024))
+    # Two meetings and the summary; the sums of squares, and the comparison of the clip factors.
+    assert few.control_messages == many.control_messages == 3 + 2
+    assert few.control_bytes == many.control_bytes > 0
 
 
 def test_host_reads_do_not_grow_with_parameters_or_buckets():
@@ -27,7 +33,7 @@ def test_host_reads_do_not_grow_with_parameters_or_buckets():
 
 def test_a_large_model_takes_few_collectives_and_ddps_bytes():
     counts = scale.shrunk_step_counts(gpt_1_4b_shapes(), 8, torch.bfloat16)
-    assert counts.collectives <= 64
+    assert counts.control_messages + counts.data_collectives <= 64
     assert counts.bytes_a_parameter == pytest.approx(3.5, abs=0.005)
 
 
