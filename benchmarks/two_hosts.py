@@ -15,11 +15,8 @@ from typing import Any
 _MODULE, _RESULT = "benchmarks.two_hosts", "result: "
 _ADDRESSES, _LINK = ("10.0.0.1", "10.0.0.2"), "link0"
 _STEPS, _SECONDS = 3, 240
-# Within a host first, so that only half of each gradient crosses the link.
-_SCHEME = [
-    {"scale_factor": 1.0, "sharding_group": [[0, 1], [2, 3]], "group_size": 2},
-    {"scale_factor": 1.0, "sharding_group": [[0, 2], [1, 3]], "group_size": 2},
-]
+# A transport that is named is used between all the ranks, wherever they are.
+_TRANSPORTS = {"shardwise, in one level": "point_to_point", "shardwise": "auto"}
 
 
 def link_bytes_a_parameter() -> dict[str, float]:
@@ -101,14 +98,13 @@ def _run_rank() -> None:
     reference, settings = copy.deepcopy(start), {"lr": 0.1, "momentum": 0.9}
     train(reference, torch.optim.SGD(reference.parameters(), **settings), range(4))
     count, results = sum(param.numel() for param in start.parameters()), {}
-    for name in ("DDP, unsharded", "shardwise, one level", "shardwise, two levels"):
+    for name in ("DDP, unsharded", *_TRANSPORTS):
         model: nn.Module = copy.deepcopy(start)
         optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), **settings)
         if name.startswith("DDP"):
             model = nn.parallel.DistributedDataParallel(model)
         else:
-            scheme = _SCHEME if "two" in name else None
-            optimizer = shardwise.shard_optimizer(optimizer, sharding_scheme=scheme)
+            optimizer = shardwise.shard_optimizer(optimizer, transport=_TRANSPORTS[name])
         dist.barrier()
         before = _link_bytes()
         dist.barrier()

@@ -40,8 +40,8 @@ def test_a_large_model_takes_few_collectives_and_ddps_bytes():
 def test_two_hosts_give_the_reference_and_spare_the_link():
     crossing = two_hosts.link_bytes_a_parameter()
     # Each float crosses once as a gradient and once as a weight.
-    assert crossing["shardwise, two levels"] == pytest.approx(8, rel=0.05)
-    assert crossing["shardwise, two levels"] < crossing["DDP, unsharded"]
+    assert crossing["shardwise"] == pytest.approx(8, rel=0.05)
+    assert crossing["shardwise"] < crossing["DDP, unsharded"]
 
 
 def test_stage_3_sends_no_more_than_fsdp2():

@@ -32,7 +32,7 @@ def test_it_is_chosen_where_there_is_room(pool, megabytes, expected):
 
 
 def run_demanded():
-    with mock.patch.object(host_links, "_host_identity", lambda: 1 + this_rank()):
+    with mock.patch.object(host_links, "host_identity", lambda: 1 + this_rank()):
         with pytest.raises(RuntimeError, match="not one user's processes on one Linux host"):
             chosen(transport="shared_memory")
         return chosen()

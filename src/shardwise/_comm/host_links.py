@@ -11,6 +11,7 @@ import os
 import secrets
 import socket
 import struct
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -106,7 +107,8 @@ def connect(group: Group) -> HostLinks:
     """Collective. Each phase ends in a vote, so the ranks succeed or give up together."""
     if group.size > _MOST_RANKS:
         raise Unavailable(f"there are more than {_MOST_RANKS} ranks")
-    facts = {"host": _host_identity(), "token": secrets.randbits(52), "rank": group.rank}
+    host = host_identity() if sys.platform == "linux" else 0  # only Linux has abstract sockets
+    facts = {"host": host, "token": secrets.randbits(52), "rank": group.rank}
     meeting = meet(group, "sharing memory", **facts)
     # The ranks of a simulated group are not there.
     if meeting.differs("host") or not meeting.highest("host") or not meeting.differs("rank"):
@@ -194,9 +196,9 @@ def machine_identity() -> int:
     return fingerprint(boot.read_text() if boot.exists() else socket.gethostname())
 
 
-def _host_identity() -> int:
-    """Equal where abstract sockets connect; 0 where there are none, as on any system but Linux."""
+def host_identity() -> int:
+    """Equal where processes can share memory: one user's, in one network namespace."""
     with suppress(OSError):
         network = os.readlink("/proc/self/ns/net")
         return 1 + fingerprint([machine_identity(), network, os.geteuid()])
-    return 0
+    return 1 + machine_identity()

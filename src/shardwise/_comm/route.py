@@ -1,4 +1,4 @@
-"""A bucket's way through the levels of a scheme: reduced first to last, gathered last to first."""
+"""A bucket's way between the ranks: which transports it takes, chosen by device and by host."""
 
 import logging
 import math
@@ -10,12 +10,21 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm import host_links
-from shardwise._comm.control import meet
+from shardwise._comm.control import gather_objects, meet
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
+from shardwise._comm.levels import HostsFirst, Levels
 from shardwise._comm.native import NativeTransport
 from shardwise._comm.point_to_point import PointToPointTransport
-from shardwise._comm.scheme import Level, Partition, group_of, shard_positions, subgroup
+from shardwise._comm.scheme import (
+    Level,
+    Partition,
+    can_divide,
+    group_of,
+    rows_by_host,
+    shard_positions,
+    subgroup,
+)
 from shardwise._comm.shared_memory import SharedMemoryTransport
 from shardwise._comm.transport import Bounds, Sum, Transport, Waits, run
 
@@ -39,11 +48,12 @@ class Route:
         choice: str,
         device: torch.device,
         shard_groups: Partition | None = None,
+        finishes_together: bool = True,
     ) -> None:
-        """Collective."""
+        """Collective. A bucket can cross several levels only if all ranks call `finish` together."""
         self.scale_factor = math.prod(level.scale_factor for level in levels)
         self._known, self._choice = known, choice
-        self._gathering: list[tuple[FlatView, list[Bounds]]] = []
+        self._finishes_together = finishes_together
         # Which shard each rank of `group` owns; and the ranks that hold one copy of all the shards,
         # this rank among them, as their numbers in `group` and as a group.
         self.positions: list[int]
@@ -64,26 +74,36 @@ class Route:
 
     def connect(self, device: torch.device) -> None:
         """Collective. Choose the transports that suit tensors on `device`."""
-
-        def transport(group: Group, choice: str) -> Transport:
-            key = (group.process_group, choice, device.type)
-            if key not in self._known:
-                self._known[key] = _open(Group(group.process_group, device), choice, device)
-            return self._known[key]
-
         self.device = device
-        self.transports = [transport(group, self._choice) for group in self._groups]
-        across = self._replica_group and transport(self._replica_group, "native")
+        self.transports = [self._transport(group, self._choice) for group in self._groups]
+        self._within: Transport | None = self.transports[0] if self.transports else None
+        if len(self.transports) > 1:
+            self._within = Levels(self.shard_group, self.transports)
+        across = self._replica_group and self._transport(self._replica_group, "native")
         self._to_replicas = cast(NativeTransport | None, across)
 
-    def _cuts(self, bounds: Bounds) -> list[Bounds]:
-        """For each level, its shards of the part that the level before left to this rank."""
-        cuts = []
-        for transport in self.transports:
-            stride = (len(bounds) - 1) // transport.group.size
-            cuts.append(bounds[::stride])
-            bounds = bounds[transport.group.rank * stride :][: stride + 1]
-        return cuts
+    def _transport(self, group: Group, choice: str) -> Transport:
+        key = (group.process_group, choice, self.device.type)
+        if key not in self._known:
+            self._known[key] = self._open(Group(group.process_group, self.device), choice)
+        return self._known[key]
+
+    def _open(self, group: Group, choice: str) -> Transport:
+        is_native = choice == "native" or not group.is_gloo_on_cpu(self.device)
+        host = host_links.machine_identity() if is_native else host_links.host_identity()
+        meeting = meet(group, "connecting", host=host, abandoned=group.is_abandoned)
+        if meeting.highest("abandoned"):
+            group.renew_data()
+        is_one_host = not meeting.differs("host")
+        if not is_one_host and choice == "auto" and self._finishes_together and can_divide(group):
+            rows = rows_by_host(gather_objects(group, host))
+            if len(rows) < group.size:
+                columns = [sorted(column) for column in zip(*rows, strict=True)]
+                levels = [self._transport(Group(subgroup(x)), choice) for x in (rows, columns)]
+                return HostsFirst(group, levels, columns, self.device)
+        if is_native:
+            return NativeTransport(group, self.device, is_one_host)
+        return _open_on_cpu(group, choice)
 
     def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
         if (replicas := self._to_replicas) is None:
@@ -96,42 +116,22 @@ class Route:
         yield from replicas.drain(replicas.IN_FLIGHT)
 
     def _reduce_within(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
-        if not self.transports:
+        if self._within is None:
             total.deliver(0, [source.read(bounds[0], bounds[-1])])
-            return
-        *earlier, (last, last_cuts) = zip(self.transports, self._cuts(bounds), strict=True)
-        for transport, cuts in earlier:
-            start, stop = cuts[transport.group.rank], cuts[transport.group.rank + 1]
-            partial_sum = total.out.new_empty(stop - start, dtype=total.dtype)
-            yield from transport.reduce_scatter(source, cuts, Sum(partial_sum, total.dtype))
-            yield from transport.drain()
-            source = FlatView.of([partial_sum], start)
-        yield from last.reduce_scatter(source, last_cuts, total)
+        else:
+            yield from self._within.reduce_scatter(source, bounds, total)
 
     def start_gather(self, flat: FlatView, bounds: Bounds) -> None:
-        if self.transports:
-            *earlier, last = self._cuts(bounds)
-            run(self.transports[-1].all_gather(flat, last))
-            self._gathering.append((flat, earlier))
+        if self._within is not None:
+            run(self._within.all_gather(flat, bounds))
 
     def finish(self) -> None:
         """Complete every reduction and gather that has been started."""
-        for transport in reversed(self.transports):
-            for flat, cuts in self._gathering if transport is not self.transports[-1] else ():
-                run(transport.all_gather(flat, cuts.pop()))
+        for transport in filter(None, (self._within, self._to_replicas)):
             run(transport.drain())
-        self._gathering.clear()
-        if self._to_replicas is not None:
-            run(self._to_replicas.drain())
 
 
-def _open(group: Group, choice: str, device: torch.device) -> Transport:
-    host = host_links.machine_identity()
-    meeting = meet(group, "connecting", host=host, abandoned=group.is_abandoned)
-    if meeting.highest("abandoned"):
-        group.renew_data()
-    if choice == "native" or not group.is_gloo_on_cpu(device):
-        return NativeTransport(group, device, is_one_host=not meeting.differs("host"))
+def _open_on_cpu(group: Group, choice: str) -> Transport:
     if choice != "point_to_point":
         try:
             return SharedMemoryTransport(group)

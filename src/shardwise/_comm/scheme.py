@@ -129,6 +129,25 @@ def read_shard_groups(given: GroupOrMesh, size: int | None, group: Group) -> Par
     return tuple(map(tuple, rows)) if len(rows) > 1 else None
 
 
+def rows_by_host(hosts: Sequence[int]) -> list[list[int]]:
+    """The ranks in the longest rows of one length that each lie on one host."""
+    by_host: dict[int, list[int]] = {}
+    for rank, host in enumerate(hosts):
+        by_host.setdefault(host, []).append(rank)
+    width = math.gcd(*map(len, by_host.values()))
+    return [
+        ranks[at : at + width] for ranks in by_host.values() for at in range(0, len(ranks), width)
+    ]
+
+
+def can_divide(group: Group) -> bool:
+    """`subgroup` takes every rank of the job, and gives the job's backend."""
+    is_whole_job = group.global_ranks == list(range(dist.get_world_size()))
+    return (
+        is_whole_job and dist.get_backend_config(group.process_group) == dist.get_backend_config()
+    )
+
+
 def subgroup(lists: Sequence[Sequence[int]], name: str = "The groups") -> dist.ProcessGroup | None:
     """This rank's process group, of `lists` that hold each global rank once; `name` is for errors.
 

@@ -98,7 +98,13 @@ class Gatherer:
             levels, known = read_scheme(None, self._group), self._transports
             with on_device(device):
                 route = Route(
-                    levels, self._group, known, self._transport, device, self._shard_groups
+                    levels,
+                    self._group,
+                    known,
+                    self._transport,
+                    device,
+                    self._shard_groups,
+                    finishes_together=False,
                 )
                 self._ways[device] = route, torch.get_device_module(device).Stream()
         return self._ways[device][0]
