@@ -2,12 +2,13 @@
 
 import argparse
 import platform
+import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
 
+from benchmarks import link as simulated
 from benchmarks import measure, report, scale, two_hosts
 from benchmarks.models import Workload, gpt2_shapes, gpt_1_4b_shapes, llama_7b_shapes
 from benchmarks.systems import AT_STAGE_3, DDP, FSDP2_AT_3, OURS, OURS_AT_3, SYSTEMS
@@ -18,11 +19,11 @@ def _shown(timing: measure.Timing) -> str:
     return f"{timing.ratio:.2f} ({low:.2f} to {high:.2f}), {1000 * timing.seconds:.0f} ms"
 
 
-def _chosen(names: list[str], options: argparse.Namespace) -> list[str]:
-    return [name for name in names if name == DDP or options.only.lower() in name.lower()]
+def _chosen(names: list[str], options: argparse.Namespace, baseline: str = DDP) -> list[str]:
+    return [name for name in names if name == baseline or options.only.lower() in name.lower()]
 
 
-def peers(options: argparse.Namespace) -> None:
+def peers(options: argparse.Namespace) -> report.Panels:
     names = _chosen([name for name in SYSTEMS if name not in AT_STAGE_3], options)
     sync, train = (
         measure.times(options.device, Workload(trains), names, options.rounds)
@@ -36,24 +37,25 @@ def peers(options: argparse.Namespace) -> None:
         ["system", "sync time", "train time", "peak bytes a parameter"],
         ([name, _shown(sync[name]), _shown(train[name]), f"{peak[name]:.2f}"] for name in names),
     )
-    if options.chart:
-        panels = {
-            "Sync time (DDP = 1)": {name: sync[name].ratio for name in names},
-            "Train time (DDP = 1)": {name: train[name].ratio for name in names},
-            "Peak bytes a parameter": peak,
-        }
-        report.chart(panels, options.chart)
+    return {
+        "Train time, 2 ranks (DDP = 1)": {name: train[name].ratio for name in names},
+        "Peak bytes a parameter, 2 ranks": peak,
+        "Sync time, 2 ranks (DDP = 1)": {name: sync[name].ratio for name in names},
+    }
 
 
-def stage_3(options: argparse.Namespace) -> None:
+def stage_3(options: argparse.Namespace) -> report.Panels:
     """No sync time: that workload reads weights outside their modules, which DeepSpeed cannot."""
     names = _chosen([DDP, OURS, *AT_STAGE_3], options)
     train = measure.times(options.device, Workload(True), names, options.rounds)
-    peak = partial(measure.peak_bytes_a_parameter, options.device, Workload(True))
+    peak = {
+        name: measure.peak_bytes_a_parameter(options.device, Workload(True), name, 4)
+        for name in names
+    }
     report.table(
         "The same GPT at stage 3",
         ["system", "train time on 2 ranks", "peak bytes a parameter on 4 ranks"],
-        ([name, _shown(train[name]), f"{peak(name, 4):.2f}"] for name in names),
+        ([name, _shown(train[name]), f"{peak[name]:.2f}"] for name in names),
     )
     report.table(
         "A step of a GPT of 24 blocks in bf16 on 8 ranks, on the fake process group",
@@ -64,6 +66,11 @@ def stage_3(options: argparse.Namespace) -> None:
             for count, sent in [scale.traffic(name)]
         ),
     )
+    labels = {name: f"{OURS}, stage 2" if name == OURS else name for name in names}
+    return {
+        "Train time, 2 ranks (DDP = 1)": {labels[name]: train[name].ratio for name in names},
+        "Peak bytes a parameter, 4 ranks": {labels[name]: peak[name] for name in names},
+    }
 
 
 def growth(options: argparse.Namespace) -> None:
@@ -132,20 +139,59 @@ def hosts(options: argparse.Namespace) -> None:
     )
 
 
-SECTIONS: dict[str, Callable[[argparse.Namespace], None]] = {
-    section.__name__: section for section in (peers, stage_3, growth, layout, hosts)
+def link(options: argparse.Namespace) -> None:
+    is_gpu, failed = options.device == "cuda", []
+    for job in simulated.GPU_JOBS if is_gpu else [simulated.TINY]:
+        results = {
+            name: simulated.measure(options.device, job, name)
+            for name in _chosen(job.systems, options, job.baseline)
+        }
+        failed += [f"{name} ({job.name})" for name, result in results.items() if result is None]
+        title = f"{job.name}, {job.precision}: one rank of {simulated.RANKS} on a simulated link"
+        header = ["system", "collectives", "bytes sent a parameter"]
+        if is_gpu:
+            title += f", with times as ratios to {job.baseline}"
+            header += [f"simulated time at {speed} GB/s" for speed in simulated.LINKS]
+            header += ["peak GB", "host waits"]
+        rows = []
+        for name, result in results.items():
+            cells = _on_link(result, results[job.baseline]) if result else ["failed"]
+            rows.append([name, *cells, *[""] * (len(header) - 1 - len(cells))])
+        report.table(title, header, rows)
+    if failed:
+        raise SystemExit(f"These did not run on the simulated link: {'; '.join(failed)}")
+
+
+def _on_link(result: simulated.Result, baseline: simulated.Result | None) -> list[object]:
+    cells: list[object] = [result.collectives, f"{result.bytes_a_parameter:.2f}"]
+    for speed, seconds in result.seconds.items():
+        ratio = f"{seconds / baseline.seconds[speed]:.2f}, " if baseline else ""
+        cells.append(f"{ratio}{1000 * seconds:.0f} ms")
+    if result.seconds:
+        cells += [f"{result.peak_bytes / 1e9:.1f}", result.host_waits]
+    return cells
+
+
+SECTIONS: dict[str, Callable[[argparse.Namespace], report.Panels | None]] = {
+    section.__name__: section for section in (peers, stage_3, growth, layout, hosts, link)
 }
+# The link needs a C++ compiler.
+BY_DEFAULT = [name for name in SECTIONS if name != "link"]
+# The chart's rows, and their headings.
+CHARTED = {"peers": "Stages 1 and 2", "stage_3": "Stage 3"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument(
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all but link"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=20, help="timed steps of each system")
     parser.add_argument(
-        "--only", default="", help="beside DDP, only systems with this in their name"
+        "--only", default="", help="beside the baseline, only systems with this in their name"
     )
-    parser.add_argument("--chart", type=Path, help="draw the comparison with peers into this file")
+    parser.add_argument("--chart", type=Path, help="draw peers and stage_3 into this file")
     options = parser.parse_args()
     if unknown := set(options.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
@@ -155,8 +201,16 @@ def main() -> None:
         parser.error("--device cuda needs a GPU, and a build of torch for it")
     hardware = torch.cuda.get_device_name() if options.device == "cuda" else platform.machine()
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {hardware}")
-    for name in options.sections or SECTIONS:
-        SECTIONS[name](options)
+    sections = options.sections or BY_DEFAULT
+    if options.chart and not CHARTED.keys() <= set(sections):
+        # `make bench` always names the chart, and half of one must not replace it.
+        print(f"The chart is drawn only with {' and '.join(CHARTED)}.", file=sys.stderr)
+    rows = {}
+    for name in sections:
+        if panels := SECTIONS[name](options):
+            rows[name] = panels
+            if options.chart and rows.keys() == CHARTED.keys():
+                report.chart({CHARTED[each]: rows[each] for each in CHARTED}, options.chart)
 
 
 if __name__ == "__main__":
