@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -177,6 +178,22 @@ def run_kept():
         param.grad = earlier[1]
     pair.step()
     pair.check()
+
+
+def run_reused():
+    pair, ours, _ = started()
+    unheld, marked, held = ours, pair.model[2].bias, pair.model[4].bias
+    marked.grad.note, holder = "the script's", torch.zeros_like(held, requires_grad=True)
+    holder.grad = held.grad  # held in C++ alone
+    before = weakref.ref(unheld.grad)
+    pair.step()
+    pair.train(1)
+    assert unheld.grad is before()
+    assert not hasattr(marked.grad, "note") and held.grad is not holder.grad
+
+
+def test_a_handle_serves_again_only_if_the_script_cannot_tell(pool2):
+    pool2.run(run_reused)
 
 
 def test_what_is_kept_has_its_old_values_or_raises(pool):

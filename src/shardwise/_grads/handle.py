@@ -46,7 +46,7 @@ class Owner(Protocol):
 class GradientHandle(Tensor):
     """Stands for one gradient, from the backward pass that begins it until it is cleared."""
 
-    # Slots, since a handle is made for each parameter in each step.
+    # In slots, so that its `__dict__` holds only what has happened to it since it was made.
     __slots__ = ("owner", "param_index")
     owner: Owner
     param_index: int
@@ -189,6 +189,12 @@ def make_handle(owner: Owner, index: int, like: Tensor) -> GradientHandle:
     )
     handle.owner, handle.param_index = owner, index
     return handle
+
+
+def is_as_new(handle: GradientHandle, param: Tensor) -> bool:
+    """Whether nothing in torch holds it, and nothing has marked it."""
+    is_used = torch_private.use_count(handle) > 1 or vars(handle) or handle.requires_grad
+    return not is_used and handle.stride() == param.stride()
 
 
 @torch.inference_mode(False)

@@ -1,10 +1,12 @@
 """One optimizer's gradients at stage 2, as far as a rank handles them without the others."""
 
+import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter, is_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from torch import Tensor
 from shardwise._comm import ReadError
 from shardwise._grads.assigned import AssignedGradients
 from shardwise._grads.edits import ABSENT, Note
-from shardwise._grads.handle import GradientHandle, Owner, make_handle
+from shardwise._grads.handle import GradientHandle, Owner, is_as_new, make_handle
 from shardwise._grads.shards import GradientShards
 from shardwise._grads.wholes import Use, Wholes
 from shardwise._params import Parameters, is_dense
@@ -57,7 +59,7 @@ class LocalGradients:
             self.assigned.forget(range(len(grads)))
             self.shards.mark(range(len(grads)), ABSENT)
             self.pending.clear()
-            self.handles[:] = grads
+            self._retire_handles()
         else:
             changed = [index for index, grad in enumerate(grads) if grad is not self.handles[index]]
             # First, since one may be the handle of another, which is about to be forgotten.
@@ -68,6 +70,17 @@ class LocalGradients:
         if self.wholes.kept:
             self.wholes.look()
         self.assigned.require_unchanged()
+
+    def _retire_handles(self) -> None:
+        """One that the script has kept must stay out of date. Any other can serve again."""
+        retired: list[Any] = [*self.handles, object()]
+        self.handles[:] = repeat(None, len(self.handles))
+        *counts, unheld = map(sys.getrefcount, retired)
+        for index, (handle, param, count) in enumerate(
+            zip(retired, self._params, counts, strict=False)
+        ):
+            if count == unheld and is_as_new(handle, param):
+                self._spare_handles[index] = handle
 
     def _ordinary(self, index: int, grad: Tensor) -> Tensor:
         """Unless it is an alias of that parameter's own handle."""
@@ -143,7 +156,7 @@ class LocalGradients:
     def make_room(self, parameters: Parameters) -> None:
         """As backward begins. Made one by one during it, these too would split up the heap."""
         spare = self._spare_handles
-        spare.update({i: self._new_handle(i) for i in parameters.slots if i not in spare})
+        spare.update({i: self._new_handle(i) for i in parameters.slots.keys() - spare.keys()})
         for number in range(len(parameters.buckets)):
             self.shards.shard(number)
 
@@ -152,7 +165,7 @@ class LocalGradients:
         return make_handle(self.owner, index, self._params[index] if like is None else like)
 
     def _install(self, index: int) -> None:
-        """A new handle each time, so that one which the user kept is known to be out of date."""
+        """Never a handle that the script has kept, which is so known to be out of date."""
         param, handle = self._params[index], self._spare_handles.pop(index, None)
         try:
             param.grad = self.handles[index] = self._new_handle(index) if handle is None else handle
@@ -219,9 +232,10 @@ def _reserve_small_gradients(parameters: Parameters) -> dict[int, Tensor]:
     """Lasting room on a CPU for the gradients of biases and norms, which wait through backward.
 
     Left where autograd put them, they would split up the heap's free blocks. Each large gradient
-    would then need new pages, which costs both memory and time.
+    would then need new pages, which costs both memory and time. With only a few buckets, all of
+    which are in flight at once, there are no such blocks.
     """
-    if len(parameters.buckets) < 2 or all(param.dim() < 2 for param in parameters.params):
+    if len(parameters.buckets) < 5 or all(param.dim() < 2 for param in parameters.params):
         return {}
     bucket = parameters.buckets[0]
     is_of_vectors = len(bucket.slots) > 1 and all(len(slot.shape) < 2 for slot in bucket.slots)

@@ -28,7 +28,10 @@ class HandleOwner:
         self.handles = member.local.handles
 
     def on_gradient(self, index: int, param: Tensor) -> None:
-        """The backward hook: put a handle in `p.grad`, and send each bucket that is now full."""
+        """The backward hook: put a handle in `p.grad`, and send each bucket that is now full.
+
+        Every parameter needs it: a pass may reach only that one, and must still begin a reduction.
+        """
         member, coordinator = self._member, self._coordinator
         if not member.choice.is_decided:
             member.choice.decide()

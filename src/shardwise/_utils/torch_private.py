@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache, partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, cast
 
 import torch
@@ -45,6 +45,8 @@ is_first_joinable = attrgetter("_join_config.is_first_joinable")
 is_join_enabled = attrgetter("_join_config.enable")
 # Of a tensor, how often it has been written in place.
 write_count = attrgetter("_version")
+# Of a tensor, how many hold it in C++. Python counts once.
+use_count = methodcaller("_use_count")
 group_store: Any = dist.distributed_c10d._get_process_group_store
 # Each maps handle ids to hooks.
 _OPTIMIZER_HOOKS = (
