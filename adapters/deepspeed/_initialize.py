@@ -74,9 +74,7 @@ def initialize(
     require_ranks_counted(group.size)
     given = {"optimizer": optimizer, "scheduler": lr_scheduler}
     settings = _agree_on(source, group, device, [name for name in given if given[name] is not None])
-    options = settings.options() | options
-    if settings.stage == 3:
-        options["module"] = model
+    options = settings.options() | options | {"module": model}
     checked = Options(**options)
 
     _precision.cast_model(model, settings)

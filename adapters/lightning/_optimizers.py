@@ -16,8 +16,8 @@ from shardwise.integration import Controls, is_sharded, parameters_of
 
 Group = ProcessGroup | DeviceMesh | None
 _MODULE_FIRST = (
-    "At stage 3 a model must be set up before its optimizer, or with it. Call "
-    "fabric.setup(model, optimizer), or setup_module before setup_optimizers."
+    "At stage 3, or with overlap_gather, a model must be set up before its optimizer, or with it. "
+    "Call fabric.setup(model, optimizer), or setup_module before setup_optimizers."
 )
 
 
@@ -29,7 +29,7 @@ class Optimizers:
         self._live: weakref.WeakSet[ShardedOptimizer] = weakref.WeakSet()
         # Counts the optimizers ever added, which all ranks do alike.
         self.generation = 0
-        # Those that stage 3 has sharded, oldest first.
+        # Those that have been set up, oldest first.
         self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,8 +39,8 @@ class Optimizers:
         return list(self._live)
 
     def expect(self, module: nn.Module) -> None:
-        """Stage 3 is about to shard this model, whose optimizers come afterwards."""
-        too_early = (each for each in self._live if each.stage != 3)
+        """This model is being set up. At stage 3 its optimizers must come afterwards."""
+        too_early = (each for each in self._live if self._options["stage"] == 3 and each.stage != 3)
         if not set(held_by(too_early)).isdisjoint(module.parameters()):
             raise RuntimeError(_MODULE_FIRST)
         self._modules[module] = None
@@ -78,16 +78,18 @@ class Optimizers:
         return ShardedOptimizer(params, SGD, **options)
 
     def _options_for(self, params: Sequence[Tensor]) -> dict[str, Any]:
-        if self._options["stage"] != 3:
-            return dict(self._options)
         held = set(params)
         for module in reversed(list(self._modules)):
             if not held.isdisjoint(module.parameters()):
                 return {**self._options, "module": module}
-        if any(map(is_sharded, params)):
+        stage, is_early = self._options["stage"], not self._modules
+        if (stage == 3 and any(map(is_sharded, params))) or (
+            is_early and self._options["overlap_gather"]
+        ):
             raise RuntimeError(_MODULE_FIRST)
         # Tensors outside any model, such as a learned temperature, stay whole.
-        return {**self._options, "stage": 2, "offload_parameters": False}
+        plain = {"stage": min(stage, 2), "offload_parameters": False, "overlap_gather": False}
+        return {**self._options, **plain}
 
 
 @cache

@@ -66,6 +66,7 @@ class Sharding:
         offload_optimizer: bool = False,
         offload_parameters: bool = False,
         shard_group_size: int | None = None,
+        overlap_gather: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """Takes `ShardedOptimizer`'s options and `DDPStrategy`'s arguments.
@@ -129,9 +130,9 @@ class Sharding:
 
     def _shard_weights(self, module: nn.Module) -> None:
         """Collective, at stage 3."""
+        self._sharded.expect(module)
         if self.stage == 3:
             require_replicated(module, module.parameters())
-            self._sharded.expect(module)
             options = self._options.of_parameters()
             shardwise.shard_parameters(module, device=self.root_device, **options)
 

@@ -108,6 +108,8 @@ class TrainerSharding(Sharding, Base):
         assert self.lightning_module is not None
         require_disjoint(self.optimizers)
         require_replicated(self.lightning_module, held_by(self.optimizers))
+        if self.stage != 3:  # which has done so before it sharded the weights
+            self._sharded.expect(self.lightning_module)
         self.optimizers = [self._replace(optimizer) for optimizer in self.optimizers]
         module = self.lightning_module
         is_stock = module.configure_gradient_clipping.__qualname__.startswith("LightningModule.")

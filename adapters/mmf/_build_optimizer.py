@@ -150,6 +150,7 @@ def _their_backend(backend: str, options: dict[str, Any]) -> Callable[..., Optim
     honoured: dict[str, list[Any]] = {
         "stage": ["auto", 1],
         "master_weights": [False],
+        "overlap_gather": [False],
         "transport": ["auto"],
         **{key: [False] for key in _schema.OFFLOADS},
     }

@@ -134,7 +134,13 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
                 raise ValueError(
                     "At stage 3, prepare the model before its optimizer, or both in one call."
                 )
-            return {"stage": 2 if self._is_stage_2 else 1}
+            model = next((each for each in self._models if held & set(each.parameters())), None)
+            if model is None and self._sharding.get("overlap_gather"):
+                raise ValueError(
+                    "With overlap_gather, prepare the model before its optimizer, or both in one "
+                    "call."
+                )
+            return {"stage": 2 if self._is_stage_2 else 1, "module": model}
         if stage not in (3, "auto"):
             raise ValueError(
                 f"The model's weights are sharded, which stage {stage} cannot train. Use "

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from shardwise._checkpoint.reader import Checkpoint
 from shardwise.adapters.lightning.unified import FabricShardedStrategy, ShardedStrategy
 from shardwise.integration import is_sharded
+from tests.core.test_overlap import slow_link
 from tests.lightning_adapter.support import (
     NAMES,
     Net,
@@ -379,3 +380,26 @@ def _own_parameter():
 
 def test_a_parameter_of_each_ranks_own_is_refused(pool2):
     pool2.run(_own_parameter)
+
+
+def _overlapped(stage):
+    options = {"stage": stage, "overlap_gather": True, "bucket_cap_mb": 2e-4}
+
+    def with_fabric(strategy):
+        fabric, model = make_fabric(strategy), make_model(this_rank())
+        return train(fabric, *fabric.setup(model, sgd(model)), range(3))
+
+    with slow_link() as gathers:
+        assert_close(with_fabric(FabricShardedStrategy(**options)), with_fabric("ddp"))
+    assert gathers
+    with slow_link() as gathers:
+        ours, theirs = (fit(x, lambda: Late(sgd)) for x in (ShardedStrategy(**options), "ddp"))
+    assert_close(outcome(ours), outcome(theirs))
+    assert gathers
+    with pytest.raises(RuntimeError, match="set up before its optimizer"):
+        make_fabric(FabricShardedStrategy(**options)).setup_optimizers(sgd(make_model()))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_overlap_gather_finds_the_model(pool2, stage):
+    pool2.run(_overlapped, stage)

@@ -18,6 +18,7 @@ from torch import nn
 import shardwise
 from shardwise._comm import ranks as rare_calls
 from shardwise.adapters.transformers import ShardedAccelerator
+from tests.core.test_overlap import slow_link
 from tests.support.reference import (
     assert_close,
     assert_matches,
@@ -183,3 +184,18 @@ def refuses():
 
 def test_what_cannot_be_honoured_is_refused(two):
     two.run(refuses)
+
+
+def overlaps(stage):
+    with slow_link() as gathers:
+        ours = Loop(start(stage, {"overlap_gather": True, "bucket_cap_mb": 2e-4})).run(range(4))
+        assert_matches(ours.model, Loop(start(None)).run(range(4)).model)
+    assert gathers
+    with pytest.raises(ValueError, match="prepare the model before its optimizer"):
+        optimizer = torch.optim.SGD(make_model().parameters())
+        start(stage, {"overlap_gather": True}).prepare(optimizer)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_overlap_gather_finds_the_model(two, stage):
+    two.run(overlaps, stage)

@@ -288,6 +288,7 @@ KEYS: Block = {
         "master_weights": honoured(values.flag),
         "gather_dtype": honoured(values.dtype),
         "shard_group_size": honoured(values.count),
+        "overlap_gather": honoured(values.flag),
     },
     "activation_checkpointing": {
         "cpu_checkpointing": Key(

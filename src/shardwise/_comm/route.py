@@ -13,6 +13,7 @@ from shardwise._comm import host_links
 from shardwise._comm.control import gather_objects, meet
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
+from shardwise._comm.lane import wait_for_thread
 from shardwise._comm.levels import HostsFirst, Levels
 from shardwise._comm.native import NativeTransport
 from shardwise._comm.point_to_point import PointToPointTransport
@@ -50,7 +51,7 @@ class Route:
         shard_groups: Partition | None = None,
         finishes_together: bool = True,
     ) -> None:
-        """Collective. A bucket can cross several levels only if all ranks call `finish` together."""
+        """Collective. Hosts come first only if all ranks call `finish` together."""
         self.scale_factor = math.prod(level.scale_factor for level in levels)
         self._known, self._choice = known, choice
         self._finishes_together = finishes_together
@@ -106,6 +107,7 @@ class Route:
         return _open_on_cpu(group, choice)
 
     def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
+        wait_for_thread()
         if (replicas := self._to_replicas) is None:
             yield from self._reduce_within(source, bounds, total)
             return
@@ -122,11 +124,13 @@ class Route:
             yield from self._within.reduce_scatter(source, bounds, total)
 
     def start_gather(self, flat: FlatView, bounds: Bounds) -> None:
+        wait_for_thread()
         if self._within is not None:
             run(self._within.all_gather(flat, bounds))
 
     def finish(self) -> None:
         """Complete every reduction and gather that has been started."""
+        wait_for_thread()
         for transport in filter(None, (self._within, self._to_replicas)):
             run(transport.drain())
 

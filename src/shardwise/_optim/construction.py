@@ -31,6 +31,8 @@ def agree_on_optimizer(
     with comparing(group, "models or optimizers") as facts:
         options, built = Options(**settings), build()
         options = _with_sharded_weights(options, listed(built.param_groups)[0], group)
+        if options.overlap_gather and options.stage != 3:
+            _check_module(options.module, listed(built.param_groups)[0])
         check_can_be_sharded(built)
         facts += [*_facts_of(built.param_groups), *_settings_of(built, options, group)]
         with_neighbours = group.size > 1 and needs_neighbours(built)
@@ -55,8 +57,8 @@ def _with_sharded_weights(options: Options, params: list[Tensor], group: Group) 
     if module is None and not (sharded and all(weight_of(param).block for param in sharded)):
         raise ValueError("Stage 3 needs the model whose weights it shards: pass module=model.")
     inside = set() if module is None else set(module.parameters())
-    if module is not None and inside.isdisjoint(params):
-        raise ValueError("module holds none of the optimizer's parameters. Pass their model.")
+    if module is not None:
+        _check_module(module, params)
     options = sharding.inherit(
         options, [*sharded, *(module.parameters() if inside and module else ())]
     )
@@ -64,6 +66,13 @@ def _with_sharded_weights(options: Options, params: list[Tensor], group: Group) 
         raise ValueError("These weights are sharded over a process_group. Pass that one here too.")
     sharding.require_placed_as(options, (param for param in sharded if param not in inside))
     return options
+
+
+def _check_module(module: torch.nn.Module | None, params: list[Tensor]) -> None:
+    if module is None:
+        raise ValueError("overlap_gather needs the model whose blocks wait: pass module=model.")
+    if set(module.parameters()).isdisjoint(params):
+        raise ValueError("module holds none of the optimizer's parameters. Pass their model.")
 
 
 def agree_on_group(
@@ -95,7 +104,7 @@ def _settings_of(built: Optimizer, options: Options, group: Group) -> list[str]:
     plain = {
         **vars(options),
         "process_group": read_shard_groups(options.process_group, options.shard_group_size, group),
-        "module": None,
+        "module": options.module is not None and options.stage != 3,
         "sharding_scheme": [(level.scale_factor, len(level.members)) for level in levels],
     }
     return [

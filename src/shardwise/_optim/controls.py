@@ -26,7 +26,7 @@ class Controls:
 
     @property
     def options(self) -> Options:
-        return self._engine.options
+        return replace(self._engine.options, module=self._engine.module)
 
     @property
     def is_closed(self) -> bool:

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,7 @@ from shardwise._grads.sharded import ShardedGradients, ShardedInStep
 from shardwise._optim.classes import is_elementwise
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
+from shardwise._optim.overlap import Overlap
 from shardwise._optim.state import ShardedState
 from shardwise._optim.whole_state import WholeState
 from shardwise._params import Options, Parameters, is_sharded, listed, memory_order, stores_of
@@ -58,6 +60,9 @@ class Engine:
     ) -> None:
         """Collective. The ranks have agreed that they build the same."""
         params, _ = listed(built.param_groups)
+        # Weakly: a model may hold its optimizer, which this would then keep from being dropped.
+        self._module = None if options.module is None else weakref.ref(options.module)
+        options = replace(options, module=None)
         self.group, self._levels = group, read_scheme(options.sharding_scheme, group)
         self.coordinator = coordinator_for(group) if group.size > 1 else Coordinator(group)
         device = group.device or CPU
@@ -82,6 +87,8 @@ class Engine:
         self.state = ShardedState(self.parameters, self.inner, self.offload, group, checks)
         self.whole_state = WholeState(self.state, self.parameters, self.inner, group, self.route)
 
+        self.overlap = Overlap(self.parameters, self._fail_last_step)
+
         self.steps = 0
         self.grad_norm: Tensor | None = None
         # Whether GradScaler leaves unscaling and skipping to `step`, as it does for fused kernels.
@@ -101,14 +108,18 @@ class Engine:
     def options(self) -> Options:
         return self.parameters.options
 
+    @property
+    def module(self) -> nn.Module | None:
+        return None if self._module is None else self._module()
+
     def adopt(self, params: list[Tensor]) -> None:
         """Collective. Start on parameters that have just entered the groups."""
         for other in list(live_engines):
             if other is not self and any(id(p) in other.parameters.index_of for p in params):
                 other.close("was replaced by a newer optimizer on the same parameters")
         options, store = self.options, None
-        if options.stage == 3 and options.module is not None:
-            store = sharding.take_module(options.module, options)
+        if options.stage == 3 and self.module is not None:
+            store = sharding.take_module(self.module, options)
         if options.stage == 3:
             sharding.require_placed_as(options, params)
         elif any(map(is_sharded, params)):
@@ -130,11 +141,16 @@ class Engine:
         self.coordinator.close(self.member, reason)
         for shard in self.parameters.weight_shards:
             shard.is_trained = False
+        self.overlap.close()
+
+    def _fail_last_step(self, error: Exception) -> None:
+        with self.state.torn_until_done("step"), self.exchanging(Operation.STEP):
+            raise error
 
     def models(self) -> list[nn.Module]:
         """Those whose weights it has sharded, or has taken over."""
-        if self.options.stage == 3 and self.options.module is not None:
-            return [self.options.module]
+        if self.options.stage == 3 and self.module is not None:
+            return [self.module]
         known = (model for store in stores_of(self.parameters.params) for model in store.models)
         return [m for m in known if any(id(p) in self.parameters.index_of for p in m.parameters())]
 
@@ -146,6 +162,12 @@ class Engine:
             shard.is_orphan = True
         self.member.source.release()
         self.state.source.release()
+
+    def overlaps_gather(self) -> bool:
+        """By default not on a CPU, where the cores that compute would do the gather too."""
+        is_asked, route = self.options.overlap_gather, self.route
+        can_be = self.module is not None and self.options.stage != 3 and bool(route.transports)
+        return can_be and (route.device.type != "cpu" if is_asked is None else is_asked)
 
     def replicas(self) -> int:
         """How many ranks have these same gradients. DDP may span more than the optimizer's."""

@@ -60,10 +60,12 @@ class ShardedOptimizer(Optimizer, Joinable):
             the sum taken in that of the update.
         gather_dtype: A narrower dtype in which weights travel. Their owner keeps an exact master.
         reduce_in_step: At stage 2, leave `p.grad` an ordinary local tensor and average in `step`.
-        module: The model, which stage 3 needs.
+        module: The model, which stage 3 and `overlap_gather` need.
         offload_optimizer: Keep the state and the masters in host memory.
         offload_parameters: At stage 3, keep the shards of the weights in host memory.
         shard_group_size: Shard within each run of that many ranks, and replicate across the runs.
+        overlap_gather: `step` returns before the new weights have arrived, and whatever uses one
+            waits for it. By default, on an accelerator if `module` is given.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         offload_optimizer: bool = False,
         offload_parameters: bool = False,
         shard_group_size: int | None = None,
+        overlap_gather: bool | None = None,
         **optimizer_kwargs: Any,
     ) -> None:
         settings = {name: value for name, value in locals().items() if name in OPTION_NAMES}
@@ -133,7 +136,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             self.param_groups = built.param_groups
             with on_device(group.device):
                 engine = Engine(self, built, options, group, with_neighbours)
-        self._engine = engine
+        self._engine, self._module = engine, options.module
         weakref.finalize(self, engine.drop).atexit = False
         engine.state.take_over(built)
 
@@ -230,8 +233,9 @@ class ShardedOptimizer(Optimizer, Joinable):
         """Drop the gradients, or with `set_to_none=False` make them zero. Takes both spellings."""
         params = parameters_of(self)
         if resolve_set_to_none(set_to_none, set_grads_to_None):
-            for param in params:
-                param.grad = None
+            with torch_private.without_torch_function():
+                for param in params:
+                    param.grad = None
         else:
             for param in params:
                 if param.grad is not None and param.grad.requires_grad:

@@ -67,6 +67,8 @@ def _run_pipeline(
 ) -> None:
     """In forward order: while some buckets' weights travel, the next are updated."""
     parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
+    overlap, model = engine.overlap if engine.overlaps_gather() else None, engine.module
+    held = overlap.begin_step(parameters, model) if overlap and model is not None else 0
     with (
         gradients.updating(meeting) as present,
         parameters.changing_weights(present),
@@ -81,12 +83,17 @@ def _run_pipeline(
             with engine.offload.streaming(chunks), inner.calls(len(chunks)):
                 for numbers in runs:
                     _update(engine, numbers, kwargs, found_inf)
-                    for number in numbers:
+                    if overlap:
+                        overlap.start(engine.route, numbers, parameters.buckets)
+                    for number in () if overlap else numbers:
                         _start_gather(engine, parameters.buckets[number])
         finally:
             gradients.hide()
-        with profiler_label("shardwise.gather"):
-            engine.route.finish()
+        if not overlap:
+            with profiler_label("shardwise.gather"):
+                engine.route.finish()
+    if overlap:
+        overlap.end_step(held)
 
 
 def _update(

@@ -32,6 +32,7 @@ class Options:
     offload_optimizer: bool = False
     offload_parameters: bool = False
     shard_group_size: int | None = None
+    overlap_gather: bool | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.stage, bool) or self.stage not in (1, 2, 3, "auto"):
@@ -52,6 +53,10 @@ class Options:
                 )
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if not isinstance(self.overlap_gather, bool | None):
+            raise TypeError(
+                f"overlap_gather must be True, False or None, not {self.overlap_gather!r}."
+            )
         for name in ("reduce_dtype", "gather_dtype"):
             dtype = getattr(self, name)
             if dtype not in (None, *SIXTEEN_BIT, torch.float32, torch.float64):

@@ -12,4 +12,5 @@ from shardwise._utils.devices import (
     widest_float,
 )
 from shardwise._utils.messages import format_bytes, nearest, require, suggestion
+from shardwise._utils.modules import is_callable
 from shardwise._utils.subclasses import Outline, bytes_of, cloned, is_wrapper, plain_parts

@@ -1,8 +1,9 @@
 """Every use of a private torch name in the core, so that a torch upgrade has one place to break."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter, methodcaller
@@ -87,8 +88,13 @@ def may_write_unseen(function: Any) -> bool:
 
 def shares_memory(tensor: Tensor) -> bool:
     """Whether another tensor or array lives on its storage."""
+    return view_count(tensor) > 1
+
+
+def view_count(tensor: Tensor) -> int:
+    """How many tensors and arrays live on its storage, itself included."""
     storage = tensor.untyped_storage()  # which counts too
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 def source_rank(received: Any) -> int:
@@ -147,6 +153,21 @@ def is_accumulating_gradient() -> bool:
     return node is not None and node.name() == "torch::autograd::AccumulateGrad"
 
 
+def leaves_of_compiled_nodes() -> list[list[Tensor]]:
+    """For each live node of a compiled backward pass, the leaves that it gives a gradient.
+
+    A hook cannot reach the graph that it runs in, but every node refers to its class.
+    """
+    every = torch.autograd.function.BackwardCFunction.__subclasses__()
+    classes = [cls for cls in every if cls.__name__ == "CompiledFunctionBackward"]
+    found = []
+    for node in gc.get_referrers(*classes) if classes else ():
+        with suppress(RuntimeError):  # its graph has been freed
+            edges = node.next_functions if type(node) in classes else ()
+            found.append([each.variable for each, _ in edges if hasattr(each, "variable")])
+    return found
+
+
 def can_read_saved_tensor_hooks() -> bool:
     return hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 
@@ -178,6 +199,29 @@ def cast_leaf(tensor: Tensor) -> Tensor | None:
     if node is None or node.name() != "ToCopyBackward0" or tensor._version:
         return None
     return getattr(node.next_functions[0][0], "variable", None)
+
+
+def call_wrapper(module: torch.nn.Module) -> Any:
+    """What a call of the module runs in place of `plain_call`, as after `module.compile()`."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def set_call_wrapper(module: torch.nn.Module, wrapper: Any) -> None:
+    vars(module)["_compiled_call_impl"] = wrapper
+    if wrapper is None:
+        del vars(module)["_compiled_call_impl"]
+
+
+def plain_call(module: Any) -> Any:
+    return module._call_impl
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Its parts are then not called from Python."""
+    is_wrapped = hasattr(call_wrapper(module), "_torchdynamo_orig_callable")
+    return (
+        is_wrapped or "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+    )
 
 
 def state_dict_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:

@@ -11,7 +11,7 @@ from shardwise._params.weights.gather import Gatherer, Run
 from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.saved import SavedWeights
 from shardwise._params.weights.weight import Weight, WeightShard, require_eager, weight_of
-from shardwise._utils import torch_private
+from shardwise._utils import is_callable, torch_private
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # A block that holds more than this share of the model, and this many bytes, is split if it can be.
@@ -35,12 +35,12 @@ def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Paramet
         blocks: list[nn.Module] = []
         for module in inside:
             for child in module.children():
-                is_listed = isinstance(module, _CONTAINERS) and _is_callable(child)
+                is_listed = isinstance(module, _CONTAINERS) and is_callable(child)
                 (blocks if is_listed and may_split else inside).append(child)
         own = {m: [p for p in m.parameters(recurse=False) if is_sharded(p)] for m in inside}
         is_split = _bytes({p for params in own.values() for p in params}) > limit
         for module, params in own.items():
-            is_own = is_split and _is_callable(module) and not any(module.children())
+            is_own = is_split and is_callable(module) and not any(module.children())
             for param in params:
                 homes.setdefault(param, {})[module if is_own else home] = None
         if home is model and not is_split:  # scripts call its parts directly, as `generate` does
@@ -57,10 +57,6 @@ def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Paramet
         (list(dict.fromkeys(m for home in modules for m in callers.get(home, [home]))), params)
         for modules, params in found.items()
     ]
-
-
-def _is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _bytes(params: Any) -> int:

@@ -1,0 +1,258 @@
+"""`overlap_gather`: a step only starts the gather, and whatever needs a weight waits for it.
+
+A block waits before it runs. Any other use of a parameter shows in its class, which is changed
+meanwhile. A weight that could be read in neither way is waited for before the step returns.
+"""
+
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._comm import Route, is_capturing, run_aside
+from shardwise._params import Bucket, Parameters
+from shardwise._params.weights.parameter import read_call
+from shardwise._utils import is_callable, torch_private
+
+# A module that holds more than this share of the model's bytes is not one block, if it has parts.
+_LARGEST_SHARE = 1 / 4
+_LITTLE_EFFECT = (
+    "overlap_gather has little effect, since step must wait for most of the weights: {}. The "
+    "results are the same."
+)
+_VIEWED = "other tensors share their memory, as those of a state_dict() that is kept do"
+_UNSEEN = (
+    "they belong to no block of `module` that is called in every step. If the whole model is "
+    "compiled, compile its blocks instead"
+)
+_overlaps: "weakref.WeakSet[Overlap]" = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class _Block:
+    """A module, and the last bucket that holds any of its weights."""
+
+    module: "weakref.ref[nn.Module]"
+    last: int
+
+
+@dataclass
+class _Run:
+    """Buckets whose gather has been started."""
+
+    first: int
+    params: list[Tensor]
+    wait: Callable[[], None]
+
+
+class Overlap:
+    """One optimizer's gathers. They end in the order of their buckets."""
+
+    def __init__(self, parameters: Parameters, fail: Callable[[Exception], None]) -> None:
+        """`fail` is a method that raises the error of a gather."""
+        self._fail, self._is_asked = weakref.WeakMethod(fail), parameters.options.overlap_gather
+        self._runs: list[_Run] = []
+        self._guarded: deque[_Run] = deque()
+        self._errors: list[Exception] = []
+        self._generation, self._device = -1, parameters.device
+        self._bucket_of: dict[int, int] = {}
+        self._blocks: list[_Block] = []
+        # Those that have not run with gradients since the last step.
+        self._awaited: set[_Block] = set()
+        # The last bucket that may be read unseen: by compiled code, or the replay of a CUDA graph.
+        self._unseen = -1
+        # For each bucket, how many tensors of ours live on each parameter's memory.
+        self._own_views: list[list[int]] = []
+        _overlaps.add(self)
+
+    def begin_step(self, parameters: Parameters, model: nn.Module) -> int:
+        """Gives the last bucket that this step must wait for."""
+        self.wait()
+        self._runs.clear()
+        self._unseen = max([self._unseen, *(block.last for block in self._awaited)])
+        is_new = self._generation != parameters.generation
+        if is_new:
+            self._arrange(parameters, model)
+        viewed = -1
+        for number, bucket in enumerate(parameters.buckets):
+            counts = [torch_private.view_count(slot.param) for slot in bucket.slots]
+            viewed = viewed if counts == self._own_views[number] else number
+        held = max(viewed, self._unseen)
+        sizes = [bucket.layout.numel for bucket in parameters.buckets]
+        # The first bucket is needed at once anyway.
+        if self._is_asked and 2 * sum(sizes[1 : held + 1]) > sum(sizes):
+            self._is_asked = False
+            reason = _VIEWED if viewed > self._unseen else _UNSEEN
+            warnings.warn(_LITTLE_EFFECT.format(reason), stacklevel=2)
+        # Until a pass has shown that the blocks are called.
+        return len(sizes) if is_new else held
+
+    def _arrange(self, parameters: Parameters, model: nn.Module) -> None:
+        self._remove_hooks()
+        buckets = parameters.buckets
+        self._generation, self._device = parameters.generation, parameters.device
+        self._bucket_of = {id(s.param): n for n, each in enumerate(buckets) for s in each.slots}
+        self._own_views = list(map(_own_views, buckets))
+        self._blocks, outside = [], dict(self._bucket_of)
+        limit = _LARGEST_SHARE * _bytes(model)
+        for module, params in (x for child in model.children() for x in _divide(child, limit)):
+            if own := [self._bucket_of[id(p)] for p in params if id(p) in self._bucket_of]:
+                self._blocks.append(_Block(weakref.ref(module), max(own)))
+                for param in params:
+                    if type(param) is nn.Parameter:
+                        outside.pop(id(param), None)
+        self._unseen = max([self._unseen, *outside.values()])
+
+    def start(self, route: Route, numbers: list[int], buckets: Sequence[Bucket]) -> None:
+        """Collective. All that other ranks need of this one is under way on return."""
+        chosen = [buckets[number] for number in numbers]
+        if chosen:
+            wait = run_aside(route.device, partial(_gather, route, chosen, self._errors))
+            self._runs.append(_Run(numbers[0], [s.param for b in chosen for s in b.slots], wait))
+            self._guarded.append(self._runs[-1])
+
+    def end_step(self, held: int) -> None:
+        self.wait(held)
+        for run in self._guarded:
+            for param in run.params:
+                param.__class__ = _ArrivingParameter
+        self._remove_hooks()
+        self._awaited = {block for block in self._blocks if block.last > self._unseen}
+        for block in self._awaited:
+            if (module := block.module()) is not None:
+                hook = _Hook(self, block, torch_private.call_wrapper(module))
+                torch_private.set_call_wrapper(module, hook)
+
+    def wait(self, last: float = float("inf")) -> None:
+        """For the buckets up to that one. Their parameters are then ordinary ones again."""
+        if run := next((each for each in reversed(self._runs) if each.first <= last), None):
+            run.wait()
+        while self._guarded and self._guarded[0].first <= last:
+            _restore(self._guarded.popleft().params)
+        if self._errors and self._runs:
+            self._runs.clear()
+            if fail := self._fail():
+                fail(self._errors[0])
+            raise self._errors[0]
+
+    def wait_for(self, params: Sequence[Tensor]) -> None:
+        self.wait(max(self._bucket_of.get(id(param), -1) for param in params))
+
+    @torch_private.never_compiled
+    def before_block(self, block: _Block) -> None:
+        self.wait(block.last)
+        assert self._device is not None
+        if torch.is_grad_enabled() and not is_capturing(self._device):
+            self._awaited.discard(block)
+            _unhook(block)
+
+    def close(self) -> None:
+        self._remove_hooks()
+        self.wait()
+
+    def _remove_hooks(self) -> None:
+        while self._awaited:
+            _unhook(self._awaited.pop())
+
+
+def _gather(route: Route, buckets: list[Bucket], errors: list[Exception]) -> None:
+    if errors:
+        return
+    try:
+        with torch_private.profiler_label("shardwise.gather"):
+            for bucket in buckets:
+                route.start_gather(bucket.gathered, bucket.bounds)
+            route.finish()
+    except Exception as error:
+        errors.append(error)
+
+
+def _restore(params: Sequence[Any]) -> None:
+    for param in params:
+        if param.__class__ is _ArrivingParameter:
+            param.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(param.nbytes for param in module.parameters())
+
+
+def _divide(module: nn.Module, limit: float) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
+    """Its blocks, each with the parameters that it answers for."""
+    if not is_callable(module):
+        pass
+    elif _bytes(module) <= limit or torch_private.is_compiled(module):
+        yield module, list(module.parameters())
+        return
+    else:
+        yield module, list(module.parameters(recurse=False))
+    for child in module.children():
+        yield from _divide(child, limit)
+
+
+def _own_views(bucket: Bucket) -> list[int]:
+    ours = [*(slot.param for slot in bucket.slots), *bucket.weights.parts, *bucket.pieces]
+    params = {id(slot.param) for slot in bucket.slots}
+    bases = [base for each in ours if (base := torch_private.view_base(each)) is not None]
+    counts: dict[torch.UntypedStorage, int] = {}
+    for tensor in {id(each): each for each in ours + bases if id(each) not in params}.values():
+        counts[tensor.untyped_storage()] = counts.get(tensor.untyped_storage(), 0) + 1
+    return [1 + counts.get(slot.param.untyped_storage(), 0) for slot in bucket.slots]
+
+
+class _Hook:
+    """Stands in for one call of a block. Copies, pickles and TorchScript do not see it."""
+
+    def __init__(self, overlap: Overlap, block: _Block, wrapped: Any) -> None:
+        self.overlap, self.block, self.wrapped = overlap, block, wrapped
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self.overlap.before_block(self.block)
+        call = self.wrapped or torch_private.plain_call(self.block.module())
+        return call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _unhook(block: _Block) -> None:
+    """Other optimizers' hooks may lie over it."""
+    module, above = block.module(), None
+    hook = None if module is None else torch_private.call_wrapper(module)
+    while isinstance(hook, _Hook) and hook.block is not block:
+        above, hook = hook, hook.wrapped
+    if above is not None and isinstance(hook, _Hook):
+        above.wrapped = hook.wrapped
+    elif module is not None and isinstance(hook, _Hook):
+        torch_private.set_call_wrapper(module, hook.wrapped)
+
+
+class _ArrivingParameter(nn.Parameter):
+    """A parameter while its gather may be under way."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # as in `type(p)(value)`
+
+    @classmethod
+    @torch_private.never_compiled
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        (name, needs_values), kwargs = read_call(func), kwargs or {}
+        if not (needs_values or name == "data") or torch_private.is_being_compiled():
+            with torch_private.without_torch_function():
+                return func(*args, **kwargs)
+        params = [each for each in torch_private.leaves((args, kwargs)) if type(each) is cls]
+        for overlap in list(_overlaps):
+            overlap.wait_for(params) if params else overlap.wait()
+        for device in {each.device for each in params if type(each) is cls}:
+            run_aside(device, lambda: None)()  # their optimizer has gone, and cannot say for what
+        _restore(params)
+        return func(*args, **kwargs)
