@@ -264,6 +264,7 @@ class Coordinator:
 
     def begin_backward(self, member: Member) -> BackwardPass:
         """From the first hook of a backward pass."""
+        member.warn_if_compiled_whole()
         self._refresh()
         member.local.make_room(member.parameters)
         call = Call(Operation.BACKWARD, member.serial)

@@ -1,6 +1,7 @@
 """One optimizer, as the reductions and meetings of its process group see it."""
 
 import gc
+import warnings
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,11 @@ from shardwise._utils import torch_private
 # A member's serial number, and the number of one of its buckets.
 BucketKey = tuple[int, int]
 Flags = npt.NDArray[np.bool_]
+_COMPILED_WHOLE = (
+    "Most of this model is one compiled graph, which delivers all its gradients at once. The "
+    "results are the same, but no gradient is sent or freed until backward has ended, which costs "
+    "time and memory. Compile the blocks instead: for block in model.blocks: block.compile()"
+)
 
 
 class StageChoice:
@@ -104,6 +110,8 @@ class Member:
     schedule: Schedule = field(default_factory=Schedule)
     is_syncing: bool = True
     closed_because: str | None = None
+    # Backward passes that began with it; -1 once there is no need to count.
+    _passes: int = 0
     _hooks: list[RemovableHandle] = field(default_factory=list)
 
     @property
@@ -122,6 +130,23 @@ class Member:
                 was_trainable, hook = param.requires_grad, partial(owner.on_gradient, index)
                 self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
                 param.requires_grad_(was_trainable)
+
+    def warn_if_compiled_whole(self) -> None:
+        """As a backward pass begins. Looking walks the heap, so it is done ever more rarely."""
+        self._passes += self._passes >= 0
+        if self._passes < 0 or self._passes.bit_count() > 1:
+            return
+        parameters = self.parameters
+        total = sum(bucket.layout.numel for bucket in parameters.buckets)
+        for leaves in torch_private.leaves_of_compiled_nodes():
+            indices = {parameters.index_of.get(id(leaf), -1) for leaf in leaves}
+            slots = [parameters.slots[index] for index in indices if index in parameters.slots]
+            # Vectors have a bucket apart, and one more would have waited for its last anyway.
+            is_spread = len({parameters.bucket_of[slot.index] for slot in slots}) > 2
+            if is_spread and 2 * sum(slot.numel for slot in slots) > total:
+                self._passes = -1
+                warnings.warn(_COMPILED_WHOLE, stacklevel=2)
+                return
 
     def unwatch(self) -> None:
         while self._hooks:
