@@ -26,7 +26,7 @@ def run_with_free_space(megabytes):
         return chosen()
 
 
-@pytest.mark.parametrize(("megabytes", "expected"), [(64, "shared_memory"), (8, "point_to_point")])
+@pytest.mark.parametrize(("megabytes", "expected"), [(64, "shared_memory"), (6, "point_to_point")])
 def test_it_is_chosen_where_there_is_room(pool, megabytes, expected):
     assert set(pool.run(run_with_free_space, megabytes)) == {expected}
 
@@ -56,6 +56,6 @@ def run_and_keep(directory):
 def test_its_block_is_private_bounded_and_never_has_a_name(tmp_path):
     with Pool(2) as pool:
         for ((mode, names, size),) in pool.run(run_and_keep, str(tmp_path)):
-            assert (mode, names) == (0o600, 0) and size <= 9 << 20
+            assert (mode, names) == (0o600, 0) and size <= 4 << 20
     # The pool ends its ranks with SIGKILL.
     assert not list(tmp_path.iterdir())

@@ -12,11 +12,13 @@ from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Bounds, Sum, Transport, Waits, chunks
 
+# More would be no faster, since the same cores do the copying, and each takes two slots.
+_IN_FLIGHT = 1
 # A rank launches operation n only after it has finished n - IN_FLIGHT - 1, which every peer had
 # launched, having itself finished n - 2 * IN_FLIGHT - 2. That slot is free with no word back.
-_SLOTS = 2 * Transport.IN_FLIGHT + 2
+_SLOTS = 2 * _IN_FLIGHT + 2
 # The ring then stays in the cache, and fits beside data loaders in Docker's 64 MiB of /dev/shm.
-_TOTAL_BYTES = 9 << 20
+_TOTAL_BYTES = 4 << 20
 # Below this, a slot costs more in signals than in bytes.
 _SMALLEST_SLOT_BYTES = 256 << 10
 
@@ -25,6 +27,7 @@ class SharedMemoryTransport(Transport):
     """A bucket crosses in chunks of one slot, with one copy in and one out."""
 
     name = "shared_memory"
+    IN_FLIGHT = _IN_FLIGHT
 
     def __init__(self, group: Group) -> None:
         """Collective. Raises `host_links.Unavailable` on every rank, or on none."""

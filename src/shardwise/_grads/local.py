@@ -232,8 +232,8 @@ def _reserve_small_gradients(parameters: Parameters) -> dict[int, Tensor]:
     """Lasting room on a CPU for the gradients of biases and norms, which wait through backward.
 
     Left where autograd put them, they would split up the heap's free blocks. Each large gradient
-    would then need new pages, which costs both memory and time. With only a few buckets, all of
-    which are in flight at once, there are no such blocks.
+    would then need new pages, which costs both memory and time. A model of a few buckets frees
+    too little during backward for that to matter.
     """
     if len(parameters.buckets) < 5 or all(param.dim() < 2 for param in parameters.params):
         return {}

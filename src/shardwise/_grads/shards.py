@@ -87,8 +87,8 @@ class GradientShards:
 
     def by_note(self, indices: Sequence[int] | None = None) -> dict[Note, Sequence[int]]:
         """These gradients, or all, grouped. Nearly always there is one group."""
-        indices = range(len(self.notes)) if indices is None else indices
-        notes = list(map(self.notes.__getitem__, indices))
+        notes = self.notes if indices is None else list(map(self.notes.__getitem__, indices))
+        indices = range(len(notes)) if indices is None else indices
         if notes and notes.count(notes[0]) == len(notes):
             return {notes[0]: indices}
         found: dict[Note, list[int]] = {}
