@@ -9,9 +9,11 @@ from pathlib import Path
 import torch
 
 from benchmarks import link as simulated
-from benchmarks import measure, report, scale, two_hosts
+from benchmarks import measure, phases, report, scale, two_hosts
 from benchmarks.models import Workload, gpt2_shapes, gpt_1_4b_shapes, llama_7b_shapes
 from benchmarks.systems import AT_STAGE_3, DDP, FSDP2_AT_3, OURS, OURS_AT_3, SYSTEMS
+
+_SMALL_TENSORS = Workload(blocks=100, width=16)
 
 
 def _shown(timing: measure.Timing) -> str:
@@ -73,8 +75,20 @@ def stage_3(options: argparse.Namespace) -> report.Panels:
     }
 
 
+def bounds(options: argparse.Namespace) -> None:
+    workloads = {"sync": Workload(), "train": Workload(True), "1,205 tensors": _SMALL_TENSORS}
+    rows = []
+    for title, workload in workloads.items():
+        found = phases.seconds(options.device, workload, options.rounds)
+        for name, times in found.items():
+            cells = [f"{1000 * each:.0f}" for each in times]
+            rows.append([title, name, *cells, f"{times[-1] / found[DDP][-1]:.2f}"])
+    header = ["workload", "system", *phases.PHASES, "to DDP"]
+    report.table("The phases of a step, in ms", header, rows)
+
+
 def growth(options: argparse.Namespace) -> None:
-    workloads = {"1,205, a GPT of width 16 and depth 100": Workload(blocks=100, width=16)}
+    workloads = {"1,205, a GPT of width 16 and depth 100": _SMALL_TENSORS}
     for count, size in ((500, 1_000), (5_000, 1_000), (50, 100_000), (50, 1_000_000)):
         workloads[f"{count:,} of {size:,}"] = Workload(tensors=(count, size))
     rows = []
@@ -173,7 +187,7 @@ def _on_link(result: simulated.Result, baseline: simulated.Result | None) -> lis
 
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], report.Panels | None]] = {
-    section.__name__: section for section in (peers, stage_3, growth, layout, hosts, link)
+    section.__name__: section for section in (peers, stage_3, bounds, growth, layout, hosts, link)
 }
 # The link needs a C++ compiler.
 BY_DEFAULT = [name for name in SECTIONS if name != "link"]

@@ -35,12 +35,12 @@ def _loop(model: nn.Module, optimizer: Any, clip: Callable[[], Any] | None = Non
     return step
 
 
-def _wrap(model: nn.Module) -> nn.Module:
+def under_ddp(model: nn.Module) -> nn.Module:
     return DistributedDataParallel(model, gradient_as_bucket_view=True)
 
 
 def _ddp(model: nn.Module) -> Step:
-    return _loop(_wrap(model), AdamW(model.parameters(), LR, fused=True))
+    return _loop(under_ddp(model), AdamW(model.parameters(), LR, fused=True))
 
 
 def _torch_zero(model: nn.Module) -> Step:
@@ -49,7 +49,7 @@ def _torch_zero(model: nn.Module) -> Step:
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
     )
-    return _loop(_wrap(model), optimizer)
+    return _loop(under_ddp(model), optimizer)
 
 
 def _fairscale(model: nn.Module) -> Step:
@@ -93,9 +93,9 @@ def _fsdp2(model: nn.Module, reshards: bool = False) -> Step:
     return _loop(model, AdamW(model.parameters(), LR, fused=True))
 
 
-def _shardwise(model: nn.Module, under_ddp: bool = False, **options: Any) -> Step:
+def _shardwise(model: nn.Module, has_ddp: bool = False, **options: Any) -> Step:
     optimizer = shardwise.ShardedOptimizer(model.parameters(), AdamW, lr=LR, **options)
-    return _loop(_wrap(model) if under_ddp else model, optimizer)
+    return _loop(under_ddp(model) if has_ddp else model, optimizer)
 
 
 def _shardwise_without_shm(model: nn.Module) -> Step:
@@ -105,7 +105,7 @@ def _shardwise_without_shm(model: nn.Module) -> Step:
 
 
 def _shardwise_under_ddp(model: nn.Module) -> Step:
-    return _shardwise(model, under_ddp=True, process_group=dist.new_group())
+    return _shardwise(model, has_ddp=True, process_group=dist.new_group())
 
 
 def _shardwise_at_3(model: nn.Module) -> Step:
