@@ -87,6 +87,16 @@ def written(model):
     return model[4].weight.mul_(0.5).clone()
 
 
+def product(weight):
+    return weight.t() @ weight
+
+
+def tied(model):
+    other = nn.Linear(5, 3, bias=False)
+    other.weight.data = model[4].weight
+    return saved(other)
+
+
 READS = [
     lambda model: model[4].weight.data.clone(),
     lambda model: model[4].weight.T + 0,
@@ -99,6 +109,14 @@ READS = [
     lambda model: pickle.loads(pickle.dumps(model))(batch(0, 0)),
     lambda model: torch.jit.script(model)(batch(0, 0)).detach(),
     lambda model: model.double().float()[4].weight + 0,
+    # These get past `__torch_function__`.
+    lambda model: torch.tensor(model[4].weight),
+    lambda model: torch.as_tensor(model[4].weight, dtype=torch.float64),
+    lambda model: torch.autograd.Variable(model[4].weight).numpy().copy(),
+    lambda model: model[4].weight.as_subclass(torch.Tensor).detach().numpy().copy(),
+    lambda model: torch.no_grad()(torch.empty(0).set_)(model[4].weight) + 0,
+    lambda model: torch.jit.script(product)(model[4].weight),
+    tied,
     saved,
     written,
 ]
@@ -118,6 +136,18 @@ def run_reads():
 
 def test_any_read_on_any_rank_gets_the_new_weights(pool2):
     pool2.run(run_reads)
+
+
+def run_negated_views():
+    """Those that are really negated must stay so."""
+    overlapping().train(2)
+    values = torch.tensor([1 + 2j])
+    assert values.conj().imag.detach().clone().item() == -2
+    assert torch.compile(lambda z: z.conj().imag.detach() + 0, backend="aot_eager")(values) == -2
+
+
+def test_other_lazily_negated_tensors(pool2):
+    pool2.run(run_negated_views)
 
 
 def run_aliases():
@@ -255,10 +285,13 @@ def test_compiled_blocks_overlap_and_a_compiled_model_is_told_once(pool2, whole,
 
 def run_compiled_late():
     torch.compiler.reset()
-    pair = overlapping().train(1)
+    pair = overlapping(model=Deep()).train(1)
     with slow_link():
         step(pair)
-        pair.wrapped = torch.compile(pair.model, backend="eager")
+        weight, expected = (model.blocks[-1].weight for model, _ in pair.sides)
+        assert_close(torch.compile(lambda: 2 * weight, backend="aot_eager")(), 2 * expected)
+        step(pair)
+        pair.wrapped = torch.compile(pair.model, backend="aot_eager")
         pair.train(3)
 
 

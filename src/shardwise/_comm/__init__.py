@@ -15,7 +15,7 @@ from shardwise._comm.control import (
 from shardwise._comm.flat import FlatView, broadcast_bytes, broadcast_tensors
 from shardwise._comm.group import Group, GroupOrMesh
 from shardwise._comm.host_links import speed_up_meetings
-from shardwise._comm.lane import is_capturing, run_aside
+from shardwise._comm.lane import is_capturing, lend, run_aside
 from shardwise._comm.ranks import (
     Ranks,
     for_a_thread,

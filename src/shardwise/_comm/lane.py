@@ -2,12 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise._utils import on_device
 
@@ -39,6 +40,13 @@ def run_aside(device: torch.device, work: Callable[[], None]) -> Callable[[], No
                 done.wait(stream)
 
     return wait_on_streams
+
+
+def lend(tensors: Iterable[Tensor]) -> None:
+    """Once freed, their memory is not used again while work aside may still be writing it."""
+    for tensor in tensors:
+        if tensor.device.type != "cpu":  # whose work holds what it writes
+            tensor.record_stream(_stream(tensor.device))
 
 
 def is_capturing(device: torch.device) -> bool:

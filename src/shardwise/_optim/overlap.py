@@ -1,7 +1,7 @@
 """`overlap_gather`: a step only starts the gather, and whatever needs a weight waits for it.
 
-A block waits before it runs. Any other use of a parameter shows in its class, which is changed
-meanwhile. A weight that could be read in neither way is waited for before the step returns.
+A block waits before it runs. Any other use of a parameter trips its guard (`arriving.py`). A weight
+that could be read in some third way is waited for before the step returns.
 """
 
 import warnings
@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._comm import Route, is_capturing, run_aside
+from shardwise._comm import Route, is_capturing, lend, run_aside
+from shardwise._optim import arriving
 from shardwise._params import Bucket, Parameters
-from shardwise._params.weights.parameter import read_call
 from shardwise._utils import is_callable, torch_private
 
 # A module that holds more than this share of the model's bytes is not one block, if it has parts.
@@ -26,12 +26,14 @@ _LITTLE_EFFECT = (
     "overlap_gather has little effect, since step must wait for most of the weights: {}. The "
     "results are the same."
 )
-_VIEWED = "other tensors share their memory, as those of a state_dict() that is kept do"
+_VIEWED = (
+    "other tensors share their memory, as those of a state_dict() that is kept do, or they are "
+    "complex or of a subclass of nn.Parameter"
+)
 _UNSEEN = (
     "they belong to no block of `module` that is called in every step. If the whole model is "
     "compiled, compile its blocks instead"
 )
-_overlaps: "weakref.WeakSet[Overlap]" = weakref.WeakSet()
 
 
 @dataclass(eq=False)
@@ -69,7 +71,7 @@ class Overlap:
         self._unseen = -1
         # For each bucket, how many tensors of ours live on each parameter's memory.
         self._own_views: list[list[int]] = []
-        _overlaps.add(self)
+        arriving.gathers.add(self)
 
     def begin_step(self, parameters: Parameters, model: nn.Module) -> int:
         """Gives the last bucket that this step must wait for."""
@@ -81,7 +83,8 @@ class Overlap:
             self._arrange(parameters, model)
         viewed = -1
         for number, bucket in enumerate(parameters.buckets):
-            counts = [torch_private.view_count(slot.param) for slot in bucket.slots]
+            plain = (slot.param for slot in bucket.slots if arriving.can_guard(slot.param))
+            counts = list(map(torch_private.view_count, plain))
             viewed = viewed if counts == self._own_views[number] else number
         held = max(viewed, self._unseen)
         sizes = [bucket.layout.numel for bucket in parameters.buckets]
@@ -98,6 +101,7 @@ class Overlap:
         buckets = parameters.buckets
         self._generation, self._device = parameters.generation, parameters.device
         self._bucket_of = {id(s.param): n for n, each in enumerate(buckets) for s in each.slots}
+        lend(slot.param for slot in parameters.slots.values())
         self._own_views = list(map(_own_views, buckets))
         self._blocks, outside = [], dict(self._bucket_of)
         limit = _LARGEST_SHARE * _bytes(model)
@@ -105,8 +109,7 @@ class Overlap:
             if own := [self._bucket_of[id(p)] for p in params if id(p) in self._bucket_of]:
                 self._blocks.append(_Block(weakref.ref(module), max(own)))
                 for param in params:
-                    if type(param) is nn.Parameter:
-                        outside.pop(id(param), None)
+                    outside.pop(id(param), None)
         self._unseen = max([self._unseen, *outside.values()])
 
     def start(self, route: Route, numbers: list[int], buckets: Sequence[Bucket]) -> None:
@@ -120,8 +123,7 @@ class Overlap:
     def end_step(self, held: int) -> None:
         self.wait(held)
         for run in self._guarded:
-            for param in run.params:
-                param.__class__ = _ArrivingParameter
+            arriving.guard(run.params)
         self._remove_hooks()
         self._awaited = {block for block in self._blocks if block.last > self._unseen}
         for block in self._awaited:
@@ -134,7 +136,7 @@ class Overlap:
         if run := next((each for each in reversed(self._runs) if each.first <= last), None):
             run.wait()
         while self._guarded and self._guarded[0].first <= last:
-            _restore(self._guarded.popleft().params)
+            arriving.release(self._guarded.popleft().params)
         if self._errors and self._runs:
             self._runs.clear()
             if fail := self._fail():
@@ -171,12 +173,6 @@ def _gather(route: Route, buckets: list[Bucket], errors: list[Exception]) -> Non
             route.finish()
     except Exception as error:
         errors.append(error)
-
-
-def _restore(params: Sequence[Any]) -> None:
-    for param in params:
-        if param.__class__ is _ArrivingParameter:
-            param.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
 def _bytes(module: nn.Module) -> int:
@@ -232,27 +228,3 @@ def _unhook(block: _Block) -> None:
         above.wrapped = hook.wrapped
     elif module is not None and isinstance(hook, _Hook):
         torch_private.set_call_wrapper(module, hook.wrapped)
-
-
-class _ArrivingParameter(nn.Parameter):
-    """A parameter while its gather may be under way."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return nn.Parameter(*args, **kwargs)  # as in `type(p)(value)`
-
-    @classmethod
-    @torch_private.never_compiled
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        (name, needs_values), kwargs = read_call(func), kwargs or {}
-        if not (needs_values or name == "data") or torch_private.is_being_compiled():
-            with torch_private.without_torch_function():
-                return func(*args, **kwargs)
-        params = [each for each in torch_private.leaves((args, kwargs)) if type(each) is cls]
-        for overlap in list(_overlaps):
-            overlap.wait_for(params) if params else overlap.wait()
-        for device in {each.device for each in params if type(each) is cls}:
-            run_aside(device, lambda: None)()  # their optimizer has gone, and cannot say for what
-        _restore(params)
-        return func(*args, **kwargs)

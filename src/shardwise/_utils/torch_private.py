@@ -33,7 +33,7 @@ has_storage = torch._C._has_storage
 is_tracing = torch._C._is_tracing
 # As `torch.utils.swap_tensors`, which refuses the weak references that an LSTM keeps.
 swap_tensors = torch._C._swap_tensor_impl
-negated_lazily = torch._neg_view
+negated_lazily, mark_negated = torch._neg_view, torch._C._set_neg
 ignoring_negation = partial(
     torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(torch._C.DispatchKey.Negative)
 )
@@ -49,6 +49,7 @@ write_count = attrgetter("_version")
 # Of a tensor, how many hold it in C++. Python counts once.
 use_count = methodcaller("_use_count")
 group_store: Any = dist.distributed_c10d._get_process_group_store
+_negated_checks: dict[str, list[Callable[[Tensor], None]]] = {}
 # Each maps handle ids to hooks.
 _OPTIMIZER_HOOKS = (
     "_optimizer_step_pre_hooks",
@@ -177,20 +178,46 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def before_copying_negated(check: Callable[[Tensor], None]) -> object:
-    """Call `check` on both sides of a copy that involves a lazily negated tensor."""
+@cache
+def before_copying_negated(check: Callable[[Tensor], None]) -> None:
+    """From now on, call `check` on each lazily negated tensor that is part of a copy.
 
-    def copy_(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-        check(target)
-        check(source)
-        rest = keys.remove(torch._C.DispatchKey.Negative)
-        return torch.ops.aten.copy_.default.redispatch(rest, target, source, non_blocking)
+    torch copies such a tensor before any kernel reads it, however the kernel was reached.
+    """
+    _intercept_negated("copy_", check)
 
-    library = torch.library.Library("aten", "IMPL")
+
+@cache
+def before_aliasing_negated(check: Callable[[Tensor], None]) -> None:
+    """The same, for the ways in which constructors make another tensor on its memory."""
+    for name in ("detach", "alias", "set_.source_Tensor"):
+        _intercept_negated(name, check)
+
+
+def _intercept_negated(name: str, check: Callable[[Tensor], None]) -> None:
+    _negated_checks.setdefault(name, []).append(check)
+    if len(_negated_checks[name]) > 1:
+        return
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Negative)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        with without_torch_function():
+            for tensor in [each for each in args if isinstance(each, Tensor) and each.is_neg()]:
+                for each in _negated_checks[name] if has_storage(tensor) else ():
+                    each(tensor)
+            return operator.redispatch(keys & below, *args)
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that this replaces a kernel, which only passes through
-        library.impl("copy_", copy_, "Negative", with_keyset=True)
-    return library
+        _aten().impl(name, kernel, "Negative", with_keyset=True)
+
+
+@cache
+def _aten() -> torch.library.Library:
+    """Its kernels last as long as it does."""
+    return torch.library.Library("aten", "IMPL")
 
 
 def cast_leaf(tensor: Tensor) -> Tensor | None:

@@ -5,8 +5,6 @@ So the placeholder is marked as lazily negated, which makes torch copy it before
 it, and that copy raises. Code that takes its address finds NaN.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
@@ -20,19 +18,12 @@ _UNREADABLE = (
 
 
 def placeholder(like: Tensor, device: torch.device) -> Tensor:
-    _guard_copies()
+    torch_private.before_copying_negated(_require_data)
     element = like.new_full((), torch.nan, device=device)
     vars(element.untyped_storage())["is_placeholder"] = True
     return torch_private.negated_lazily(element.expand(like.shape))
 
 
 def _require_data(tensor: Tensor) -> None:
-    with torch_private.without_torch_function():
-        if tensor.is_neg() and hasattr(tensor.untyped_storage(), "is_placeholder"):
-            raise RuntimeError(_UNREADABLE)
-
-
-@cache
-def _guard_copies() -> object:
-    """The guard lasts as long as the result does."""
-    return torch_private.before_copying_negated(_require_data)
+    if hasattr(tensor.untyped_storage(), "is_placeholder"):
+        raise RuntimeError(_UNREADABLE)
