@@ -171,6 +171,12 @@ def test_the_options_for_large_models_as_people_type_them(write, typed):
     assert list(map(repr, sharding.values())) == ["3", "True", "False", "8"]
 
 
+@pytest.mark.parametrize(("typed", "meant"), [("'False'", False), ("0", False), ("'yes'", True)])
+def test_overlap_gather_as_people_type_it(write, typed, meant):
+    config = load_config(write(f"optimizer:\n  sharding: {{overlap_gather: {typed}}}\n"))
+    assert config.optimizer.sharding.overlap_gather is meant
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
