@@ -80,9 +80,9 @@ def bounds(options: argparse.Namespace) -> None:
     rows = []
     for title, workload in workloads.items():
         found = phases.seconds(options.device, workload, options.rounds)
-        for name, times in found.items():
+        for name, (*times, ratio) in found.items():
             cells = [f"{1000 * each:.0f}" for each in times]
-            rows.append([title, name, *cells, f"{times[-1] / found[DDP][-1]:.2f}"])
+            rows.append([title, name, *cells, f"{ratio:.2f}"])
     header = ["workload", "system", *phases.PHASES, "to DDP"]
     report.table("The phases of a step, in ms", header, rows)
 

@@ -20,7 +20,7 @@ _WARM_UP_ROUNDS = 3
 
 
 def seconds(device_type: str, workload: Workload, rounds: int) -> dict[str, list[float]]:
-    """For each system, rank 0's median in each of PHASES. Steps are interleaved."""
+    """For each system, rank 0's median in each of PHASES, and then that of its ratio to DDP."""
     return dict(ranks.run(_time_phases, device_type, workload, rounds)[0])
 
 
@@ -37,6 +37,8 @@ def _time_phases(device: torch.device, workload: Workload, rounds: int) -> objec
         for name, (model, optimizer) in systems.items():
             dist.barrier()
             rows[name].append(_step(model, optimizer, batch, device))
+        for each in rows.values():
+            each[-1].append(each[-1][len(PHASES) - 1] / rows[DDP][-1][len(PHASES) - 1])
     return {
         name: list(map(statistics.median, zip(*each[_WARM_UP_ROUNDS:], strict=True)))
         for name, each in rows.items()
