@@ -30,7 +30,7 @@ class Synced(torch.autograd.Function):
         return grad
 
 
-def run_model_with_collectives(transport, case, device="cpu"):
+def run_model_with_collectives(transport, case, device="cpu", **options):
     torch.manual_seed(0)
     heads = [nn.Sequential(*(nn.Linear(7, 7, bias=False) for _ in range(12))) for _ in range(2)]
     model = nn.ModuleList([nn.Linear(7, 7), *heads]).to(device)
@@ -43,7 +43,8 @@ def run_model_with_collectives(transport, case, device="cpu"):
         return (hidden - 1).square().mean()
 
     with mock.patch.object(coordinator, "PATIENCE_SECONDS", 0.05):
-        pair = Pair(model=model, loss=loss, options={"transport": transport, "bucket_cap_mb": 1e-5})
+        options.update(transport=transport, bucket_cap_mb=1e-5)
+        pair = Pair(model=model, loss=loss, options=options)
         pair.train(between=lambda: pair.clip(0.1))
 
 

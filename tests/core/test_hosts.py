@@ -10,6 +10,7 @@ from torch import optim
 from shardwise._comm import host_links
 from shardwise._comm.scheme import rows_by_host
 from tests.core.pair import Pair
+from tests.core.test_channels import run_model_with_collectives
 from tests.core.test_optimizers import Lamb
 from tests.support.reference import make_model, this_rank
 
@@ -70,6 +71,15 @@ def run_narrow(options):
 @pytest.mark.parametrize("options", [{}, {"master_weights": False}])
 def test_16_bit_gradients(pool4, options):
     pool4.run(run_narrow, options)
+
+
+def run_stalled():
+    with on_hosts([0, 0, 1, 1]):
+        run_model_with_collectives("auto", "one rank has no head", process_group=dist.new_group())
+
+
+def test_a_bucket_that_is_put_aside_between_its_levels(pool4):
+    pool4.run(run_stalled)
 
 
 def run_in_one_level():
