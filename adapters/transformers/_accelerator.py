@@ -46,6 +46,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         self._is_stage_2 = options.get("stage") == 2 or options.get("reduce_dtype") is not None
         # Not a set, whose order would differ between the ranks.
         self._stage_3_models = weakref.WeakKeyDictionary[nn.Module, None]()
+        self._trained_models = weakref.WeakKeyDictionary[nn.Module, None]()
         # Prepared without DDP, and not yet through a backward pass.
         self._new_bare_models: list[nn.Module] = []
         self._only_evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -70,6 +71,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             if not getattr(model, "_is_accelerate_prepared", False):
                 self._only_evaluated.add(model)
             return super().prepare_model(model, device_placement, evaluation_mode)
+        self._trained_models[model] = None
         if model in self._only_evaluated:
             # Accelerate would take it for prepared and leave DDP out, so the ranks would drift.
             self._only_evaluated.remove(model)
@@ -134,7 +136,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
                 raise ValueError(
                     "At stage 3, prepare the model before its optimizer, or both in one call."
                 )
-            model = next((each for each in self._models if held & set(each.parameters())), None)
+            model = next((m for m in self._trained_models if held & set(m.parameters())), None)
             if model is None and self._sharding.get("overlap_gather"):
                 raise ValueError(
                     "With overlap_gather, prepare the model before its optimizer, or both in one "

@@ -136,7 +136,8 @@ class ShardedOptimizer(Optimizer, Joinable):
             self.param_groups = built.param_groups
             with on_device(group.device):
                 engine = Engine(self, built, options, group, with_neighbours)
-        self._engine, self._module = engine, options.module
+        # The engine holds it only weakly.
+        self._engine, self._given_module = engine, options.module
         weakref.finalize(self, engine.drop).atexit = False
         engine.state.take_over(built)
 
