@@ -60,6 +60,22 @@ def test_a_read_on_another_stream(ranks):
     ranks.run(run_other_streams)
 
 
+def run_assigned_as_data():
+    ours, before = with_module().train(1), races()
+    step(ours)
+    other = torch.empty(0, device=device())
+    other.data = ours.model.blocks[-1].weight
+    assert not other.is_neg()
+    assert_close(other, ours.reference.blocks[-1].weight.detach())
+    assert races() == before
+    other.data = torch.ones(2)  # as `module.cpu()` does; the backend's own kernel allows it
+    assert other.device.type == "cpu"
+
+
+def test_a_weight_that_becomes_another_tensors_data(ranks):
+    ranks.run(run_assigned_as_data)
+
+
 def run_captured():
     """A replay runs no Python, so no block could wait."""
     ours = with_module().train(2)

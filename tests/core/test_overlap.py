@@ -17,6 +17,8 @@ import torch.distributed as dist
 from torch import nn, optim
 from torch._dynamo.testing import CompileCounter
 from torch.distributed.algorithms import Join
+from torch.testing._internal.logging_tensor import LoggingTensorMode, capture_logs
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
@@ -97,6 +99,13 @@ def tied(model):
     return saved(other)
 
 
+def tied_and_copied(model):
+    """No kernel runs on the alias before it is pickled or copied."""
+    other = torch.empty(0)
+    other.data = model[4].weight
+    return pickle.loads(pickle.dumps(other)), copy.deepcopy(other)
+
+
 READS = [
     lambda model: model[4].weight.data.clone(),
     lambda model: model[4].weight.T + 0,
@@ -117,6 +126,8 @@ READS = [
     lambda model: torch.no_grad()(torch.empty(0).set_)(model[4].weight) + 0,
     lambda model: torch.jit.script(product)(model[4].weight),
     tied,
+    tied_and_copied,
+    torch.inference_mode()(tied_and_copied),
     saved,
     written,
 ]
@@ -148,6 +159,23 @@ def run_negated_views():
 
 def test_other_lazily_negated_tensors(pool2):
     pool2.run(run_negated_views)
+
+
+def run_other_assignments():
+    """The guard sees every assignment to `.data`, and must leave the others as they were."""
+    overlapping().train(2)
+    tensor, pair = torch.zeros(2), TwoTensor(torch.zeros(2), torch.zeros(2))
+    with LoggingTensorMode(), capture_logs(is_mode=True) as dispatched:
+        tensor.data = pair.a
+    assert not dispatched
+    pair.data = TwoTensor(torch.ones(2), torch.ones(2))
+    nn.Linear(2, 2, device="meta").double()
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        tensor.data = torch.zeros(2).to_sparse()
+
+
+def test_other_assignments_to_data(pool2):
+    pool2.run(run_other_assignments)
 
 
 def run_aliases():

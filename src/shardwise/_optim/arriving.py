@@ -32,9 +32,9 @@ def can_guard(param: Tensor) -> bool:
     return type(param) is nn.Parameter and not param.is_complex()
 
 
-def guard(params: Iterable[Tensor]) -> None:
+def guard(params: Sequence[Tensor]) -> None:
     torch_private.before_copying_negated(_before_kernel)
-    torch_private.before_aliasing_negated(_before_kernel)
+    torch_private.before_aliasing_negated(_before_kernel, params[0].device.type)
     for param in params:
         # For good, since a view may take the mark with it.
         vars(param.untyped_storage())["has_been_guarded"] = True

@@ -49,7 +49,9 @@ write_count = attrgetter("_version")
 # Of a tensor, how many hold it in C++. Python counts once.
 use_count = methodcaller("_use_count")
 group_store: Any = dist.distributed_c10d._get_process_group_store
-_negated_checks: dict[str, list[Callable[[Tensor], None]]] = {}
+# All that `other.data = tensor` dispatches. Being composite, it ends at autograd's key if it can.
+_ASSIGNING_DATA = "_has_compatible_shallow_copy_type"
+_negated_checks: dict[tuple[str, str], set[Callable[[Tensor], None]]] = {}
 # Each maps handle ids to hooks.
 _OPTIMIZER_HOOKS = (
     "_optimizer_step_pre_hooks",
@@ -188,30 +190,36 @@ def before_copying_negated(check: Callable[[Tensor], None]) -> None:
 
 
 @cache
-def before_aliasing_negated(check: Callable[[Tensor], None]) -> None:
-    """The same, for the ways in which constructors make another tensor on its memory."""
-    for name in ("detach", "alias", "set_.source_Tensor"):
+def before_aliasing_negated(check: Callable[[Tensor], None], device_type: str) -> None:
+    """The same, for the ways of making another tensor on its memory."""
+    for name in ("detach", "alias", "set_.source_Tensor", _ASSIGNING_DATA):
         _intercept_negated(name, check)
+    backend = vars(torch._C)["_dispatch_key_for_device"](device_type)
+    _intercept_negated(_ASSIGNING_DATA, check, f"Autograd{backend}")
 
 
-def _intercept_negated(name: str, check: Callable[[Tensor], None]) -> None:
-    _negated_checks.setdefault(name, []).append(check)
-    if len(_negated_checks[name]) > 1:
+def _intercept_negated(name: str, check: Callable[[Tensor], None], key: str = "Negative") -> None:
+    is_registered = (name, key) in _negated_checks
+    checks = _negated_checks.setdefault((name, key), set())
+    checks.add(check)
+    if is_registered:
         return
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Negative)
+    # Only a backend has ever seen an assignment, and some have a kernel of their own for it.
+    last_skipped = "BackendSelect" if name == _ASSIGNING_DATA else "Negative"
+    below = torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, last_skipped))
 
     def kernel(keys: Any, *args: Any) -> Any:
         with without_torch_function():
             for tensor in [each for each in args if isinstance(each, Tensor) and each.is_neg()]:
-                for each in _negated_checks[name] if has_storage(tensor) else ():
+                for each in checks if has_storage(tensor) else ():
                     each(tensor)
             return operator.redispatch(keys & below, *args)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that this replaces a kernel, which only passes through
-        _aten().impl(name, kernel, "Negative", with_keyset=True)
+        _aten().impl(name, kernel, key, with_keyset=True)
 
 
 @cache
