@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn, optim
 
 from shardwise._optim import overlap
+from shardwise.adapters import deepspeed
 from tests.accelerator.support import device, pair, steady_waits
 from tests.accelerator.test_host_waits import loss_of, mmf_loop
 from tests.accelerator.test_results import STAGES, races
@@ -99,6 +100,26 @@ def run_adapter():
 
 def test_an_adapter_that_has_the_model_overlaps(ranks):
     assert ranks.run(run_adapter) == [True] * 2
+
+
+def run_deepspeed(own_keys):
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "optimizer": {"type": "AdamW"},
+        "zero_optimization": {"stage": 2},
+        "shardwise": own_keys,
+    }
+    with mock.patch.object(deepspeed._initialize, "_choose_device", lambda args: device()):
+        engine, *_ = deepspeed.initialize(model=Deep(), config=config)
+    for _ in range(2):
+        engine.backward(loss_of(engine)())
+        engine.step()
+    return any(type(param) is not nn.Parameter for param in engine.parameters())
+
+
+@pytest.mark.parametrize(("own_keys", "overlaps"), [({}, True), ({"overlap_gather": False}, False)])
+def test_the_deepspeed_engine_overlaps_unless_its_config_says_no(ranks, own_keys, overlaps):
+    assert ranks.run(run_deepspeed, own_keys) == [overlaps] * 2
 
 
 def run_on_two_hosts():
