@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
-from shardwise._comm.transport import Bounds, Sum, Transport, Waits
+from shardwise._comm.transport import Bounds, Sum, Transport, Waits, split
 from shardwise._utils import upload
 
 
@@ -126,7 +126,7 @@ def _rearranging(order: list[int], device: torch.device) -> Callable[[Tensor, Bo
     def rearrange(flat: Tensor, bounds: Bounds) -> Tensor:
         if isinstance(bounds, range):  # one kernel, however many ranks there are
             return flat.view(len(order), -1).index_select(0, index.to(flat.device)).view(-1)
-        shards = flat.split([stop - start for start, stop in pairwise(bounds)])
+        shards = split(flat, bounds)
         return torch.cat([shards[rank] for rank in order])
 
     return rearrange

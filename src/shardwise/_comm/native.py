@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
-from shardwise._comm.transport import Bounds, Sum, Transport, Waits
+from shardwise._comm.transport import Bounds, Sum, Transport, Waits, split
 
 
 class NativeTransport(Transport):
@@ -29,7 +28,7 @@ class NativeTransport(Transport):
         received = None
         if not isinstance(bounds, range):
             sent = widened.copy(start, stop)  # `reduce` overwrites its input
-            shards = _shards(sent, bounds)
+            shards = split(sent, bounds)
             own, wait = shards[self.group.rank], self._channel.reduce(shards)
         else:
             own = total.out if is_direct else torch.empty_like(total.out, dtype=total.dtype)
@@ -67,10 +66,6 @@ class NativeTransport(Transport):
         if isinstance(bounds, range):
             wait = self._channel.all_gather(whole, own)
         else:
-            wait = self._channel.broadcast(_shards(whole, bounds))
+            wait = self._channel.broadcast(split(whole, bounds))
         staged = [(start, whole)] if in_place is None else []
         self._in_flight.append((wait, partial(flat.write, *staged)))
-
-
-def _shards(whole: Tensor, bounds: Bounds) -> dict[int, Tensor]:
-    return dict(enumerate(whole.split([stop - start for start, stop in pairwise(bounds)])))

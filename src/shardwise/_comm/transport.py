@@ -99,6 +99,11 @@ class Transport(ABC):
         self.group.abandon()
 
 
+def split(whole: Tensor, bounds: Bounds) -> dict[int, Tensor]:
+    """Views of the shards, by rank."""
+    return dict(enumerate(whole.split([stop - start for start, stop in pairwise(bounds)])))
+
+
 def chunks(bounds: Bounds, width: int) -> Iterator[tuple[int, list[tuple[int, int]]]]:
     """Cut all shards into steps of `width` elements: (offset in a shard, each rank's range)."""
     shards = list(pairwise(bounds))

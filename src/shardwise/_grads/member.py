@@ -110,8 +110,9 @@ class Member:
     schedule: Schedule = field(default_factory=Schedule)
     is_syncing: bool = True
     closed_because: str | None = None
-    # Backward passes that began with it; -1 once there is no need to count.
+    # Backward passes that began with it.
     _passes: int = 0
+    _has_warned: bool = False
     _hooks: list[RemovableHandle] = field(default_factory=list)
 
     @property
@@ -133,8 +134,8 @@ class Member:
 
     def warn_if_compiled_whole(self) -> None:
         """As a backward pass begins. Looking walks the heap, so it is done ever more rarely."""
-        self._passes += self._passes >= 0
-        if self._passes < 0 or self._passes.bit_count() > 1:
+        self._passes += 1
+        if self._has_warned or self._passes.bit_count() > 1:
             return
         parameters = self.parameters
         total = sum(bucket.layout.numel for bucket in parameters.buckets)
@@ -144,7 +145,7 @@ class Member:
             # Vectors have a bucket apart, and one more would have waited for its last anyway.
             is_spread = len({parameters.bucket_of[slot.index] for slot in slots}) > 2
             if is_spread and 2 * sum(slot.numel for slot in slots) > total:
-                self._passes = -1
+                self._has_warned = True
                 warnings.warn(_COMPILED_WHOLE, stacklevel=2)
                 return
 

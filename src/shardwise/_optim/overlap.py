@@ -6,7 +6,7 @@ that could be read in some third way is waited for before the step returns.
 
 import warnings
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -73,8 +73,9 @@ class Overlap:
         self._own_views: list[list[int]] = []
         arriving.gathers.add(self)
 
-    def begin_step(self, parameters: Parameters, model: nn.Module) -> int:
+    def begin_step(self, parameters: Parameters, model: nn.Module | None) -> int:
         """Gives the last bucket that this step must wait for."""
+        assert model is not None
         self.wait()
         self._runs.clear()
         self._unseen = max([self._unseen, *(block.last for block in self._awaited)])
@@ -196,10 +197,9 @@ def _own_views(bucket: Bucket) -> list[int]:
     ours = [*(slot.param for slot in bucket.slots), *bucket.weights.parts, *bucket.pieces]
     params = {id(slot.param) for slot in bucket.slots}
     bases = [base for each in ours if (base := torch_private.view_base(each)) is not None]
-    counts: dict[torch.UntypedStorage, int] = {}
-    for tensor in {id(each): each for each in ours + bases if id(each) not in params}.values():
-        counts[tensor.untyped_storage()] = counts.get(tensor.untyped_storage(), 0) + 1
-    return [1 + counts.get(slot.param.untyped_storage(), 0) for slot in bucket.slots]
+    views = {id(each): each for each in ours + bases if id(each) not in params}
+    counts = Counter(view.untyped_storage() for view in views.values())
+    return [1 + counts[slot.param.untyped_storage()] for slot in bucket.slots]
 
 
 class _Hook:

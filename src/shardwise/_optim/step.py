@@ -4,13 +4,13 @@ The host only queues work here. Norms, the clip factor and the overflow flag sta
 what the ranks must tell one another goes over the control channel.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._comm import Meeting, Scheme, broadcast_object
+from shardwise._comm import Meeting, Route, Scheme, broadcast_object
 from shardwise._grads import calls
 from shardwise._grads.assigned import CLIPPED_APART
 from shardwise._grads.calls import Operation
@@ -67,8 +67,9 @@ def _run_pipeline(
 ) -> None:
     """In forward order: while some buckets' weights travel, the next are updated."""
     parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
-    overlap, model = engine.overlap if engine.overlaps_gather() else None, engine.module
-    held = overlap.begin_step(parameters, model) if overlap and model is not None else 0
+    overlap = engine.overlap if engine.overlaps_gather() else None
+    held = overlap.begin_step(parameters, engine.module) if overlap else 0
+    start_gathers = overlap.start if overlap else _start_gathers
     with (
         gradients.updating(meeting) as present,
         parameters.changing_weights(present),
@@ -83,10 +84,7 @@ def _run_pipeline(
             with engine.offload.streaming(chunks), inner.calls(len(chunks)):
                 for numbers in runs:
                     _update(engine, numbers, kwargs, found_inf)
-                    if overlap:
-                        overlap.start(engine.route, numbers, parameters.buckets)
-                    for number in () if overlap else numbers:
-                        _start_gather(engine, parameters.buckets[number])
+                    start_gathers(engine.route, numbers, parameters.buckets)
         finally:
             gradients.hide()
         if not overlap:
@@ -111,10 +109,11 @@ def _update(
                 buckets[number].round_master_into_weights()
 
 
-def _start_gather(engine: Engine, bucket: Bucket) -> None:
-    if bucket.shard is None:  # at stage 3 each block is gathered when it runs
-        with profiler_label("shardwise.gather"):
-            engine.route.start_gather(bucket.gathered, bucket.bounds)
+def _start_gathers(route: Route, numbers: list[int], buckets: Sequence[Bucket]) -> None:
+    for bucket in (buckets[number] for number in numbers):
+        if bucket.shard is None:  # at stage 3 each block is gathered when it runs
+            with profiler_label("shardwise.gather"):
+                route.start_gather(bucket.gathered, bucket.bounds)
 
 
 def gather(engine: Engine) -> None:
@@ -130,9 +129,9 @@ def gather(engine: Engine) -> None:
             engine.state.changing(is_collective=True),
             engine.state.torn_until_done("step"),
         ):
-            for bucket in engine.parameters.buckets:
+            for number, bucket in enumerate(engine.parameters.buckets):
                 bucket.round_master_into_weights()
-                _start_gather(engine, bucket)
+                _start_gathers(engine.route, [number], engine.parameters.buckets)
             engine.route.finish()
 
 
