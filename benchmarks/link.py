@@ -33,13 +33,14 @@ from torch.optim import AdamW
 
 from benchmarks import scale, systems
 from benchmarks.models import GPT
+from benchmarks.ranks import WARM_UP_ROUNDS
 from benchmarks.systems import CLIP, DDP, DEEPSPEED_AT_3, FSDP2_AT_3, LR, OURS_AT_3, SYSTEMS, Step
 
 RANKS = 8
 # In GB/s: NVLink's bus bandwidth, and a 400 Gb network's.
 LINKS = (350, 45)
 COMPUTE = "compute alone"
-_WARM_UP_STEPS, _PATIENCE_SECONDS = 3, 180
+_PATIENCE_SECONDS = 180
 # The peers' buckets and limits that a shrunk job scales down; these are their defaults.
 _DDP_BUCKET_MB = 25
 _DEEPSPEED_ELEMENTS = {
@@ -287,7 +288,7 @@ def _measure(wire: Any, device_type: str, job: Job, system: str) -> Result:
         batch = model.batch(job.tokens_a_rank)
     count = sum(param.numel() for param in model.parameters())
     step = partial(_BUILDERS[system](model, job), batch)
-    for _ in range(_WARM_UP_STEPS):
+    for _ in range(WARM_UP_ROUNDS):
         step()
     wire.take_counts()
     with warnings.catch_warnings(record=True) as caught:

@@ -15,7 +15,7 @@ from benchmarks import ranks
 from benchmarks.models import Workload
 from benchmarks.systems import SYSTEMS
 
-_WARM_UP_ROUNDS, _MEMORY_STEPS = 3, 5
+_MEMORY_STEPS = 5
 _LOSS_TOLERANCE = 1e-3
 # Imported before the baseline is read, so that no system is charged for its code.
 _LAZY_IMPORTS = {
@@ -59,7 +59,7 @@ def _time_steps(
     steps = {name: SYSTEMS[name](workload.model(device)) for name in names}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     losses = {}
-    for number in range(_WARM_UP_ROUNDS + rounds):
+    for number in range(ranks.WARM_UP_ROUNDS + rounds):
         batch = workload.batch(number, dist.get_rank(), device)
         first = number % len(names)
         for name in (*names[first:], *names[:first]):
@@ -68,7 +68,7 @@ def _time_steps(
             losses[name] = float(steps[name](batch))
             if device.type == "cuda":
                 torch.cuda.synchronize()
-            if number >= _WARM_UP_ROUNDS:
+            if number >= ranks.WARM_UP_ROUNDS:
                 seconds[name].append(time.perf_counter() - start)
     return {"seconds": seconds, "losses": losses}
 

@@ -16,7 +16,6 @@ from benchmarks.systems import CLIP, DDP, LR, OURS, under_ddp
 
 PHASES = ("forward", "backward", "clip", "step and zero_grad", "all")
 ALONE = "each rank alone"
-_WARM_UP_ROUNDS = 3
 
 
 def seconds(device_type: str, workload: Workload, rounds: int) -> dict[str, list[float]]:
@@ -32,7 +31,7 @@ def _time_phases(device: torch.device, workload: Workload, rounds: int) -> objec
         OURS: (third, shardwise.ShardedOptimizer(third.parameters(), AdamW, lr=LR)),
     }
     rows: dict[str, list[list[float]]] = {name: [] for name in systems}
-    for number in range(_WARM_UP_ROUNDS + rounds):
+    for number in range(ranks.WARM_UP_ROUNDS + rounds):
         batch = workload.batch(number, dist.get_rank(), device)
         for name, (model, optimizer) in systems.items():
             dist.barrier()
@@ -40,7 +39,7 @@ def _time_phases(device: torch.device, workload: Workload, rounds: int) -> objec
         for each in rows.values():
             each[-1].append(each[-1][len(PHASES) - 1] / rows[DDP][-1][len(PHASES) - 1])
     return {
-        name: list(map(statistics.median, zip(*each[_WARM_UP_ROUNDS:], strict=True)))
+        name: list(map(statistics.median, zip(*each[ranks.WARM_UP_ROUNDS :], strict=True)))
         for name, each in rows.items()
     }
 

@@ -12,6 +12,9 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+# Rounds that are run before any is timed.
+WARM_UP_ROUNDS = 3
+
 
 def run(function: Callable[..., Any], device_type: str, *args: Any, ranks: int = 2) -> list[Any]:
     """Each rank's `function(device, *args)`, which must fit in JSON."""

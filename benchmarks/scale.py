@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import shardwise
 from benchmarks.models import GPT, Workload
+from benchmarks.ranks import WARM_UP_ROUNDS
 from benchmarks.systems import SYSTEMS
 from shardwise._comm.channel import Channel
 from shardwise._comm.group import Group
@@ -38,7 +39,7 @@ _COLLECTIVES = {
 _HOST_READS = ("cpu", "item", "tolist", "__float__", "__int__", "__bool__")
 # What every dimension is divided by: to fit in memory, and for kernels to cost next to nothing.
 _SHRINK_TO_COUNT, _SHRINK_TO_TIME = 8, 64
-_WARM_UP_ROUNDS, _SET_UPS = 3, 3
+_SET_UPS = 3
 
 
 @dataclass(frozen=True)
@@ -182,11 +183,10 @@ def host_seconds(shapes: Shapes, ranks: int, dtype: torch.dtype, rounds: int) ->
         others = _shrunk(shapes, _SHRINK_TO_TIME, dtype)
         plain = torch.optim.AdamW(others, fused=True)
         pairs = [
-            (_step(params, optimizer), _step(others, plain))
-            for _ in range(_WARM_UP_ROUNDS + rounds)
+            (_step(params, optimizer), _step(others, plain)) for _ in range(WARM_UP_ROUNDS + rounds)
         ]
         optimizer.close()
-    steps, plain_steps = zip(*pairs[_WARM_UP_ROUNDS:], strict=True)
+    steps, plain_steps = zip(*pairs[WARM_UP_ROUNDS:], strict=True)
     return HostSeconds(*map(statistics.median, (set_ups, steps, plain_steps)))
 
 
