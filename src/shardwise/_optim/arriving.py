@@ -49,10 +49,14 @@ def release(tensors: Iterable[Any]) -> None:
             tensor.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
+def _wait_for_all() -> None:
+    for each in list(gathers):
+        each.wait()
+
+
 def _before_kernel(tensor: Tensor) -> None:
     if hasattr(tensor.untyped_storage(), "has_been_guarded"):
-        for each in list(gathers):
-            each.wait()
+        _wait_for_all()
         _release_orphans([tensor])
 
 
@@ -92,8 +96,7 @@ class _ArrivingParameter(nn.Parameter):
                 return func(*args, **kwargs)
         params = [each for each in torch_private.leaves((args, kwargs)) if type(each) is cls]
         if not params:  # they are in an object that cannot be looked into
-            for each in list(gathers):
-                each.wait()
+            _wait_for_all()
             with torch_private.without_torch_function():
                 return func(*args, **kwargs)
         for each in list(gathers):
