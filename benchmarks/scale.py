@@ -172,7 +172,7 @@ def shrunk_step_counts(shapes: Shapes, ranks: int, dtype: torch.dtype) -> StepCo
 def host_seconds(shapes: Shapes, ranks: int, dtype: torch.dtype, rounds: int) -> HostSeconds:
     """With as many tensors as the model, but so small that the time goes into calls."""
     set_ups = []
-    with pretend(0, ranks), as_on_a_gpu(_SHRINK_TO_TIME), _free_gathers(), _one_thread():
+    with pretend(0, ranks), as_on_a_gpu(_SHRINK_TO_TIME), _free_collectives(), _one_thread():
         for number in range(_SET_UPS):
             params = _shrunk(shapes, _SHRINK_TO_TIME, dtype)
             start = time.perf_counter()
@@ -190,13 +190,18 @@ def host_seconds(shapes: Shapes, ranks: int, dtype: torch.dtype, rounds: int) ->
     return HostSeconds(*map(statistics.median, (set_ups, steps, plain_steps)))
 
 
-def _free_gathers() -> Any:
-    """The fake group's all-gather makes a copy for each rank, which would pass for our growth."""
+def _free_collectives() -> Any:
+    """The fake group's own do some work for each rank, which would pass for our growth."""
 
     def gather(group: dist.ProcessGroup, whole: Tensor, own: Tensor, *_: Any) -> Any:
         return group.allreduce([own])  # which it leaves as it is
 
-    return mock.patch.object(dist.ProcessGroup, "_allgather_base", gather)
+    def scatter(group: dist.ProcessGroup, own: Tensor, whole: Tensor, *_: Any) -> Any:
+        return group.allreduce([own.copy_(whole[: len(own)])])
+
+    return mock.patch.multiple(
+        dist.ProcessGroup, _allgather_base=gather, _reduce_scatter_base=scatter
+    )
 
 
 @contextmanager
