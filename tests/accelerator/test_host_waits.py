@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwise
 from shardwise.adapters import deepspeed, fairscale, mmf, torch_zero, xla
 from tests.accelerator.support import device, host_waits, pair, steady_waits
+from tests.support.company import patient
 from tests.support.reference import batch, make_model, this_rank
 
 CLIPS = {
@@ -30,6 +31,7 @@ def loss_of(model, dtype=torch.float32):
     return lambda: model(inputs).float().square().mean()
 
 
+@patient()
 def run_loop(ddp, clip, dtype, optimizer_class, hyperparameters):
     ours = pair(optimizer_class, dtype=dtype, ddp=ddp, **hyperparameters)
     loss, params = loss_of(ours.wrapped, dtype), list(ours.model.parameters())

@@ -13,6 +13,7 @@ from torch import nn
 from shardwise._grads import wholes
 from shardwise._grads.reader import GradientReader
 from tests.core.pair import Pair
+from tests.support.company import patient
 from tests.support.reference import (
     assert_close,
     reference_backward,
@@ -98,6 +99,7 @@ def test_gradients_survive_a_conversion_of_the_model(pool2):
     pool2.run(run_conversion_with_gradients)
 
 
+@patient()
 def run_fast_paths():
     pair, scaler = Pair(), torch.amp.GradScaler("cpu")
     scaler.scale(square_loss(pair.model, 1, this_rank())).backward()

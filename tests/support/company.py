@@ -1,0 +1,10 @@
+"""For tests that need all ranks to make their reads together, however busy the machine is."""
+
+from unittest import mock
+
+from shardwise._comm import reads
+
+
+def patient():
+    """Ranks outlive a test, and one that has ever read alone waits only milliseconds."""
+    return mock.patch.multiple(reads, FIRST_GRACE_SECONDS=60, _GRACE_SECONDS=60)
