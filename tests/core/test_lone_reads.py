@@ -22,6 +22,7 @@ from shardwise._grads import reader
 from shardwise._optim.state import ShardedState
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
+from tests.support.company import patient
 from tests.support.launch import free_port, run, torchrun
 from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
@@ -90,7 +91,7 @@ def run_together():
     pair = Pair(optim.Adam, options={"process_group": dist.new_group()}).train(1)
     with (
         mock.patch.object(reader, "VOTE_FROM_BYTES", 0),
-        mock.patch.object(reads, "FIRST_GRACE_SECONDS", 60),
+        patient(),
         mock.patch.object(answers.Answers, "ask", side_effect=AssertionError("read alone")),
     ):
         store, counts = pair.optimizer._engine.group.store, []
