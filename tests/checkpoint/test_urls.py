@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
 from shardwise._checkpoint import claims
@@ -66,6 +68,26 @@ def test_other_file_systems(tmp_path, form):
     assert_equal(run.weights(), weights)
     files, folder = fsspec.url_to_fs(url)
     assert (len(files.ls(folder)), len(files.find(folder))) == (2, 2)
+
+
+class LateCopies(MemoryFileSystem):
+    """As on Azure, a copy only starts. This one never gets further."""
+
+    protocol = "az"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("az://"))
+
+    def cp_file(self, source, target, **_):
+        self.pipe_file(target, b"")
+
+
+def test_a_commit_does_not_rely_on_a_copy_in_the_store(tmp_path):
+    with mock.patch.dict(sys.modules["fsspec.registry"]._registry, az=LateCopies):
+        for step in range(2):
+            save_checkpoint(f"az://bucket{tmp_path}", extra={"step": step})
+            assert load_checkpoint(f"az://bucket{tmp_path}") == {"step": step}
 
 
 def test_a_name_is_no_pattern(s3):

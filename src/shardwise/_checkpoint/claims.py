@@ -21,8 +21,8 @@ from .files import INDEX_NAME, CheckpointError, Location, remove_tree
 
 _NAME = r"save-[0-9a-f]{16}"
 _DATA_OR_CLAIM = re.compile(rf"({_NAME})|\.({_NAME})\.claim")
-# A store's copy of a staged index may be under way, and cannot be called off. After this long, the
-# save that staged it is taken for dead.
+# A staged index may be on its way into place in a store, and that cannot be called off. After this
+# long, the save that staged it is taken for dead.
 _STAGED_SECONDS = 24 * 3600
 
 

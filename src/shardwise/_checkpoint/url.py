@@ -180,11 +180,12 @@ class Url:
             self._call("rmdir")
 
     def replace(self, target: "Url") -> None:
-        """`target` is the old file or the new one at all times."""
+        """For a small file. `target` is the old file or the new one at all times."""
         if not self._is_in_object_store:
             self._call("mv", target.resolved()[1])
             return
-        self._call("cp_file", target.resolved()[1])
+        # Not a copy in the store: Azure's only starts, and fails if its source is then removed.
+        target._call("pipe_file", self.read_bytes())
         with contextlib.suppress(OSError):  # `target` is in place
             self._call("rm_file")
 
