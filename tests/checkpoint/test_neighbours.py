@@ -12,6 +12,7 @@ from shardwise import CheckpointError, load_checkpoint, save_checkpoint
 from shardwise._checkpoint.folder import Draft
 from shardwise._comm import Group
 from shardwise.integration import locate, open_checkpoint
+from tests.checkpoint.runs import Run, assert_equal, optimizer_for
 from tests.support.reference import make_model, this_rank
 
 CALLS = {"mkdir", "open", "stat", "scandir", "replace", "rename", "unlink", "rmdir"}
@@ -110,6 +111,34 @@ def race(folder, trials):
 
 def test_of_jobs_that_race_one_always_saves(pool3, tmp_path):
     assert set().union(*pool3.run(race, tmp_path, 40)) == set(range(40))
+
+
+def save_stages(path, stage):
+    own = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][this_rank() // 2]
+    model = make_model(seed=this_rank() // 2)
+    optimizer = optimizer_for(model.parameters(), stage, process_group=own, module=model)
+    run = Run(model, optimizer).train(range(1))
+    for _ in range(2):
+        if this_rank() < 2:
+            run.save(path)
+        dist.barrier()
+        if this_rank() >= 2:
+            with pytest.raises(CheckpointError, match="each stage of a pipeline, a path of its"):
+                run.save(path)
+        dist.barrier()
+    with pytest.raises(CheckpointError, match="each stage of a pipeline, a path of its"):
+        run.save(path, process_group=dist.group.WORLD)
+    path = path if this_rank() < 2 else path.with_name("second")
+    if this_rank() >= 2:
+        run.save(path)
+    expected = run.weights()
+    run.train(range(1, 2)).load(path)
+    assert_equal(run.weights(), expected)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_two_stages_of_a_pipeline_cannot_share_a_path(pool4, tmp_path, stage):
+    pool4.run(save_stages, tmp_path / "first", stage)
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 import torch
 
@@ -22,6 +22,13 @@ from . import claims, metadata
 from .files import INDEX_NAME, CheckpointError, Location, remove_tree, sync_folder
 from .items import Blob, Item, to_cpu
 from .metadata import Record
+
+
+class Savers(TypedDict):
+    """The global ranks that make a save, if they are only some `of` the job's."""
+
+    ranks: list[int]
+    of: int
 
 
 @contextlib.contextmanager
@@ -60,6 +67,27 @@ def _require_ours(path: Location) -> None:
         )
 
 
+def _require_same_savers(path: Location, savers: Savers | None) -> None:
+    """Disjoint groups of a job, such as a pipeline's stages, hold different parts of one model."""
+    if savers is None:
+        return
+    try:
+        earlier = metadata.read_manifest(path).get("savers")
+    except FileNotFoundError:
+        return
+    except CheckpointError as error:
+        if isinstance(error.__cause__, OSError):
+            raise
+        return  # a damaged checkpoint may be saved over
+    if earlier and earlier["of"] == savers["of"] and not {*earlier["ranks"]} & {*savers["ranks"]}:
+        raise CheckpointError(
+            f"Cannot save to {path}: it holds what rank {earlier['ranks'][0]}'s process group "
+            f"saved, and rank {savers['ranks'][0]}'s would replace that. Give each group, such as "
+            "each stage of a pipeline, a path of its own; or save copies of one model from one "
+            "group only."
+        )
+
+
 def _serialize(tensor: torch.Tensor) -> bytes:
     stream = io.BytesIO()
     torch.save(to_cpu(tensor), stream)
@@ -75,11 +103,12 @@ class Draft:
     name: str
 
     @classmethod
-    def begin(cls, path: Location) -> "Draft":
+    def begin(cls, path: Location, savers: Savers | None = None) -> "Draft":
         """On rank 0: clear away what killed saves left, and make room."""
         draft = cls(path, path, claims.new_name())
         with _writing(path):
             _require_ours(path)
+            _require_same_savers(path, savers)
             claims.take_over(path)
             new_parents = []
             if isinstance(path, Path) and not path.exists():
@@ -148,6 +177,7 @@ class Draft:
         records = [record for rank in range(ranks) for record in self._take_receipt(rank)]
         with _writing(self.path):
             _require_ours(self.path)
+            _require_same_savers(self.path, manifest.get("savers"))
         with _create(claims.staged_index(self.home, self.name)) as stream:
             stream.write(metadata.dump(records, {**manifest, "folder": self.name}))
         with _writing(self.path):

@@ -10,8 +10,10 @@ import json
 import math
 import pickle
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+from operator import getitem
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -186,7 +188,11 @@ def _refusing(file: Location) -> Iterator[None]:
 
 def committed_save(folder: Location) -> str:
     """The name of the sub-folder that the index points at."""
-    return str(_unseal(folder / INDEX_NAME, _read_file(folder))[1]["folder"])
+    return str(read_manifest(folder)["folder"])
+
+
+def read_manifest(folder: Location) -> dict[str, Any]:
+    return _unseal(folder / INDEX_NAME, _read_file(folder))[1]
 
 
 def read(folder: Location) -> tuple[dcp.Metadata, dict[str, Any] | None]:
@@ -202,4 +208,42 @@ def read(folder: Location) -> tuple[dcp.Metadata, dict[str, Any] | None]:
         for name in manifest["files"] if manifest else names:
             if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
                 raise ValueError(f"it points outside the checkpoint, to {name}")
+        if manifest is None:
+            _require_consistent(index)
     return index, manifest
+
+
+def _require_consistent(index: dcp.Metadata) -> None:
+    """Stock DCP's index has no checksum, so damage shows only where its tables disagree."""
+    entries, paths = index.state_dict_metadata, index.planner_data
+    listed = set()
+    for key, entry in entries.items():
+        if isinstance(entry, dcp.BytesStorageMetadata):
+            listed.add(dcp.MetadataIndex(key))
+            continue
+        if not (isinstance(entry.properties.dtype, torch.dtype) and _is_tiled(entry)):
+            raise ValueError(f"it is damaged, as the pieces of {key!r} do not make up that tensor")
+        listed.update(dcp.MetadataIndex(key, chunk.offsets) for chunk in entry.chunks)
+    unmatched = {item.fqn for item in listed ^ index.storage_data.keys()}
+    if paths:
+        unmatched |= {key for key in {*entries, *paths} if key != key_of(paths.get(key, ()))}
+        unmatched |= paths.keys() - entries.keys()
+    for item, place in index.storage_data.items():
+        if not all(type(each) is int and each >= 0 for each in (place.offset, place.length)):
+            unmatched.add(item.fqn)
+    if unmatched:
+        raise ValueError(f"it is damaged, as its tables disagree about {min(unmatched)!r}")
+
+
+def _is_tiled(entry: dcp.TensorStorageMetadata) -> bool:
+    """Whether each element lies in exactly one chunk.
+
+    Counted with alternating signs, the corners of such chunks cancel but for those of the whole.
+    """
+    whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(entry.size)), entry.size)
+    corners: Counter[tuple[int, ...]] = Counter()
+    for weight, chunk in [(-1, whole), *((1, chunk) for chunk in entry.chunks)]:
+        edges = [(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)]
+        for ends in product((0, 1), repeat=len(edges)):
+            corners[tuple(map(getitem, edges, ends))] += weight * (-1) ** sum(ends)
+    return not any(corners.values())

@@ -79,12 +79,18 @@ def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
     return named
 
 
-def _common_group(optimizers: Iterable[Optimizer], params: list[Tensor]) -> ProcessGroup | None:
-    """The process group that the sharded ones among `optimizers` and `params` run on."""
+def sharding_groups(
+    optimizers: Iterable[Optimizer], params: list[Tensor]
+) -> list[ProcessGroup | None]:
+    """The process groups that the sharded ones among `optimizers` and `params` run on."""
     groups: list[ProcessGroup | None] = [
         unwrapped(each).process_group for each in optimizers if sharded_state(each) is not None
     ]
-    groups += (store.group.process_group for store in stores_of(params))
+    return groups + [store.group.process_group for store in stores_of(params)]
+
+
+def _common_group(optimizers: Iterable[Optimizer], params: list[Tensor]) -> ProcessGroup | None:
+    groups = sharding_groups(optimizers, params)
     if any(group is not groups[0] for group in groups):
         raise ValueError(
             "The optimizers run on different process groups. Pass a process_group that holds all "

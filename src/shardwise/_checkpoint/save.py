@@ -8,16 +8,17 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from shardwise._comm import GroupOrMesh, Ranks
 
 from . import background, interrupts, items, objects
 from .files import CheckpointError, Location, locate
-from .folder import Draft
+from .folder import Draft, Savers
 from .items import Blob, Item, KeyPath
 from .models import Models, ModelState
-from .optimizers import Optimizers, OptimizerState, Range, begin, named_optimizers
+from .optimizers import Optimizers, OptimizerState, Range, begin, named_optimizers, sharding_groups
 
 _STATE_BYTES_AN_ELEMENT = 8  # Adam's; it only sizes the boxes
 
@@ -42,6 +43,8 @@ class _Contents:
         for state in states.values():
             total += _STATE_BYTES_AN_ELEMENT * sum(param.numel() for param in state.names)
         self.box_bytes = items.box_bytes_for(total // ranks.size)
+        groups = sharding_groups(optimizers.values(), weights)
+        self._spans_groups = any(each is None or each.size() < ranks.size for each in groups)
         self.replicas: dict[KeyPath, list[Item]] = {}
         self.fingerprints: dict[KeyPath, bytes] = {}
         self.parameter_paths = {("model", models.name_of(weight)) for weight in weights}
@@ -95,6 +98,13 @@ class _Contents:
             else:
                 self._add(("model", name), value, sampled=is_parameter)
 
+    def mark_pieces(self) -> dict[tuple[str, Range], bytes]:
+        """Each piece, with a fingerprint if ranks outside its process group take part too."""
+        return {
+            held: items.fingerprint(own, sampled=True) if self._spans_groups else b""
+            for held, own in self.pieces.items()
+        }
+
     def _add(self, path: KeyPath, value: Any, *, sampled: bool) -> None:
         self.replicas[path] = items.items_of(path, value, self.box_bytes)
         self.fingerprints[path] = items.fingerprint(self.replicas[path], sampled=sampled)
@@ -117,6 +127,21 @@ def _outline(manifest: Mapping[str, Any], path: Location, async_save: bool) -> l
     return lines
 
 
+def _require_replicas(everyone: list[dict[tuple[str, Range], bytes]]) -> None:
+    """A piece that several ranks hold is written once, so they must hold the same values."""
+    first: dict[tuple[str, Range], tuple[int, bytes]] = {}
+    for rank, marks in enumerate(everyone):
+        for held, mark in marks.items():
+            holder, expected = first.setdefault(held, (rank, mark))
+            if mark != expected:
+                raise CheckpointError(
+                    f"Ranks {holder} and {rank} are in different process groups, and hold "
+                    f"different values for {held[1][0]!r}. One checkpoint cannot take both. Give "
+                    "each group, such as each stage of a pipeline, a path of its own, and leave "
+                    "process_group out."
+                )
+
+
 def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[str]) -> list[Item]:
     """This rank's items: its pieces, its share of the replicas, and whatever it alone has."""
     first_outline, first_moment, first_prints = ranks.broadcast(
@@ -133,7 +158,8 @@ def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[
         drifted = [path[1] for path in own if path in contents.parameter_paths]
         interrupts.require_same_moment(ranks.rank, moment, first_moment, drifted)
     lacking = [path for path in first_prints if path not in contents.fingerprints]
-    everyone = ranks.gather((own + lacking, list(contents.pieces)))
+    everyone = ranks.gather((own + lacking, contents.mark_pieces()))
+    _require_replicas([marks for _, marks in everyone])
 
     uneven = {path for paths, _ in everyone for path in paths}
     equal = [item for p in first_prints if p not in uneven for item in contents.replicas[p]]
@@ -147,6 +173,12 @@ def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[
     earlier = {held for _, ranges in everyone[: ranks.rank] for held in ranges}
     mine += (item for held, own in contents.pieces.items() if held not in earlier for item in own)
     return mine
+
+
+def _savers(ranks: Ranks) -> Savers | None:
+    if ranks.process_group is None or ranks.size == dist.get_world_size():
+        return None
+    return Savers(ranks=dist.get_process_group_ranks(ranks.process_group), of=dist.get_world_size())
 
 
 def save_checkpoint(
@@ -198,11 +230,12 @@ def save_checkpoint(
         "ranks": ranks.size,
         "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "torch": str(torch.__version__),
+        "savers": (savers := _savers(ranks)),
     }
     with ranks.together():
         if async_save:
             mine = [items.snapshot(item) for item in mine]
-        begun = Draft.begin(folder) if ranks.rank == 0 else None
+        begun = Draft.begin(folder, savers) if ranks.rank == 0 else None
     draft = ranks.broadcast(begun)
     assert draft is not None
 
