@@ -1,5 +1,6 @@
 """torch's own recipe: `get_state_dict`, `dcp.save`, `dcp.load` and `set_state_dict`."""
 
+import contextlib
 import pickle
 import re
 
@@ -264,6 +265,59 @@ def test_what_does_not_fit_or_is_damaged_changes_nothing(tmp_path):
     weight = build(None).train(range(2)).model[0].weight.detach().numpy().tobytes()
     flip_byte(file, file.read_bytes().index(weight))
     assert_refused(tmp_path / "run", f"{file} was altered", build(2))
+
+
+def _place(index, key):
+    return next(item for item in index.storage_data if item.fqn == key)
+
+
+def _shift(index, key):
+    index.storage_data[_place(index, key)].offset += 1 << 20
+
+
+INDEX_DAMAGE = {
+    "no place": lambda index, key: index.storage_data.pop(_place(index, key)),
+    "no entry": lambda index, key: index.state_dict_metadata.pop(key),
+    "no path": lambda index, key: index.planner_data.pop(key),
+    "no chunk": lambda index, key: index.state_dict_metadata[key].chunks.clear(),
+    "past the end": _shift,
+    "another dtype": lambda index, key: setattr(
+        index.state_dict_metadata[key].properties, "dtype", torch.float16
+    ),
+}
+
+
+@pytest.mark.parametrize("key", ["model.4.bias", "optimizer.state.4.weight.exp_avg"])
+@pytest.mark.parametrize("damage", INDEX_DAMAGE)
+def test_a_damaged_index_changes_nothing(tmp_path, damage, key):
+    first_half(None, save_by_recipe, tmp_path)
+    index = pickle.loads((tmp_path / ".metadata").read_bytes())
+    INDEX_DAMAGE[damage](index, key)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(index))
+    assert_refused(tmp_path, "is damaged", build(2, seed=1))
+
+
+def test_any_flipped_bit_of_the_index_loads_the_same_or_changes_nothing(tmp_path):
+    saved = build(None).train(range(2))
+    save_by_recipe(saved, tmp_path)
+    data = (tmp_path / ".metadata").read_bytes()
+    for position in range(0, len(data), 37):
+        (tmp_path / ".metadata").write_bytes(data)
+        flip_byte(tmp_path / ".metadata", position)
+        run = build(None, seed=1)
+        expected = run.snapshot()
+        with contextlib.suppress(CheckpointError):
+            run.load(tmp_path)
+            expected = saved.snapshot()
+        assert_equal(run.snapshot(), expected)
+
+
+@pytest.mark.parametrize("key", ["step", "exp_avg_sq"])
+def test_state_that_lacks_an_entry_changes_nothing(tmp_path, key):
+    state = state_of(build(None).train(range(2)))
+    del state["optimizer"]["state"]["4.weight"][key]
+    dcp.save(state, checkpoint_id=tmp_path)
+    assert_refused(tmp_path, f"the state of '4.weight' has no '{key}'", build(2, seed=1))
 
 
 def test_code_in_such_a_folder_is_not_run(tmp_path):

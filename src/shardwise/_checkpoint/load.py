@@ -95,6 +95,7 @@ def load_checkpoint(
     with ranks.together():
         models, extra = ModelState(model), objects.checked_extra(extra)
         names = [] if model is None else matching.match_model(checkpoint, models, strict)
+        checkpoint.require_readable(("model", name) for name in names)
         alone = isinstance(optimizer, Optimizer)
         loads = [
             OptimizerLoad(checkpoint, name, each, models, strict)

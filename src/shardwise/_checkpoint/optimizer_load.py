@@ -1,22 +1,25 @@
 """Reading one optimizer's state, in the pieces that this rank holds."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from shardwise._optim.inner import start_missing_state
 from shardwise._optim.state import Region
 from shardwise._params import parameters_of
+from shardwise._utils import CPU, torch_private
 
 from . import enums, matching
+from .files import CheckpointError
 from .items import Box, KeyPath, boxes_of_range, boxes_of_whole
 from .models import ModelState
-from .optimizers import sharded_state
+from .optimizers import sharded_state, unwrapped
 from .reader import Checkpoint
 
 # These describe the run that loads, and a saved choice may not even work on its device.
@@ -78,6 +81,40 @@ class OptimizerLoad:
         self._groups = [
             _hyperparameters(*pair) for pair in zip(saved, optimizer.param_groups, strict=True)
         ]
+        checkpoint.require_readable(p for each in self._names for p in self._paths(each).values())
+        if not checkpoint.manifest["version"]:
+            self._require_complete_state()
+
+    def _require_complete_state(self) -> None:
+        """Stock DCP does not record what it was given. So a copy of the class steps that state."""
+        inner = unwrapped(self._optimizer)
+        trial = torch_private.bare_copy(getattr(inner, "local_optimizer", inner))
+        if not type(trial).__module__.startswith("torch.optim.") or type(trial) is LBFGS:
+            return
+        trial.state = defaultdict(dict)
+        for saved, live in zip(self._groups, self._optimizer.param_groups, strict=True):
+            group = {**saved, "fused": None, "foreach": False, "capturable": False}
+            group = torch_private.map_tensors(lambda each: each.to(CPU, copy=True), group)
+            for param in (param for param in live["params"] if self._paths(param)):
+                tiny = torch.ones((1,) * param.dim(), device=CPU)
+                tiny.grad = tiny.to_sparse() if type(trial) is SparseAdam else tiny.clone()
+                trial.param_groups = [{**group, "params": [tiny]}]
+                for key, path in self._paths(param).items():
+                    like = self._checkpoint.template(path)
+                    trial.state[tiny][key] = (
+                        self._checkpoint.read(path)
+                        if like is None
+                        else torch.ones((1,) * like.dim(), device=CPU)
+                    )
+                try:
+                    trial.__setstate__({})  # which migrates what an older torch saved
+                    torch_private.step_without_hooks(trial)
+                except KeyError as error:
+                    raise CheckpointError(
+                        f"The checkpoint at {self._checkpoint.path} is damaged, or is another "
+                        f"optimizer's: the state of {self._names[param]!r} has no {error}."
+                    ) from error
+                trial.state.clear()
 
     def _paths(self, param: Tensor) -> dict[str, KeyPath]:
         name = self._names[param]

@@ -1,6 +1,6 @@
 """Reading a checkpoint in one process. Nothing here is collective."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -100,6 +100,12 @@ class Checkpoint:
     def read(self, path: KeyPath, dtype: torch.dtype | None = None) -> Any:
         """A whole value, on the CPU."""
         return self._value(self._keys[path], dtype)
+
+    def require_readable(self, paths: Iterable[KeyPath]) -> None:
+        """Raise now if an object among these would be refused. `verify` sees to the tensors."""
+        for path in paths:
+            if self.template(path) is None:
+                self.read(path)
 
     def _value(self, key: Any, dtype: torch.dtype | None = None) -> Any:
         return self._stored.read(key, dtype)

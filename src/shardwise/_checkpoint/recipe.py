@@ -9,6 +9,7 @@ import os
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -33,9 +34,16 @@ def open_checkpoint(
     """Of either kind. `modules` names those that the caller has, if it has several."""
     folder = locate(path)
     index, manifest = metadata.read(folder)
-    if manifest is None:
+    if manifest is not None:
+        stored = StoredItems(folder, index, manifest["files"])
+        return Checkpoint(folder, stored, manifest, rank, ranks)
+    try:
         return RecipeCheckpoint(folder, index, modules)
-    return Checkpoint(folder, StoredItems(folder, index, manifest["files"]), manifest, rank, ranks)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(
+            f"{folder} is damaged, or does not have the form that get_state_dict gives: "
+            f"{type(error).__name__}: {error}."
+        ) from error
 
 
 def _tree_of(index: Metadata) -> Tree:
@@ -62,7 +70,12 @@ def _files_of(path: Location, index: Metadata) -> dict[str, Any]:
                 "cannot read. Load it with torch.distributed.checkpoint, and save it without."
             )
         files.setdefault(place.relative_path, []).append((place.offset, place.length, None))
-    return {name: sorted(files[name]) for name in sorted(files)}
+    for name, extents in files.items():
+        extents.sort()
+        starts = accumulate((length for _, length, _ in extents[:-1]), initial=0)
+        if [offset for offset, _, _ in extents] != list(starts):
+            raise CheckpointError(f"{path} is damaged: its index has gaps or overlaps in {name}.")
+    return dict(sorted(files.items()))
 
 
 class RecipeCheckpoint(Checkpoint):

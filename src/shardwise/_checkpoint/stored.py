@@ -23,6 +23,7 @@ from .items import Box, Progress, boxes_of_whole, narrowed
 
 # An item's offset, length and CRC-32. Stock DCP keeps none, but each item is a zip archive.
 Extent = Sequence[Any]
+Outline = tuple[torch.Size, torch.dtype]
 
 _VERIFY_BLOCK_BYTES = 256 << 10  # stays in the cache between the read and the checksum
 
@@ -45,9 +46,22 @@ def _is_whole_archive(data: bytes) -> bool:
         return False
 
 
+def _holds(data: bytes, box: Outline) -> bool:
+    try:
+        tensor = objects.load(data)
+    except Exception:  # whatever a damaged archive makes the unpickler raise
+        return False
+    return isinstance(tensor, torch.Tensor) and (tensor.shape, tensor.dtype) == box
+
+
 def _problem(
-    file: Location, size: int, extents: Sequence[Extent], progress: Progress | None
+    file: Location,
+    size: int,
+    extents: Sequence[Extent],
+    boxes: Mapping[int, Outline],
+    progress: Progress | None,
 ) -> str | None:
+    """`boxes` has, by offset, what an index with no checksum says that the file holds."""
     if (found := file.stat().st_size) != size:
         fault = "is truncated" if found < size else "was altered"
         return f"{file} {fault}: it has {found} bytes, not {size}"
@@ -56,8 +70,11 @@ def _problem(
     with file.open("rb") as stream:
         for offset, length, crc32 in extents:
             stream.seek(offset)
-            if not _is_intact(stream, length, crc32):
+            data = stream.read(length) if offset in boxes else None
+            if not _is_intact(stream if data is None else io.BytesIO(data), length, crc32):
                 return f"{file} was altered: the item at byte {offset} fails its checksum"
+            if data is not None and not _holds(data, boxes[offset]):
+                return f"{file} does not have at byte {offset} the tensor that the index lists"
             if progress is not None:
                 progress(length)
     return None
@@ -78,13 +95,13 @@ class StoredItems:
     def problems(self, part: int, parts: int, progress: Progress | None) -> list[str]:
         """Each part is one run of the bytes, since a store reads ahead."""
         found, before, sizes = [], 0, self.file_sizes()
-        total = sum(sizes.values())
+        total, boxes = sum(sizes.values()) or 1, self._boxes_without_checksum()
         for name, size in sizes.items():
             file, problem = self._path / name, None
             own = [e for e in self._files[name] if (before + e[0]) * parts // total == part]
             before += size
             try:
-                problem = _problem(file, size, own, progress)
+                problem = _problem(file, size, own, boxes[name], progress)
             except FileNotFoundError:
                 problem = f"{file} is missing"
             except OSError as error:
@@ -92,6 +109,17 @@ class StoredItems:
             if problem:
                 found.append(problem)
         return found
+
+    def _boxes_without_checksum(self) -> dict[str, dict[int, Outline]]:
+        boxes: dict[str, dict[int, Outline]] = {file: {} for file in self._files}
+        if None not in self._checksums.values():
+            return boxes
+        for key, entry in self.index.state_dict_metadata.items():
+            if isinstance(entry, TensorStorageMetadata):
+                for chunk in entry.chunks:
+                    place = self.index.storage_data[MetadataIndex(key, chunk.offsets)]
+                    boxes[place.relative_path][place.offset] = chunk.sizes, entry.properties.dtype
+        return boxes
 
     def template(self, key: str) -> torch.Tensor | None:
         entry = self.index.state_dict_metadata.get(key)
