@@ -1,7 +1,9 @@
 """Optimizer classes and scripts that use the groups and the state in ways of their own."""
 
+import contextlib
 import copy
 import random
+import threading
 import warnings
 from collections import defaultdict
 from unittest import mock
@@ -10,12 +12,15 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
 from shardwise._comm import reads
+from shardwise.adapters.deepspeed._muon import Muon
 from tests.core.pair import Pair
+from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
 
 
@@ -169,29 +174,161 @@ def test_a_statistic_across_parameters_is_found_by_behaviour(pool2):
     pool2.run(run_probe)
 
 
-class NormalizedOverRanks(optim.SGD):
-    """Written for sharding: it adds up its statistic itself."""
+def in_a_thread(total):
+    thread = threading.Thread(target=dist.all_reduce, args=[total])
+    thread.start()
+    thread.join()
 
-    is_sharded = True
+
+def caught(total):
+    with contextlib.suppress(Exception):
+        dist.all_reduce(total)
+
+
+COLLECTIVES = {
+    "all_reduce": dist.all_reduce,
+    "barrier": lambda _: dist.barrier(),
+    "objects": lambda _: dist.all_gather_object([None] * world_size(), 0),
+    "method": lambda total: dist.group.WORLD.allreduce([total]).wait(),
+    "functional": lambda total: funcol.all_reduce(total, "sum", dist.group.WORLD),
+    "backend": lambda total: dist.group.WORLD._get_backend(total.device).allreduce([total]).wait(),
+    "thread": in_a_thread,
+    "caught": caught,
+}
+
+
+class Communicates(optim.SGD):
+    def __init__(self, params, lr, how, first_step=1):
+        super().__init__(params, lr)
+        self.steps, self._settings = 0, (how, first_step)
 
     def step(self):
-        grads = [param.grad for param in self.param_groups[0]["params"]]
-        total = sum(grad.square().sum() for grad in grads)
-        if self.is_sharded:
-            dist.all_reduce(total)
-        for grad in grads:
-            grad.div_(total.sqrt())
+        self.steps += 1
+        if self.steps >= self._settings[1]:
+            COLLECTIVES[self._settings[0]](torch.ones(1))
         super().step()
 
 
-def run_communicating():
-    pair = Pair(NormalizedOverRanks)
-    pair.plain.is_sharded = False
+def run_communicating(how):
+    with pytest.raises(ValueError, match=r"Communicates cannot be sharded.*single-device form"):
+        Pair(Communicates, how=how)
+    Pair().train()
+
+
+@pytest.mark.parametrize("how", COLLECTIVES)
+def test_a_class_that_communicates_is_refused(pool2, how):
+    pool2.run(run_communicating, how)
+
+
+def run_communicating_later(how):
+    pair = Pair(Communicates, how=how, first_step=5).train(4)
+    pair.backward()
+    with pytest.raises(ValueError, match="single-device form"):
+        pair.optimizer.step()
+
+
+@pytest.mark.parametrize("how", ["all_reduce", "functional", "caught"])
+def test_a_collective_in_a_later_step_never_starts(how):
+    with Pool(2) as pool:
+        pool.run(run_communicating_later, how)
+
+
+class Awkward(optim.SGD):
+    """Cannot be built again, or fails in some trials; and may clip by the norm of all."""
+
+    def __init__(self, params, lr, quirk, clips, model=None):
+        super().__init__(params, lr)
+        self._quirk, self._clips, self._model = quirk, clips, model
+
+    def step(self):
+        params = [param for group in self.param_groups for param in group["params"]]
+        if self._quirk == "wide":
+            assert all(max(param.shape) != 8 for param in params)
+        if self._quirk == "model":
+            assert self._model.training
+        if self._quirk == "pairs" and self._clips:
+            params[1].grad.add_(params[0].grad.sum())
+        elif self._clips:
+            nn.utils.clip_grad_norm_(params, 1.0)
+        super().step()
+
+
+def run_awkward(quirk):
+    def build(clips):
+        model = make_model()
+        built = Awkward(model.parameters(), 0.1, quirk, clips, model)
+        return model, shardwise.shard_optimizer(built)
+
+    with pytest.raises(ValueError, match="depended on the other tensors"):
+        build(clips=True)
+    pair = Pair()
+    pair.model, pair.optimizer = build(clips=False)
+    pair.wrapped = pair.model
     pair.train()
 
 
-def test_a_class_that_communicates_itself_is_trusted(pool2):
-    pool2.run(run_communicating)
+@pytest.mark.parametrize("quirk", ["none", "wide", "model", "pairs"])
+def test_a_class_that_is_hard_to_try_is_still_judged(pool2, quirk):
+    pool2.run(run_awkward, quirk)
+
+
+class NeverRuns(optim.SGD):
+    def step(self):
+        raise KeyError("statistics")
+
+
+def run_never_runs():
+    with pytest.raises(ValueError, match=r"could not show.*KeyError: 'statistics'.*with DDP"):
+        Pair(NeverRuns)
+
+
+def test_a_class_that_no_trial_can_step_is_refused(pool2):
+    pool2.run(run_never_runs)
+
+
+class WithSequences(optim.Optimizer):
+    """`betas` and `pauses` are hyperparameters, and `scales` has an item for each tensor."""
+
+    def __init__(self, params, lr, **defaults):
+        super().__init__(params, {"lr": lr, **defaults})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            first, second = group["betas"]
+            for param, scale in zip(group["params"], group["scales"], strict=False):
+                entry = self.state[param]
+                entry["steps"] = entry.get("steps", 0) + 1
+                mean = entry.setdefault("mean", torch.zeros_like(param))
+                mean.lerp_(param.grad, 1 - first)
+                if entry["steps"] not in group["pauses"]:
+                    param.sub_(mean, alpha=group["lr"] * second * scale)
+
+
+def run_sequences(in_defaults):
+    settings = {"betas": (0.5, 0.9), "pauses": (4, 5), "scales": (1.0, 3.0)}
+
+    def groups(model):
+        return [{"params": [model[0].weight, model[2].weight], **({} if in_defaults else settings)}]
+
+    Pair(WithSequences, groups=groups, **(settings if in_defaults else {})).train(6)
+
+
+@pytest.mark.parametrize("in_defaults", [False, True])
+def test_sequences_as_long_as_a_group_are_told_apart_by_behaviour(pool, in_defaults):
+    pool.run(run_sequences, in_defaults)
+
+
+def run_deepspeed_muon():
+    def groups(model):
+        matrices, biases = ([getattr(model[n], key) for n in (0, 2)] for key in ("weight", "bias"))
+        return [{"params": matrices, "use_muon": True}, {"params": biases, "use_muon": False}]
+
+    Pair(Muon, groups=groups).train()
+
+
+def test_deepspeeds_muon_with_two_biases(pool2):
+    pool2.run(run_deepspeed_muon)
 
 
 def zero_moments(state):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
+from shardwise._optim.classes import is_stock
 from shardwise._optim.inner import start_missing_state
 from shardwise._optim.state import Region
 from shardwise._params import parameters_of
@@ -89,7 +90,7 @@ class OptimizerLoad:
         """Stock DCP does not record what it was given. So a copy of the class steps that state."""
         inner = unwrapped(self._optimizer)
         trial = torch_private.bare_copy(getattr(inner, "local_optimizer", inner))
-        if not type(trial).__module__.startswith("torch.optim.") or type(trial) is LBFGS:
+        if not is_stock(type(trial)) or type(trial) is LBFGS:
             return
         trial.state = defaultdict(dict)
         for saved, live in zip(self._groups, self._optimizer.param_groups, strict=True):

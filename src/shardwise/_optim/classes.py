@@ -2,16 +2,17 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from shardwise._params import OPTION_NAMES
-from shardwise._utils import suggestion
+from shardwise._utils import suggestion, torch_private
 
 _Class = TypeVar("_Class", bound=type[Optimizer])
 
@@ -28,8 +29,6 @@ FUSED_ON: dict[type, tuple[str, ...]] = {
     optim.SGD: ("cpu", "cuda"),
     optim.Adagrad: ("cpu",),
 }
-# A default of up to this length, such as `betas`, may have that of a group by chance.
-_LONGEST_HYPERPARAMETER = 4
 ACROSS_PARAMETERS = "keeps a statistic across all parameters, which no rank would see whole"
 _WRITES_OUTSIDE_STEP = "changes the weights outside step(), where no rank would pass them on"
 _REFUSED = {
@@ -37,6 +36,27 @@ _REFUSED = {
     r"[AGW]?SAM|Lookahead|.*ScheduleFree.*": _WRITES_OUTSIDE_STEP,
     r"SparseAdam": "needs sparse gradients",
 }
+
+
+class CommunicationError(ValueError):
+    """A class has made a collective of its own."""
+
+    def __init__(self, kind: type) -> None:
+        super().__init__(
+            f"{kind.__name__} cannot be sharded: it communicates between the ranks itself, and "
+            "expects all of them to list the same tensors. Use its single-device form, such as "
+            "torch.optim.Muon or SingleDeviceMuon for a distributed Muon: sharding divides the "
+            "work among the ranks."
+        )
+
+
+def refusing_collectives(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """Around its `step`. Ranks list different tensors, so a collective would mix them, or hang."""
+    return torch_private.without_collectives(partial(CommunicationError, type(optimizer)))
+
+
+def is_stock(optimizer_class: type) -> bool:
+    return optimizer_class.__module__.startswith("torch.optim.")
 
 
 def register_elementwise(optimizer_class: _Class) -> _Class:
@@ -64,33 +84,6 @@ def may_choose_fused(group: Mapping[str, Any]) -> bool:
         and not any(isinstance(beta, Tensor) for beta in group.get("betas", ()))
         and not (isinstance(rate, Tensor) and not rate.is_cpu and rate.dtype != torch.float32)
     )
-
-
-def keys_beside_params(group: Mapping[str, Any], optimizer: Optimizer) -> list[str]:
-    """Those of a group's sequences that have an item for each of its parameters."""
-    count = len(group["params"])
-    return [
-        key
-        for key, value in group.items()
-        if (
-            isinstance(value, list | tuple)
-            or (isinstance(value, Tensor | np.ndarray) and value.ndim)
-        )
-        and key != "params"
-        and len(value) == count > 0
-        and (count > _LONGEST_HYPERPARAMETER or optimizer.defaults.get(key) is None)
-    ]
-
-
-def group_of_some(
-    group: Mapping[str, Any], places: Sequence[int], optimizer: Optimizer
-) -> dict[str, Any]:
-    """The group as it would be with the parameters at `places` alone. The caller cuts `params`."""
-    some = dict(group)
-    for key in keys_beside_params(group, optimizer):
-        is_array = not isinstance(group[key], list | tuple)
-        some[key] = group[key][list(places)] if is_array else [group[key][at] for at in places]
-    return some
 
 
 def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:

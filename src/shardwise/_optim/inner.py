@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from shardwise._optim.classes import (
     FUSED_ON,
     STOCK_ELEMENTWISE,
-    group_of_some,
-    keys_beside_params,
+    is_stock,
     may_choose_fused,
+    refusing_collectives,
 )
 from shardwise._optim.overrides import Overrides
 from shardwise._optim.rewind import Rewind
+from shardwise._optim.sequences import PerParameterKeys, select
 from shardwise._params import Groups, Parameters, Slot, State, is_sharded
 from shardwise._params.weights.sharding import full_parameters
 from shardwise._utils import CPU, torch_private
@@ -91,17 +92,18 @@ class InnerOptimizer:
     """
 
     def __init__(
-        self, built: Optimizer, parameters: Parameters, is_pipelined: bool, with_neighbours: bool
+        self, built: Optimizer, parameters: Parameters, is_shared: bool, with_neighbours: bool
     ) -> None:
         """`with_neighbours` lists the other parameters too, as aliases that have no gradient."""
-        self._with_neighbours = with_neighbours
+        self._with_neighbours, self._is_shared = with_neighbours, is_shared
+        self._per_parameter = PerParameterKeys()
         self._aliases: dict[int, Tensor] = {}
         self.optimizer = torch_private.bare_copy(built)
         self.optimizer.param_groups = []
         self._overrides = Overrides(self.optimizer)
         self.is_fused_by_user = type(built) in FUSED_ON and bool(built.defaults.get("fused"))
         # Any other class may count its calls.
-        self._is_pipelined = is_pipelined and type(built) in STOCK_ELEMENTWISE
+        self._is_pipelined = is_shared and type(built) in STOCK_ELEMENTWISE
         self._parameters, self._generation = parameters, -1
         # For each group: the places in it that this rank lists; its own slots, and their pieces.
         self._places: list[list[int]] = []
@@ -194,9 +196,8 @@ class InnerOptimizer:
         inner.param_groups.extend({} for _ in groups[len(inner.param_groups) :])
         for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
             own.clear()
-            own.update(
-                group_of_some(outer, self._places[number], inner), params=self._listed(number)
-            )
+            beside = self._per_parameter.of(inner, number, outer)
+            own.update(select(outer, beside, self._places[number]), params=self._listed(number))
             if self._has_fused_kernel[number] and may_choose_fused(outer):
                 own["fused"] = True
         self._state.outer = self._parameters.state
@@ -223,8 +224,8 @@ class InnerOptimizer:
     def update_outer(self, groups: Groups | None = None) -> None:
         """Keep what the inner optimizer wrote into its groups, and a state that it replaced."""
         inner, groups = self.optimizer, self._parameters.groups if groups is None else groups
-        for outer, own, places in zip(groups, inner.param_groups, self._places, strict=True):
-            beside = keys_beside_params(outer, inner)
+        for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
+            beside, places = self._per_parameter.of(inner, number, outer), self._places[number]
             outer.update(
                 item for item in own.items() if item[0] not in (*beside, "params", "fused")
             )
@@ -301,8 +302,8 @@ class InnerOptimizer:
         if scale != 1:
             inverse = torch.full((), 1 / scale, dtype=torch.float32, device=buckets[0].device)
             vars(inner)["grad_scale"] = inverse
-        is_stock = type(inner) in STOCK_ELEMENTWISE
-        homes = {} if is_stock else {p: p.data for bucket in buckets for p in bucket.pieces}
+        moves = type(inner) not in STOCK_ELEMENTWISE
+        homes = {p: p.data for bucket in buckets for p in bucket.pieces} if moves else {}
         try:
             if found_inf is not None and all(group["fused"] for group in inner.param_groups):
                 vars(inner)["found_inf"] = found_inf
@@ -311,12 +312,12 @@ class InnerOptimizer:
             if self._by_buckets:
                 torch_private.step_without_hooks(inner)
             elif self._rewind is None:
-                type(inner).step(inner, **kwargs)
+                self._call_step(kwargs)
                 self.update_outer()
             else:
                 earlier = set(self.used_keys)
                 self.used_keys.clear()
-                type(inner).step(inner, **kwargs)
+                self._call_step(kwargs)
                 self.keep_replaced_state()
                 self._rewind.after_call(self.used_keys)
                 self.used_keys |= earlier
@@ -330,6 +331,13 @@ class InnerOptimizer:
             for piece, home in homes.items():
                 if piece.data_ptr() != home.data_ptr():
                     self._bring_home(piece, home)
+
+    def _call_step(self, kwargs: Mapping[str, Any]) -> None:
+        """No trial sees a collective that a class makes only in some steps."""
+        inner = self.optimizer
+        is_guarded = self._is_shared and not is_stock(type(inner))
+        with refusing_collectives(inner) if is_guarded else nullcontext():
+            type(inner).step(inner, **kwargs)
 
     def _bring_home(self, piece: Tensor, home: Tensor) -> None:
         """The class has assigned to `.data`, and may have kept the old tensor in its state."""

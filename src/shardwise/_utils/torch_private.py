@@ -1,6 +1,7 @@
 """Every use of a private torch name in the core, so that a torch upgrade has one place to break."""
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -52,6 +53,9 @@ group_store: Any = dist.distributed_c10d._get_process_group_store
 # All that `other.data = tensor` dispatches. Being composite, it ends at autograd's key if it can.
 _ASSIGNING_DATA = "_has_compatible_shallow_copy_type"
 _negated_checks: dict[tuple[str, str], set[Callable[[Tensor], None]]] = {}
+# A dispatch key that torch itself never turns on.
+_SPARE_KEY = "TESTING_ONLY_GenericMode"
+_guarded = threading.local()
 # Each maps handle ids to hooks.
 _OPTIMIZER_HOOKS = (
     "_optimizer_step_pre_hooks",
@@ -105,13 +109,46 @@ def source_rank(received: Any) -> int:
     return int(received._source_rank())
 
 
-class NoCollectives(_python_dispatch.TorchDispatchMode):
-    """Inside, a collective raises before it starts."""
+@contextmanager
+def without_collectives(error: Callable[[], Exception]) -> Iterator[None]:
+    """On this thread a collective raises before it starts, and again at the end if it is caught.
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise RuntimeError(f"{func} is a collective.")
-        return func(*args, **(kwargs or {}))
+    Only collectives have a kernel for the key that this turns on, so other operators cost no more.
+    """
+    _guard_collectives()
+    attempts = vars(_guarded).setdefault("attempts", [])
+    try:
+        with torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(_SPARE_KEY)):
+            yield
+    finally:
+        if attempts:
+            attempts.clear()
+            raise error()
+
+
+@cache
+def _guard_collectives() -> list[torch.library.Library]:
+    """The kernels last as long as the result does."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        vars(_guarded).setdefault("attempts", []).append(None)
+        raise RuntimeError("No collective may run here.")
+
+    libraries = {"_": torch.library.Library("_", "IMPL")}
+    libraries["_"].fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
+    for operator in torch._C._dispatch_get_all_op_names():
+        space, _, name = operator.partition("::")
+        if "c10d" in space or space == "symm_mem":
+            libraries[space] = libraries.get(space) or torch.library.Library(space, "IMPL")
+            libraries[space].impl(name, refuse, _SPARE_KEY)
+    return list(libraries.values())
+
+
+def collective_count(group: Any) -> int:
+    """How many this rank has begun on that process group, if its backend counts them."""
+    with suppress(RuntimeError):
+        return int(group._get_sequence_number_for_group())
+    return 0
 
 
 @contextmanager
@@ -328,9 +365,9 @@ def new_nccl_backend(store: Any, rank: int, ranks: list[int], timeout: timedelta
     return nccl(store, rank, len(ranks), options)
 
 
-def step_without_hooks(optimizer: Optimizer) -> None:
+def step_without_hooks(optimizer: Optimizer, **kwargs: Any) -> None:
     step = type(optimizer).step
-    (vars(step)["__wrapped__"] if getattr(step, "hooked", False) else step)(optimizer)
+    (vars(step)["__wrapped__"] if getattr(step, "hooked", False) else step)(optimizer, **kwargs)
 
 
 def optimizer_hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]]:

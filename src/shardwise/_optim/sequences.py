@@ -1,0 +1,83 @@
+"""Tells a group's sequences that have an item for each parameter from those such as `betas`.
+
+A rank lists only some of a group's parameters, so it must cut the first kind and keep the second.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise._optim.classes import is_stock
+from shardwise._optim.trial import Group, Trial, TrialError
+
+# Of a sequence that the class does not read in a trial: a default up to this length is taken for a
+# hyperparameter.
+_LONGEST_HYPERPARAMETER = 4
+
+
+class PerParameterKeys:
+    """One optimizer's verdicts. A trial is made only for a sequence that is as long as `params`."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], list[str]] = {}
+
+    def of(self, optimizer: Optimizer, number: int, group: Mapping[str, Any]) -> list[str]:
+        count = len(group["params"])
+        keys = [key for key, value in group.items() if key != "params" and _length(value) == count]
+        if keys and (number, *keys) not in self._known:
+            self._known[(number, *keys)] = _by_behaviour(optimizer, group, keys)
+        return self._known[(number, *keys)] if keys else []
+
+
+def select(group: Mapping[str, Any], keys: Collection[str], places: Sequence[int]) -> Group:
+    """The group with those sequences cut to the items at `places`."""
+    some = dict(group)
+    for key in keys:
+        is_array = not isinstance(group[key], list | tuple)
+        some[key] = group[key][list(places)] if is_array else [group[key][at] for at in places]
+    return some
+
+
+def _length(value: Any) -> int | None:
+    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim
+    return (len(value) or None) if is_array or isinstance(value, list | tuple) else None
+
+
+def _by_behaviour(optimizer: Optimizer, group: Mapping[str, Any], keys: list[str]) -> list[str]:
+    """Of those that the class reads, the fewest that must grow when the group does."""
+    count = len(group["params"])
+    presumed = [
+        key
+        for key in keys
+        if count > _LONGEST_HYPERPARAMETER or optimizer.defaults.get(key) is None
+    ]
+    if is_stock(type(optimizer)) or keys == ["param_names"]:
+        return presumed
+    try:
+        trial, result = Trial.first_that_runs(optimizer, [group])
+    except TrialError:
+        return presumed
+
+    def moves(trial: Trial, key: str | None = None) -> list[bool] | None:
+        with suppress(TrialError):
+            return trial.run(None if key is None else partial(_spoil, key)).moved
+        return None
+
+    read = [key for key in keys if moves(trial, key) != result.moved]
+    for grown in (each for size in range(len(read) + 1) for each in combinations(read, size)):
+        twice = select(group, ["params", *grown], [*range(count)] * 2)
+        if moves(replace(trial, groups=[twice])) == result.moved * 2:
+            return [*grown, *(key for key in presumed if key not in read)]
+    return presumed
+
+
+def _spoil(key: str, groups: list[Group], _: Sequence[Tensor]) -> None:
+    for group in groups:
+        group[key] = object()

@@ -1,0 +1,233 @@
+"""Steps a copy of an optimizer on small tensors, to see how its class behaves.
+
+The optimizer, its parameters and the script's random generators are left as they were.
+"""
+
+import copy
+import inspect
+import random
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from io import StringIO
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise._optim.classes import CommunicationError, refusing_collectives, shared_entries
+from shardwise._utils import plain_parts, torch_private
+
+Group = dict[str, Any]
+# Is given the copy's groups and the small tensors, and changes the groups before it steps.
+Edit = Callable[[list[Group], Sequence[Tensor]], None]
+# The longest dimension. The second is for classes that work in blocks, or to a given rank.
+_WIDTHS = (8, 512)
+# One for each step: above and below any likely threshold.
+_GRADIENT_SIZES = (30.0, 0.01, 1.0)
+
+
+class TrialError(Exception):
+    """The copy could not be stepped. The cause is what the class raised."""
+
+
+@dataclass
+class Result:
+    """For each small tensor, how far it moved and its state; and the state under other keys."""
+
+    own: list[list[Tensor]]
+    shared: dict[Any, list[Tensor]]
+
+    @property
+    def moved(self) -> list[bool]:
+        return [bool(movement.count_nonzero()) for movement, *_ in self.own]
+
+    def agrees(self, other: "Result", places: Iterable[int], keys: Iterable[Any] = ()) -> bool:
+        pairs = [(self.own[place], other.own[place]) for place in places]
+        pairs += [(self.shared[key], other.shared.get(key, [])) for key in keys]
+        return all(len(a) == len(b) and all(map(_is_close, a, b)) for a, b in pairs)
+
+
+@dataclass
+class Trial:
+    """One way to step these groups. A copy is the most faithful, and small fp32 the cheapest."""
+
+    optimizer: Optimizer
+    groups: Sequence[Mapping[str, Any]]
+    width: int
+    keeps_dtype: bool
+    # Built by its constructor, which may make state of each tensor's shape; or else copied.
+    is_rebuilt: bool
+
+    @classmethod
+    def first_that_runs(
+        cls, optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]
+    ) -> tuple["Trial", Result]:
+        errors = []
+        for width, keeps_dtype, is_rebuilt in product(_WIDTHS, (False, True), (False, True)):
+            trial = cls(optimizer, groups, width, keeps_dtype, is_rebuilt)
+            try:
+                return trial, trial.run()
+            except TrialError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def run(
+        self,
+        edit: Edit | None = None,
+        seed: int = 0,
+        only: int | None = None,
+        unvaried: int | None = None,
+    ) -> Result:
+        """With `only`, no other tensor has a gradient. All but `unvaried` get other values."""
+        values = torch.Generator().manual_seed(0)
+
+        def draw(like: Tensor, number: int, size: float) -> Tensor:
+            drawn = torch.randn(self._shape(like), generator=values, device="cpu") * size
+            varied = drawn if unvaried in (None, number) else 7 * drawn + size
+            wide = torch.promote_types(like.dtype, torch.float32)
+            return varied.to(like.device, like.dtype if self.keeps_dtype else wide)
+
+        real = [param for group in self.groups for param in group["params"]]
+        params = [nn.Parameter(draw(p, n, 1.0), p.requires_grad) for n, p in enumerate(real)]
+        before = [param.detach().clone() for param in params]
+        with (
+            _isolated(real[0].device, seed),
+            _as_trial_error(),
+            refusing_collectives(self.optimizer),
+        ):
+            optimizer = self._copy(real, params)
+            if edit is not None:
+                edit(optimizer.param_groups, params)
+            for step, size in enumerate(_GRADIENT_SIZES):
+                for number, param in enumerate(params):
+                    grad = draw(param, number, size * (1 + (number + step) % 3))
+                    param.grad = grad if param.requires_grad and only in (None, number) else None
+                with torch.no_grad():
+                    torch_private.step_without_hooks(optimizer, **required_arguments(optimizer))
+        own = [
+            [param.detach() - start, *_tensors_in(optimizer.state.get(param))]
+            for param, start in zip(params, before, strict=True)
+        ]
+        return Result(own, {k: _tensors_in(v) for k, v in shared_entries(optimizer.state).items()})
+
+    def _shape(self, like: Tensor) -> list[int]:
+        return [min(length, self.width) for length in like.shape]
+
+    def _copy(self, real: list[Tensor], params: Sequence[Tensor]) -> Optimizer:
+        twin = torch_private.bare_copy(self.optimizer)
+        attributes = {**vars(twin), "param_groups": [], "state": shared_entries(twin.state)}
+        # `deepcopy` then puts small tensors wherever the class holds a parameter, or its model.
+        memo: dict[int, Any] = {id(self.optimizer): twin}
+        held = torch_private.leaves([attributes, self.optimizer.param_groups, self.groups])
+        modules = nn.ModuleList(each for each in held if isinstance(each, nn.Module))
+        for each in [*held, *modules.parameters()]:
+            if isinstance(each, nn.Parameter):
+                small = torch.zeros([min(n, _WIDTHS[0]) for n in each.shape], device=each.device)
+                memo[id(each)] = nn.Parameter(small, each.requires_grad)
+        for original, param in zip(real, params, strict=True):
+            # Some classes read marks that the user put on a parameter.
+            vars(param).update(item for item in vars(original).items() if _is_plain(item[1]))
+            memo[id(original)] = param
+        attributes = {name: _copied(value, memo) for name, value in attributes.items()}
+        remaining = iter(params)
+        groups = [
+            {
+                **{key: _copied(value, memo) for key, value in group.items() if key != "params"},
+                **({"lr": 1e-3} if "lr" in group and not group["lr"] else {}),
+                "params": [next(remaining) for _ in group["params"]],
+            }
+            for group in self.groups
+        ]
+        if self.is_rebuilt:
+            return _build_again(type(twin), groups, attributes)
+        vars(twin).update(attributes, param_groups=groups)
+        twin.state = defaultdict(dict, attributes["state"])
+        return twin
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, bool | int | float | str | tuple)
+
+
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    """Itself, if it cannot be copied, as a process group or a stream cannot."""
+    with suppress(TypeError, RuntimeError):
+        return copy.deepcopy(value, memo)
+    return value
+
+
+def _build_again(kind: Any, groups: list[Group], attributes: Mapping[str, Any]) -> Optimizer:
+    """From its defaults, and the attributes that are named like its other arguments."""
+    _, *arguments = inspect.signature(kind).parameters.values()
+    known = {**attributes, **attributes["defaults"]}
+    given = {each.name: known[each.name] for each in arguments if each.name in known}
+    built: Optimizer | None = None
+    if any(each.kind is each.VAR_KEYWORD for each in arguments):
+        with suppress(TypeError):
+            built = kind(groups, **attributes["defaults"] | given)
+    return kind(groups, **given) if built is None else built
+
+
+def required_arguments(optimizer: Optimizer) -> dict[str, float]:
+    """What a `step` cannot do without is as a rule a number, such as the loss."""
+    _, *arguments = inspect.signature(type(optimizer).step).parameters.values()
+    named = (each for each in arguments if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
+    return {each.name: 1.0 for each in named if each.default is each.empty}
+
+
+def _tensors_in(entry: Any) -> list[Tensor]:
+    return list(filter(torch.is_tensor, entry.values() if isinstance(entry, dict) else [entry]))
+
+
+def _is_close(one: Tensor, other: Tensor) -> bool:
+    """To what a kernel for lists may round differently."""
+    if one.shape != other.shape:
+        return False
+    one, other = (_values_of(each).to(torch.complex128).nan_to_num() for each in (one, other))
+    return bool((one - other).norm() <= 1e-3 * one.norm() + 1e-6)
+
+
+def _values_of(tensor: Tensor) -> Tensor:
+    return torch.cat([part.detach().cpu().to_dense().reshape(-1) for part in plain_parts(tensor)])
+
+
+@contextmanager
+def _as_trial_error() -> Iterator[None]:
+    try:
+        yield
+    except (CommunicationError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise TrialError(f"{type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def _isolated(device: torch.device, seed: int) -> Iterator[None]:
+    """The script's random numbers, compiled code, warnings and output stay as they would be."""
+    devices = [] if device.type == "cpu" else [device]
+    kind = {} if device.type == "cpu" else {"device_type": device.type}
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with (
+            torch.random.fork_rng(devices, **kind),
+            # Compiling for these shapes would take time, and use up the limit on recompiles.
+            torch.compiler.set_stance("force_eager"),
+            warnings.catch_warnings(),
+            redirect_stdout(StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if seed:  # the device's generator starts where the script left it, in every trial
+                torch.rand(seed, device=device)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
