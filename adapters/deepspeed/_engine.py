@@ -166,8 +166,8 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
                 param.grad = None
                 warnings.warn(
                     f"{name} is trainable, but in no engine's optimizer. Unlike at DeepSpeed's "
-                    "stage 0, its gradient is neither averaged nor counted in the norm. Freeze "
-                    "it, or give it to the optimizer.",
+                    "stage 0, its gradient is not counted in the norm. Freeze it, or "
+                    "give it to the optimizer.",
                     stacklevel=4,
                 )
 

@@ -74,7 +74,9 @@ def initialize(
     require_ranks_counted(group.size)
     given = {"optimizer": optimizer, "scheduler": lr_scheduler}
     settings = _agree_on(source, group, device, [name for name in given if given[name] is not None])
-    options = settings.options() | options | {"module": model}
+    # DeepSpeed leaves each rank its own buffers, and scripts rely on that.
+    syncs_statistics = "broadcast_buffers" not in options
+    options = {"broadcast_buffers": False} | settings.options() | options | {"module": model}
     checked = Options(**options)
 
     _precision.cast_model(model, settings)
@@ -83,8 +85,7 @@ def initialize(
     if built is not None and is_installed():
         _drop_empty_groups(built.param_groups)
     sharded = None if built is None else _shard(built, settings, group, device, options)
-    if sharded is not None:
-        # After steps and not in forward, so that one rank can still evaluate alone.
+    if sharded is not None and syncs_statistics:
         layers = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
         DataParallel(nn.ModuleList(layers), [sharded], group.process_group, sync_buffers="step")
     if settings.scheduler:

@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from . import _folder, _weights
-from ._optimizers import for_clipping, held_by, require_disjoint
-from ._replica import Replica, require_replicated
+from ._optimizers import for_clipping, require_disjoint
+from ._replica import Replica
 from ._strategy import Sharding
 
 if TYPE_CHECKING:
@@ -52,7 +52,6 @@ class FabricSharding(Sharding, Base):
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
     ) -> tuple[nn.Module, list[Optimizer], Any]:
         require_disjoint(optimizers)
-        require_replicated(module, held_by(optimizers))
         return super().setup_module_and_optimizers(module, optimizers, scheduler)
 
     def setup_module(self, module: nn.Module) -> Any:

@@ -35,9 +35,6 @@ class Optimizers:
     def __reduce__(self) -> tuple[Any, ...]:
         return Optimizers, (self._options,)
 
-    def live(self) -> list[ShardedOptimizer]:
-        return list(self._live)
-
     def expect(self, module: nn.Module) -> None:
         """This model is being set up. At stage 3 its optimizers must come afterwards."""
         too_early = (each for each in self._live if self._options["stage"] == 3 and each.stage != 3)
@@ -71,11 +68,21 @@ class Optimizers:
         sharded.load_state_dict(state)
         return sharded
 
-    def averager(self, params: Sequence[Tensor]) -> ShardedOptimizer:
-        """Collective. An optimizer that is never stepped: it only averages these gradients."""
-        unused = {"master_weights": False, "gather_dtype": None, "offload_optimizer": False}
-        options: dict[str, Any] = {**self._options_for(params), **unused}
-        return ShardedOptimizer(params, SGD, **options)
+    def holding_any(self, module: nn.Module) -> list[ShardedOptimizer]:
+        own = set(module.parameters())
+        return [each for each in self._live if not own.isdisjoint(parameters_of(each))]
+
+    def averager(self, module: nn.Module) -> ShardedOptimizer:
+        """Collective. An optimizer with no parameters: it only averages that model's gradients."""
+        group = self._options["process_group"]
+        return ShardedOptimizer(
+            [{"params": []}],
+            SGD,
+            stage=2,
+            process_group=group,
+            module=module,
+            broadcast_buffers=False,
+        )
 
     def _options_for(self, params: Sequence[Tensor]) -> dict[str, Any]:
         held = set(params)

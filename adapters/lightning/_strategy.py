@@ -17,7 +17,7 @@ import shardwise
 from shardwise.integration import OPTION_NAMES, Options, suggestion
 
 from ._optimizers import Optimizers
-from ._replica import Replica, require_replicated
+from ._replica import Replica
 from ._weights import is_stock_io
 
 _BUFFER_SWITCHES = ("forward_sync_buffers", "broadcast_buffers")
@@ -95,7 +95,7 @@ class Sharding:
         super().__init__(**kwargs)
         self.stage, self.sharded_checkpoint = options.stage, sharded_checkpoint
         self._options, self._process_group = options, process_group
-        self._sharded = Optimizers(given)
+        self._sharded = Optimizers({**given, "broadcast_buffers": False})  # as `Replica` does that
         self._check_ddp_options()
         if self.stage == 1:
             for_ddp = {
@@ -132,7 +132,6 @@ class Sharding:
         """Collective, at stage 3."""
         self._sharded.expect(module)
         if self.stage == 3:
-            require_replicated(module, module.parameters())
             options = self._options.of_parameters()
             shardwise.shard_parameters(module, device=self.root_device, **options)
 

@@ -13,8 +13,8 @@ from shardwise import ShardedOptimizer
 from shardwise.integration import Ranks, sync_module
 
 from . import _folder, _weights
-from ._optimizers import for_clipping, held_by, let_schedulers_watch, repoint, require_disjoint
-from ._replica import Replica, require_replicated
+from ._optimizers import for_clipping, let_schedulers_watch, repoint, require_disjoint
+from ._replica import Replica
 from ._strategy import Sharding
 
 if TYPE_CHECKING:
@@ -73,8 +73,7 @@ class TrainerSharding(Sharding, Base):
             self.configure_ddp()
             self.setup_optimizers(trainer)
         else:
-            ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
-            sync_module(self.model, self._process_group, ignored)
+            sync_module(self.model, self._process_group)
         self.setup_precision_plugin()
 
     def configure_ddp(self) -> None:
@@ -107,7 +106,6 @@ class TrainerSharding(Sharding, Base):
         super().setup_optimizers(trainer)
         assert self.lightning_module is not None
         require_disjoint(self.optimizers)
-        require_replicated(self.lightning_module, held_by(self.optimizers))
         if self.stage != 3:  # which has done so before it sharded the weights
             self._sharded.expect(self.lightning_module)
         self.optimizers = [self._replace(optimizer) for optimizer in self.optimizers]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import shardwise
-from shardwise.integration import OPTION_NAMES, DataParallel, Ranks, require, sync_module
+from shardwise.integration import OPTION_NAMES, Ranks, require, sync_module
 
 from . import _schema
 from ._arguments import arguments_for
@@ -137,10 +137,8 @@ def _our_backend(
         # A factory function, or a class with an option named like one of ours, such as LAMB's
         # max_grad_norm.
         optimizer = shardwise.shard_optimizer(constructor(groups, **arguments), **options)
-    if not is_under_ddp(model):
-        # DDP also keeps equal what the optimizer does not hold: buffers and other parameters.
+    if optimizer.stage == 1 and not is_under_ddp(model):  # the script averages the gradients
         sync_module(model, optimizer.process_group)
-        DataParallel(model, [optimizer], optimizer.process_group, sync_buffers="step")
     return optimizer
 
 

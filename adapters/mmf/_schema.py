@@ -169,7 +169,7 @@ def _sharding_option(key: str, value: Any, name: str) -> Any:
         return int(size)
     if key == "transport":
         return str(value).lower()
-    if key in ("master_weights", "reduce_in_step", "overlap_gather"):
+    if key in ("master_weights", "reduce_in_step", "overlap_gather", "broadcast_buffers"):
         return as_bool(value, name)
     if key in ("max_grad_norm", "bucket_cap_mb"):
         if (number := as_number(value, name)) < 0:

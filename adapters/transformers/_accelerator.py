@@ -161,12 +161,11 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         # Only now is it certain that the models' optimizers have been prepared too.
         for model in self._new_bare_models:
-            _checks.check_all_are_held(model, self._optimizers)
+            _checks.check_has_optimizer(model, self._optimizers_of(model))
         while self._new_bare_models:
             model = self._new_bare_models.pop()
-            if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
-                optimizers = self._optimizers_of(model)
-                DataParallel(model, optimizers, self._sharding.get("process_group"), "step")
+            if self.ddp_handler is not None and self.ddp_handler.broadcast_buffers is False:
+                DataParallel(model, self._optimizers_of(model), sync_buffers=None)
         super().backward(loss, **kwargs)
 
     @contextmanager

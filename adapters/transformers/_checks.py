@@ -1,13 +1,13 @@
 """What cannot be sharded under Accelerate, refused before it can train the wrong thing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.integration import OPTION_NAMES, Options, parameters_of, suggestion
+from shardwise.integration import OPTION_NAMES, Options, suggestion
 
 # By class name, or by the package that defines the class.
 _UPDATE_IN_BACKWARD = {"LayerWiseDummyOptimizer", "lomo_optim"}
@@ -77,12 +77,11 @@ def check_can_replace_ddp(accelerator: Accelerator, options: Mapping[str, Any]) 
         )
 
 
-def check_all_are_held(model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-    held = {param for optimizer in optimizers for param in parameters_of(optimizer)}
-    for name, param in model.named_parameters():
-        if param.requires_grad and param not in held:
-            raise ValueError(
-                f"{name} requires a gradient, but no prepared optimizer holds it, so without DDP "
-                "nothing would average that gradient. Freeze it, pass its optimizer to prepare, "
-                "or use stage 1."
-            )
+def check_has_optimizer(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """Any one sharded optimizer averages all of a model's gradients."""
+    if not optimizers and any(param.requires_grad for param in model.parameters()):
+        raise ValueError(
+            f"This {type(model).__name__} requires gradients, but no prepared optimizer holds any "
+            "of its parameters, so without DDP nothing would average them. Freeze it, pass its "
+            "optimizer to prepare, or use stage 1."
+        )

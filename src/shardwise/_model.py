@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,14 +9,14 @@ from torch import nn
 
 from shardwise._comm import Group, GroupOrMesh, broadcast_tensors, comparing, describe, named
 from shardwise._optim.optimizer import ShardedOptimizer
-from shardwise._params import is_sharded
-from shardwise._utils import torch_private
+from shardwise._params import can_be_copied
+from shardwise._utils import Ignored, torch_private
 
 
 def sync_buffers(model: nn.Module, process_group: GroupOrMesh = None) -> None:
     """Give every rank rank 0's buffers, such as BatchNorm's statistics. Collective.
 
-    DDP does this before each forward pass. Without DDP, call it before you evaluate or save.
+    DDP, or without it a sharded optimizer, does this in training. Call it where neither does.
     """
     _broadcast(model, process_group, ())
 
@@ -33,18 +32,20 @@ def _broadcast(
     model: nn.Module,
     process_group: GroupOrMesh,
     ignored: Collection[str],
-    source: int = 0,
     with_parameters: bool = False,
 ) -> None:
     tensors = [*(model.named_parameters() if with_parameters else ()), *model.named_buffers()]
+    own = Ignored([model])
     if shared := {
-        name: tensor for name, tensor in tensors if name not in ignored and not is_sharded(tensor)
+        name: tensor
+        for name, tensor in tensors
+        if name not in ignored and tensor not in own and can_be_copied(tensor)
     }:
         group = Group.resolve(process_group, next(iter(shared.values())).device)
         with named("Copying rank 0's model" if with_parameters else "sync_buffers"):
             with comparing(group, "models") as facts:
                 facts += (f"{name}: {describe(tensor)}" for name, tensor in shared.items())
-            broadcast_tensors(group, list(shared.values()), source)
+            broadcast_tensors(group, list(shared.values()), source=0)
 
 
 class DataParallel(nn.Module):
@@ -57,10 +58,9 @@ class DataParallel(nn.Module):
         optimizers: The sharded optimizers that train it.
         process_group: The ranks that hold copies of it. By default, all.
         sync_buffers: When all ranks take rank 0's buffers. "forward" is when DDP does: before each
-            forward pass that follows one which led to an average. "step" is after each optimizer's
-            step at stage 2; it lets one rank evaluate alone, and works without calling the wrapper.
-            Inside torch's `Join` those steps leave the buffers alone, and at its end all take those
-            of the rank that trained longest. None is never.
+            forward pass that follows one which led to an average. "step" leaves it to the
+            optimizers, which do so after backward and in `step`; one rank can then evaluate alone,
+            and the wrapper need not be called. None is never.
         ignored: The names of buffers that are each rank's own.
     """
 
@@ -83,12 +83,10 @@ class DataParallel(nn.Module):
         # Whether the next forward pass begins with a broadcast.
         self.buffers_are_due = True
         self._given_optimizers, self._syncs_in_forward = list(optimizers), sync_buffers == "forward"
-        # Not a method, since the optimizers hold it and must not be held by it.
-        self._copy_buffers = partial(_broadcast, module, process_group, ignored)
-        for optimizer in optimizers if sync_buffers == "step" else ():
-            optimizer.register_step_post_hook(partial(_after_step, self._copy_buffers))
-            if optimizer.stage != 1:
-                optimizer._engine.after_join.append(self._copy_buffers)
+        self._process_group_of_buffers, self._ignored_buffers = process_group, ignored
+        for optimizer in optimizers:
+            left = ignored if sync_buffers == "step" else None
+            optimizer._engine.replica.choose_buffers(module, left)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward()
@@ -97,7 +95,7 @@ class DataParallel(nn.Module):
     @torch_private.never_compiled
     def _before_forward(self) -> None:
         if self.buffers_are_due and self._syncs_in_forward:
-            self._copy_buffers()
+            _broadcast(self.module, self._process_group_of_buffers, self._ignored_buffers)
         self.buffers_are_due = torch.is_grad_enabled() and self.is_syncing
 
     def sharded_optimizers(self) -> Sequence[ShardedOptimizer]:
@@ -115,8 +113,3 @@ class DataParallel(nn.Module):
                 yield
             finally:
                 self.is_syncing = before
-
-
-def _after_step(copy_buffers: partial[None], optimizer: Any, *_: Any) -> None:
-    if optimizer.stage in (2, 3) and not optimizer._engine.joins:
-        copy_buffers()

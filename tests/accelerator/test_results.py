@@ -227,10 +227,12 @@ def test_rates_that_differ_on_the_device_are_refused(ranks):
 def run_different_clips(first_bad_step, finisher, folder):
     model = make_model().to(device())
     model[4].requires_grad_(False)
-    optimizer = shardwise.ShardedOptimizer(model[:4].parameters(), optim.SGD, lr=0.1)
+    optimizer = shardwise.ShardedOptimizer(
+        model[:4].parameters(), optim.SGD, lr=0.1, module=model[:4]
+    )
 
     def step(number):
-        model[4].requires_grad_(number >= first_bad_step)  # held by no optimizer
+        model[4].requires_grad_(number >= first_bad_step)  # outside the optimizer's module
         model.zero_grad()
         square_loss(model, number, this_rank()).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
@@ -246,7 +248,7 @@ def run_different_clips(first_bad_step, finisher, folder):
     for number in range(first_bad_step + bool(first_bad_step)):
         step(number)
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(RuntimeError, match="parameter that no sharded optimizer holds") as caught:
+    with pytest.raises(RuntimeError, match="from outside the optimizer's model") as caught:
         finishers[finisher]()
     assert_close(model.state_dict(), before)
     assert ("restart from a checkpoint" in str(caught.value)) == bool(first_bad_step)

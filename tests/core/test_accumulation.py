@@ -176,16 +176,16 @@ def test_one_stock_clip_over_two_optimizers(pool, foreach):
 
 
 def run_stray_parameter():
-    pair = Pair(groups=lambda model: model[:4].parameters())
+    pair, stray = Pair(), nn.Parameter(torch.ones(()))
     before = copy.deepcopy(pair.model)
-    pair.backward()
-    nn.utils.clip_grad_norm_(pair.model.parameters(), 0.01)
-    with pytest.raises(RuntimeError, match="parameter that no sharded optimizer holds"):
+    (stray * pair.loss(pair.model, 0, this_rank())).backward()
+    nn.utils.clip_grad_norm_([*pair.model.parameters(), stray], 0.01)
+    with pytest.raises(RuntimeError, match="from outside the optimizer's model"):
         pair.optimizer.step()
     assert_matches(pair.model, before)
 
 
-def test_a_clip_that_includes_an_unheld_parameter_is_refused(pool):
+def test_a_clip_that_includes_a_parameter_outside_the_model_is_refused(pool):
     pool.run(run_stray_parameter)
 
 

@@ -289,16 +289,16 @@ def run_assigned_and_clipped(clip):
         param.grad = grad.div_(2)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        if clip == "stock":
-            nn.utils.clip_grad_norm_(params, 0.1)
+        if clip == "by hand":
+            torch._foreach_mul_(grads, 0.1 / nn.utils.get_total_norm(grads))
         else:
             pair.optimizer.clip_grad_norm(0.1)
         pair.optimizer.step()
     return ["optimizer.clip_grad_norm" in str(each.message) for each in said]
 
 
-def test_the_stock_clip_of_assigned_gradients_warns(pool):
-    assert pool.run(run_assigned_and_clipped, "stock") == [[True]] * pool.size
+def test_a_clip_by_hand_of_assigned_gradients_warns(pool):
+    assert pool.run(run_assigned_and_clipped, "by hand") == [[True]] * pool.size
     assert pool.run(run_assigned_and_clipped, "own") == [[]] * pool.size
 
 

@@ -22,6 +22,15 @@ def _misfit(checkpoint: Checkpoint, what: str, cause: str) -> CheckpointError:
     return CheckpointError(f"The checkpoint at {checkpoint.path} does not fit {what}: {cause}")
 
 
+def _uneven(checkpoint: Checkpoint, what: str) -> CheckpointError:
+    return _misfit(
+        checkpoint,
+        "this number of ranks",
+        f"its {checkpoint.ranks} ranks held different {what}. Load it on {checkpoint.ranks} "
+        "ranks, or pass strict=False to give every rank rank 0's.",
+    )
+
+
 def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> list[str]:
     """The names of the entries to load."""
     saved, excluded = checkpoint.manifest["model"], set(checkpoint.manifest["excluded"])
@@ -46,13 +55,8 @@ def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> lis
     if missing and not found:
         cause = f"it has neither {missing[0]!r} nor any other of the model's entries."
         raise _misfit(checkpoint, "the model", cause)
-    if strict and (uneven := [name for name in checkpoint.lost_variants() if name in found]):
-        raise _misfit(
-            checkpoint,
-            "this number of ranks",
-            f"its {checkpoint.ranks} ranks held different values of {uneven[0]!r}. Load it on "
-            f"{checkpoint.ranks} ranks, or pass strict=False to give every rank rank 0's.",
-        )
+    if strict and (uneven := list(filter(models.covers, checkpoint.lost_variants()))):
+        raise _uneven(checkpoint, f"values of {uneven[0]!r}")
     for names, lacking in ((missing, "checkpoint"), (unexpected, "model")):
         if names:
             message = "%s: %d entries are not in the %s, such as %r."
@@ -94,6 +98,8 @@ def match_parameters(
         raise _misfit(checkpoint, what, cause)
     if strict and not theirs and (other := _other_options(checkpoint, name, optimizer)):
         raise _misfit(checkpoint, what, other)
+    if strict and (uneven := checkpoint.lost_state(name)):
+        raise _uneven(checkpoint, f"optimizer state for {uneven[0]!r}")
     if len(described["groups"]) != len(optimizer.param_groups):
         counts = f"{len(described['groups'])} there and {len(optimizer.param_groups)} here"
         cause = f"the number of parameter groups is {counts}. Add every group before loading."

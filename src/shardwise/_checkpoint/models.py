@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwise._utils import Ignored
+
 from .files import CheckpointError
 
 Models = nn.Module | Mapping[str, nn.Module] | None
@@ -66,6 +68,7 @@ class ModelState:
                 _check_storable(name, state[key])
                 self.entries[name] = state[key]
             self._sources.append((module, state, names))
+        self.ignored = Ignored(self._modules.values())
         self._first_names: dict[int, str] = {}
         for name, value in self.entries.items():
             if isinstance(value, nn.Parameter):

@@ -139,8 +139,15 @@ class OptimizerState:
         self._other: dict[str, Any] = {}
         sharded = sharded_state(optimizer)
         self._is_sharded = sharded is not None
+        # The parameters that are each rank's own.
+        self.ignored = {param for param in params if param in models.ignored}
         if sharded is not None:
             self._pieces, self._shared = sharded.local(), sharded.shared()
+            self.ignored = sharded.ignored()
+            for param in (
+                param for param in params if param in self.ignored and param in self._pieces
+            ):
+                self._whole[param] = self._pieces.pop(param)[1]
             self._groups = optimizer.param_groups
             self._other = sharded.extra()
             return
@@ -177,7 +184,7 @@ class OptimizerState:
         return "state", self.names[param], key
 
     def replicated(self) -> dict[KeyPath, Any]:
-        """What every rank has whole."""
+        """What this rank has whole."""
         groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups]
         values: dict[KeyPath, Any] = {
             ("hyperparameters",): groups,

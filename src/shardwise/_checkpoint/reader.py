@@ -11,6 +11,9 @@ from .files import CheckpointError, Location
 from .items import Box, KeyPath, Progress
 from .stored import StoredItems
 
+# Under a rank whose entries are not rank 0's: its part of the manifest, and the keys that it lacks.
+OWN_MANIFEST = ("manifest",)
+
 
 class Checkpoint:
     """An opened checkpoint, as rank `rank` of `ranks` should see it.
@@ -34,6 +37,11 @@ class Checkpoint:
                 keys[path] = key
             elif self._same_ranks and path[1] == str(rank):
                 own[path[2:]] = key
+        if OWN_MANIFEST in own:
+            described = self._stored.read(own.pop(OWN_MANIFEST))
+            for path in described.pop("absent"):
+                del keys[tuple(path)]
+            self.manifest = {**self.manifest, **described}
         keys.update(own)
         for alias, source in self.manifest["aliases"].items():
             keys["model", alias] = keys["model", source]
@@ -62,12 +70,15 @@ class Checkpoint:
 
     def lost_variants(self) -> list[str]:
         """Parameters that differed between the saving ranks, of which only rank 0's are seen."""
-        lost = self._varied_and_lost()
-        return [
-            name
-            for name, entry in self.manifest["model"].items()
-            if entry["parameter"] and ("model", name) in lost
-        ]
+        listed = self.manifest["model"]
+        names = {path[1] for path in self._varied_and_lost() if path[0] == "model"}
+        varied = [name for name, entry in listed.items() if entry["parameter"] and name in names]
+        return varied + sorted(names - listed.keys())
+
+    def lost_state(self, optimizer: str) -> list[str]:
+        """As `lost_variants`, the parameters whose state in that optimizer differed."""
+        prefix = (*self.manifest["optimizers"][optimizer]["path"], "state")
+        return sorted({path[-2] for path in self._varied_and_lost() if path[:-2] == prefix})
 
     def has_lost_shared_state(self, optimizer: str) -> bool:
         """As `lost_variants`, for state that is no parameter's."""

@@ -19,6 +19,7 @@ from .folder import Draft, Savers
 from .items import Blob, Item, KeyPath
 from .models import Models, ModelState
 from .optimizers import Optimizers, OptimizerState, Range, begin, named_optimizers, sharding_groups
+from .reader import OWN_MANIFEST
 
 _STATE_BYTES_AN_ELEMENT = 8  # Adam's; it only sizes the boxes
 
@@ -38,10 +39,19 @@ class _Contents:
         models, extra = ModelState(model), objects.checked_extra(extra)
         states = {name: OptimizerState(each, models) for name, each in optimizers.items()}
         # Ranks must cut replicas alike, so this counts only what they agree on: parameters.
-        weights = [value for value in models.entries.values() if models.name_of(value)]
+        ignored = {param for state in states.values() for param in state.ignored}
+        # The names of the entries and parameters that are each rank's own, and may differ in all.
+        self.own_names = {
+            state.names[param] for state in states.values() for param in state.ignored
+        }
+        for name, value in models.entries.items():
+            if value in models.ignored or (models.name_of(value) and value in ignored):
+                self.own_names.add(name)
+        shared = (value for name, value in models.entries.items() if name not in self.own_names)
+        weights = [value for value in shared if models.name_of(value)]
         total = sum(weight.numel() * weight.element_size() for weight in weights)
         for state in states.values():
-            total += _STATE_BYTES_AN_ELEMENT * sum(param.numel() for param in state.names)
+            total += _STATE_BYTES_AN_ELEMENT * sum(p.numel() for p in state.names.keys() - ignored)
         self.box_bytes = items.box_bytes_for(total // ranks.size)
         groups = sharding_groups(optimizers.values(), weights)
         self._spans_groups = any(each is None or each.size() < ranks.size for each in groups)
@@ -62,7 +72,8 @@ class _Contents:
             path = ("optimizer",) if list(states) == ["0"] else ("optimizer", name)
             self.manifest["optimizers"][name] = {"path": list(path), **state.describe()}
             for suffix, value in state.replicated().items():
-                self._add((*path, *suffix), value, sampled=True)
+                is_own = suffix[0] == "state" and suffix[1] in self.own_names
+                self._add((*path, *suffix), value, sampled=not is_own)
             for held, own in state.own_items(path, self.box_bytes).items():
                 self.pieces[name, held] = own
             if ranks.rank == 0:
@@ -96,7 +107,9 @@ class _Contents:
                 held = (name, start, start + len(flat))
                 self.pieces["", held] = items.pieces(("model", name), value.shape, boxes)
             else:
-                self._add(("model", name), value, sampled=is_parameter)
+                self._add(
+                    ("model", name), value, sampled=is_parameter and name not in self.own_names
+                )
 
     def mark_pieces(self) -> dict[tuple[str, Range], bytes]:
         """Each piece, with a fingerprint if ranks outside its process group take part too."""
@@ -114,16 +127,18 @@ class _Contents:
         self.fingerprints[path] = items.fingerprint(self.replicas[path], sampled=False)
 
 
-def _outline(manifest: Mapping[str, Any], path: Location, async_save: bool) -> list[str]:
+def _outline(contents: _Contents, path: Location, async_save: bool) -> list[str]:
     """What all ranks must agree on, a line a fact."""
     lines = [f"the path {path}", f"async_save={async_save}"]
+    manifest, own = contents.manifest, contents.own_names
     for name, entry in manifest["model"].items():
         kind = f" of shape {entry['shape']} in {entry['dtype']}" if entry["parameter"] else ""
-        lines.append(f"{name!r}{kind}")
+        lines += [f"{name!r}{kind}"] if name not in own else []
     for name, described in manifest["optimizers"].items():
         lines.append(f"optimizer {name!r} ({'/'.join(described['classes'])})")
         for group in described["groups"]:
-            lines += (f"{member['name']!r} of shape {member['shape']}" for member in group)
+            shared = (member for member in group if member["name"] not in own)
+            lines += (f"{member['name']!r} of shape {member['shape']}" for member in shared)
     return lines
 
 
@@ -144,8 +159,8 @@ def _require_replicas(everyone: list[dict[tuple[str, Range], bytes]]) -> None:
 
 def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[str]) -> list[Item]:
     """This rank's items: its pieces, its share of the replicas, and whatever it alone has."""
-    first_outline, first_moment, first_prints = ranks.broadcast(
-        (outline, moment, contents.fingerprints)
+    first_outline, first_moment, first_prints, first_manifest = ranks.broadcast(
+        (outline, moment, contents.fingerprints, contents.manifest)
     )
     own = [path for path, mark in contents.fingerprints.items() if first_prints.get(path) != mark]
     with ranks.together():
@@ -169,6 +184,10 @@ def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[
     for path in own:
         under_rank = ("ranks", str(ranks.rank), *path)
         mine += (item._replace(path=under_rank) for item in contents.replicas[path])
+    absent = [list(path) for path in lacking if path[0] in ("model", "optimizer")]
+    if absent or contents.manifest != first_manifest:
+        described = objects.encode({**contents.manifest, "absent": absent}, "the manifest")
+        mine.append(Blob(("ranks", str(ranks.rank), *OWN_MANIFEST), described))
     # Where shards are replicated, the first rank that holds a piece writes it.
     earlier = {held for _, ranges in everyone[: ranks.rank] for held in ranges}
     mine += (item for held, own in contents.pieces.items() if held not in earlier for item in own)
@@ -223,7 +242,7 @@ def save_checkpoint(
         interrupts.require_whole(model, optimizers)
         moment = interrupts.moment_of(optimizers)
         contents = _Contents(model, optimizers, extra, exclude_frozen, ranks, device)
-    mine = _divide(ranks, contents, _outline(contents.manifest, folder, async_save), moment)
+    mine = _divide(ranks, contents, _outline(contents, folder, async_save), moment)
     manifest = {
         **contents.manifest,
         "extra": contents.extra_keys,

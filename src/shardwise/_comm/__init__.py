@@ -1,5 +1,6 @@
 """How ranks talk: process groups, the control channel, remote reads, and transports for data."""
 
+from shardwise._comm.average import average_sparse, average_tensors_
 from shardwise._comm.channel import OutOfStepError, PeerError, named, peer_errors
 from shardwise._comm.control import (
     WISHES,

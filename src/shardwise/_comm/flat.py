@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
-from shardwise._utils import on_device
+from shardwise._utils import on_device, plain_parts
 
 # Large enough to hide a collective's latency, and small beside any model worth sharding.
 _BUFFER_BYTES = 4 << 20
@@ -83,9 +83,17 @@ class FlatView:
 
 def broadcast_tensors(group: Group, tensors: Sequence[Tensor], source: int) -> None:
     """Collective. Each travels from its own device. Autograd's version counters do not move."""
+    tensors = [_without_repeats(part) for tensor in tensors for part in plain_parts(tensor)]
     for device in dict.fromkeys(tensor.device for tensor in tensors):
         local = [tensor for tensor in tensors if tensor.device == device]
         broadcast_bytes(group, local, sum(tensor.nbytes for tensor in local), source, device)
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor cannot be written to, but the part that it repeats can."""
+    if all(tensor.stride()):
+        return tensor
+    return tensor.data[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 @torch.no_grad()

@@ -17,8 +17,8 @@ from shardwise._utils import digest, torch_private, widest_float
 
 CLIPPED_APART = (
     "The gradients that were assigned to p.grad differ between the ranks but have the same norm. "
-    "If clip_grad_norm_ did that, each rank clipped by its own norm, not by that of the average. "
-    "Clip with optimizer.clip_grad_norm or max_grad_norm, which average first."
+    "If a clip of the script's own did that, each rank clipped by its own norm, not by that "
+    "of the average. Use clip_grad_norm_ or optimizer.clip_grad_norm, which average first."
 )
 
 

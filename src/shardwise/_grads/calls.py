@@ -25,15 +25,17 @@ NOT_AVERAGED = (
     "DistributedDataParallel to let it average them; or run every trainable parameter under "
     "DistributedDataParallel, wrapped after the last change to requires_grad."
 )
-_STRAY_PARAMETER = (
-    "If clip_grad_norm_ did this, it was given a trainable parameter that no sharded optimizer "
-    "holds, whose gradient nobody averages. Give that parameter to the optimizer, or freeze it."
+_OWN_NORMS = (
+    "If a clip did this, its norm counted a gradient that differs between the ranks: one that was "
+    "assigned or written and not yet averaged, one of a parameter in "
+    "_ddp_params_and_buffers_to_ignore, or one from outside the optimizer's model. Clip with "
+    "optimizer.clip_grad_norm, or give the optimizer a module= that holds all that you clip."
 )
 _EDIT_ALIKE = (
     "so each shard would get another update. Edit param_groups and step schedulers alike on every "
     "rank; give ReduceLROnPlateau a metric that is averaged over the ranks."
 )
-SCALED_DIFFERENTLY = f"The ranks have scaled gradients by different factors. {_STRAY_PARAMETER}"
+SCALED_DIFFERENTLY = f"The ranks have scaled gradients by different factors. {_OWN_NORMS}"
 DEVICE_HYPERPARAMETERS = f"In step, a tensor in param_groups differs between ranks, {_EDIT_ALIKE}"
 READ_TOO_EARLY = (
     "This rank skipped a backward pass that other ranks made, and called full_grad before it took "
@@ -53,6 +55,8 @@ class Operation(Enum):
     NORM = "a gradient norm"
     BACKWARD = "backward"
     STEP = "step"
+    PLAIN_STEP = "the step of a plain optimizer on the same model"
+    OWN_NORM = "a norm that counts each rank's own parameters"
     CLIP = "clip_grad_norm"
     FULL_GRAD = "full_grad"
     SET_GRAD = "set_full_grad"
@@ -64,6 +68,8 @@ class Operation(Enum):
     END_JOIN = "the end of Join"
 
 
+# The argument of a reduction, of which the ranks' highest counts.
+ONLY_PENDING, SCHEDULED, WIDENED = -1, 0, 1
 _OPERATIONS = list(Operation)
 _FIELDS = [f"{kind}_{part}" for kind in ("backward", "other") for part in ("serial", "argument")]
 
@@ -164,10 +170,10 @@ def reconcile_notes(
             _require_equal(member, agreed[serial], notes[serial], ranks, with_edits=late == least)
     for serial, member in members.items():
         member.local.copy_notes(agreed[serial], member.has_handles)
-        lagging = [rank for rank, each in enumerate(everyone) if each[0] > least]
-        for index, note in enumerate(agreed[serial]) if lagging else ():
-            if note is WRITTEN:
-                _copy_whole(group, member, index, leader, group.rank in lagging)
+        for index in (index for index, note in enumerate(agreed[serial]) if note is WRITTEN):
+            have_written = [notes[serial][index] is WRITTEN for _, _, notes in everyone]
+            if not all(have_written):
+                _copy_whole(group, member, index, leader, not have_written[group.rank])
 
 
 def _copy_whole(group: Group, member: Member, index: int, leader: int, is_late: bool) -> None:
@@ -190,8 +196,8 @@ def _require_equal(
         gradient = f"the gradient of {member.parameters.label(index)}"
         if WRITTEN in (one, other):
             raise OutOfStepError(
-                f"{ranks} have not both written to {gradient}. A rank keeps only its own slice of "
-                "what it writes, so every rank must make the same write; reads need no company."
+                f"{ranks} have not both written to {gradient}. What the ranks write is averaged, "
+                "so every rank must make a write; reads need no company."
             )
         if not have_data:
             raise OutOfStepError(
@@ -201,7 +207,7 @@ def _require_equal(
             )
         if str(edits.scale_of(one)) != str(edits.scale_of(other)):
             raise OutOfStepError(
-                f"{ranks} have scaled {gradient} by different factors. {_STRAY_PARAMETER}"
+                f"{ranks} have scaled {gradient} by different factors. {_OWN_NORMS}"
             )
         raise OutOfStepError(
             f"{ranks} have clamped {gradient} differently. Clip alike on every rank."

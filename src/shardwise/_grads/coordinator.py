@@ -17,16 +17,18 @@ import torch.distributed as dist
 from shardwise._comm import Group, Meeting, OutOfStepError, Transports, control, fingerprint, named
 from shardwise._grads import calls
 from shardwise._grads.calls import Call, Operation
-from shardwise._grads.edits import ABSENT
+from shardwise._grads.edits import ABSENT, ZERO
 from shardwise._grads.handle import refuse_in_backward
 from shardwise._grads.member import Member
 from shardwise._grads.reduction import Reduction
+from shardwise._grads.replica_sync import ReplicaSync
 from shardwise._params import hyperparameters
 from shardwise._utils import torch_private
 
 # A hook on a CPU waits this long for another rank, which may be blocked in a collective of the
 # model's own that needs this one. It then goes on, and leaves its gradients to the end of backward.
 PATIENCE_SECONDS = 2.0
+_STEPS = (Operation.STEP, Operation.PLAIN_STEP)
 
 _by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" = (
     weakref.WeakValueDictionary()
@@ -195,6 +197,7 @@ class Coordinator:
             "notes": fingerprint(notes),
             "hyperparameters": fingerprint(stepping) if is_step else None,
             "skips": skips,
+            "replicas": self._replicas().checksum if operation in _STEPS else None,
             "has_weights": bool(self.group.meetings.servers),
             "assigned": any(each.local.assigned.powers is not None for each in members.values()),
         }
@@ -228,6 +231,8 @@ class Coordinator:
             raise OutOfStepError(calls.LAYOUTS)
         if first.serial not in members:
             raise OutOfStepError(calls.DROPPED)
+        if first.operation in _STEPS:
+            self._sync_for_step(meeting, joined=call is None)
         if first.operation is Operation.STEP and meeting.differs("hyperparameters"):
             raise calls.hyperparameter_mismatch(self.group, members[first.serial], call is None)
         if meeting.differs("notes"):
@@ -240,8 +245,42 @@ class Coordinator:
                 member.route.connect(device)
             if member.local.wholes.written():
                 with member.source.changing(device, is_collective=True):
-                    member.local.wholes.fold()
+                    member.local.wholes.fold(self.group)
         return meeting, first
+
+    def _replicas(self) -> ReplicaSync:
+        return ReplicaSync(self.group, self.members, after_backward=False)
+
+    def _sync_for_step(self, meeting: Meeting, joined: bool) -> None:
+        """What has changed in the rest of the models since the last reduction."""
+        if meeting.highest("replicas") > 0:
+            is_agreed = not (meeting.differs("replicas") or meeting.has("joined"))
+            ranks = self._active_ranks(meeting, joined)
+            self._replicas().run(is_agreed, ranks, self._source(meeting), joined)
+        for member in self.members.values():
+            if member.replica.refusal:
+                raise OutOfStepError(member.replica.refusal)
+
+    def _source(self, meeting: Meeting) -> int:
+        """Whose buffers all ranks take. As under DDP, in Join it is the last that has inputs."""
+        is_in_join = any(notice() for notice in self.join_notices)
+        return int(meeting.highest("active_rank")) if is_in_join else 0
+
+    def _active_ranks(self, meeting: Meeting, joined: bool) -> int:
+        """Collective in Join. What a sum of gradients is divided by."""
+        if self.counts_joined_ranks or not meeting.has("joined"):
+            return self.group.size
+        count = self.group.all_reduce_(torch.tensor([int(joined)], device="cpu"), "sum")
+        return self.group.size - int(count)
+
+    def has_gradients(self) -> bool:
+        """Whether any backward pass has reached this rank since they were cleared."""
+        return any(
+            member.local.pending
+            or member.local.sparse
+            or member.local.shards.by_note().keys() - {ABSENT, ZERO}
+            for member in self.members.values()
+        )
 
     def _take_part(self, meeting: Meeting, first: Call, joined: bool) -> bool:
         """In a reduction that other ranks have begun. False for any other call."""
@@ -256,11 +295,15 @@ class Coordinator:
 
     # Reductions.
 
-    def reduce_now(self, member: Member, widens: bool = False) -> None:
+    def reduce_now(
+        self, member: Member, kind: int = calls.SCHEDULED, is_late: bool = False
+    ) -> None:
+        """A rank that `is_late` may miss the others' edits, and then copies them."""
         with self._keeping_members():
-            meeting = self.meet(Call(Operation.BACKWARD, member.serial, widens))
+            meeting = self.meet(Call(Operation.BACKWARD, member.serial, kind))
             with self.exchanging(Operation.BACKWARD):
                 self._finish(self._start_reduction(meeting))
+            self._came_late |= is_late
 
     def begin_backward(self, member: Member) -> BackwardPass:
         """From the first hook of a backward pass."""
@@ -313,12 +356,17 @@ class Coordinator:
         return backward.reduction
 
     def _start_reduction(self, meeting: Meeting, joined: bool = False) -> Reduction:
-        ranks = self.group.size
-        if meeting.has("joined") and not self.counts_joined_ranks:
-            ranks -= int(self.group.all_reduce_(torch.tensor([int(joined)], device="cpu"), "sum"))
-        lead, widens = int(meeting.lowest("backward_serial")), meeting.highest("backward_argument")
+        ranks, source = self._active_ranks(meeting, joined), self._source(meeting)
+
+        def sync(replicas: ReplicaSync, is_agreed: bool, idle: list[int]) -> None:
+            replicas.run(is_agreed and not meeting.has("joined"), ranks, source, joined, idle)
+
+        lead, kind = (
+            int(meeting.lowest("backward_serial")),
+            int(meeting.highest("backward_argument")),
+        )
         patience = PATIENCE_SECONDS if meeting.highest("has_weights") else None
-        return Reduction(self.group, self.members, lead, ranks, bool(widens), patience)
+        return Reduction(self.group, self.members, lead, ranks, kind, patience, sync)
 
     def _finish(self, reduction: Reduction, has_raised: bool = False) -> None:
         for serial, used in reduction.finish().items():

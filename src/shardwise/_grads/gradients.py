@@ -108,10 +108,10 @@ class Gradients(ABC):
         return self.parameters.device or CPU
 
     def _ordinary(self) -> dict[int, Tensor]:
-        """Each `p.grad` that is set."""
+        """Each `p.grad` that is set, and is to be the same on all ranks."""
         found, params = {}, self.parameters.params
         for index in self.parameters.members:
-            if (grad := params[index].grad) is not None:
+            if (grad := params[index].grad) is not None and index not in self.parameters.ignored:
                 if grad.is_sparse:
                     raise RuntimeError(sparse_message(self.parameters.label(index)))
                 found[index] = grad

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NoReturn, Protocol
 import torch
 from torch import Tensor
 
+from shardwise._grads.stock import Listener
 from shardwise._grads.wholes import Use
 from shardwise._params import is_dense
 from shardwise._utils import torch_private
@@ -20,13 +21,14 @@ _DATA: Any = Tensor.data
 STAGE_1 = "use stage=1 under DistributedDataParallel, where p.grad is an ordinary tensor"
 
 
-class Owner(Protocol):
+class Owner(Listener, Protocol):
     """One optimizer's sharded gradients, as hooks and handles use them. Parameters go by index."""
 
     # Each parameter's present handle. Any other is out of date.
     handles: "list[GradientHandle | None]"
 
     def on_gradient(self, index: int, param: Tensor) -> None: ...
+    def on_other_gradient(self, param: Tensor) -> None: ...
     def on_alias(self, alias: "GradientHandle") -> None: ...
     def is_reduced(self, index: int) -> bool: ...
     def reduce_pending(self, indices: Sequence[int]) -> None: ...

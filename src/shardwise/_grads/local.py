@@ -30,7 +30,7 @@ class LocalGradients:
     """
 
     def __init__(self, parameters: Parameters) -> None:
-        self._params = parameters.params
+        self._params, self._ignored = parameters.params, parameters.ignored
         # None on one rank, and once the optimizer is closed.
         self.owner: Owner | None = None
         self.shards = GradientShards(parameters)
@@ -50,8 +50,15 @@ class LocalGradients:
         self.handles += [None] * (len(self._params) - len(self.handles))
         self.shards.grow()
 
-    def notice_changes(self) -> None:
+    def grads(self) -> list[Any]:
+        """Each `p.grad` that is ours to average."""
         grads = list(map(_GRAD, self._params))
+        for index in self._ignored:
+            grads[index] = None
+        return grads
+
+    def notice_changes(self) -> None:
+        grads = self.grads()
         if all(map(is_, grads, self.handles)):
             pass
         elif all(map(is_, grads, repeat(None))):  # as after zero_grad
@@ -156,8 +163,9 @@ class LocalGradients:
     def make_room(self, parameters: Parameters) -> None:
         """As backward begins. Made one by one during it, these too would split up the heap."""
         spare = self._spare_handles
-        spare.update({i: self._new_handle(i) for i in parameters.slots.keys() - spare.keys()})
-        for number in range(len(parameters.buckets)):
+        lacking = parameters.slots.keys() - spare.keys() - self._ignored
+        spare.update({index: self._new_handle(index) for index in lacking})
+        for number in parameters.sharded_among(range(len(parameters.buckets))):
             self.shards.shard(number)
 
     def _new_handle(self, index: int, like: Tensor | None = None) -> GradientHandle:
@@ -188,7 +196,8 @@ class LocalGradients:
     def show_all_that_may_exist(self) -> None:
         """After no_sync. A stock clip lists the gradients before it reads, and so reduces, any."""
         self.may_be_unreduced = True
-        self.show(index for index, param in enumerate(self._params) if param.requires_grad)
+        trainable = (index for index, param in enumerate(self._params) if param.requires_grad)
+        self.show(index for index in trainable if index not in self._ignored)
 
     def withdraw_absent(self) -> None:
         """After a reduction, take back the handles of gradients that no rank had."""
@@ -209,7 +218,7 @@ class LocalGradients:
                 self.wholes.kept.pop(index, None)
             if with_handles and note is not ABSENT:
                 self.show([index])
-            elif with_handles and index not in self.pending:
+            elif with_handles and index not in self.pending and index not in self._ignored:
                 self._params[index].grad = self.handles[index] = None
 
     def pending_among(self, indices: Sequence[int]) -> list[Tensor]:

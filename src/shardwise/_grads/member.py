@@ -3,6 +3,7 @@
 import gc
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,10 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from shardwise._comm import Route, Source
+from shardwise._grads import stock
 from shardwise._grads.checks import DeviceChecks
 from shardwise._grads.local import LocalGradients
+from shardwise._grads.replica import Replica
 from shardwise._params import Parameters, Stage
-from shardwise._utils import torch_private
+from shardwise._utils import hook_gradient, torch_private
 
 # A member's serial number, and the number of one of its buckets.
 BucketKey = tuple[int, int]
@@ -57,10 +60,15 @@ class StageChoice:
 
 
 def find_ddp(parameters: Parameters) -> list[DistributedDataParallel]:
-    """The live DDP modules that average any of these parameters.
+    """The live DDP modules that average any of these parameters."""
+    held = parameters.index_of
+    return live_ddp(lambda ddp: any(id(p) in held for p in torch_private.averaged_parameters(ddp)))
 
-    DDP leaves no mark on a parameter, but every instance refers to its class.
-    """
+
+def live_ddp(
+    is_wanted: Callable[[DistributedDataParallel], bool] = lambda _: True,
+) -> list[DistributedDataParallel]:
+    """DDP leaves no mark on a parameter, but every instance refers to its class."""
     classes: list[type] = [DistributedDataParallel]
     for cls in classes:
         classes += cls.__subclasses__()
@@ -68,8 +76,7 @@ def find_ddp(parameters: Parameters) -> list[DistributedDataParallel]:
         found = [
             each
             for each in gc.get_referrers(*classes)
-            if issubclass(type(each), DistributedDataParallel)
-            and any(id(p) in parameters.index_of for p in torch_private.averaged_parameters(each))
+            if issubclass(type(each), DistributedDataParallel) and is_wanted(each)
         ]
         if found and not is_collected:  # a wrapper that the user has dropped must not count
             found.clear()
@@ -105,6 +112,7 @@ class Member:
     checks: DeviceChecks
     # Serves the raw shards to other ranks.
     source: Source
+    replica: Replica
     # Tells the optimizers of a process group apart.
     serial: int = -1
     schedule: Schedule = field(default_factory=Schedule)
@@ -120,17 +128,24 @@ class Member:
         is_hooked = self.local.owner is not None and not self.parameters.options.reduce_in_step
         return is_hooked and self.choice.stage == 2
 
+    @property
+    def stands_in_for_ddp(self) -> bool:
+        return self.local.owner is not None and self.choice.is_decided and self.choice.stage == 2
+
     def watch(self, first: int = 0) -> None:
-        """Hook the parameters from that index on."""
-        owner = self.local.owner
-        if owner is None or self.choice.stage == 1 or self.parameters.options.reduce_in_step:
+        """Hook the parameters from that index on, and the rest of the model."""
+        owner, parameters = self.local.owner, self.parameters
+        if owner is None or self.choice.stage == 1:
             return
-        for index, param in enumerate(self.parameters.params[first:], first):
-            if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
-                # A frozen parameter gets its hook too, so unfreezing it needs no call.
-                was_trainable, hook = param.requires_grad, partial(owner.on_gradient, index)
-                self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
-                param.requires_grad_(was_trainable)
+        stock.listen(owner)
+        if self.replica.trainable():
+            stock.watch_plain_optimizers()
+        if parameters.options.reduce_in_step:
+            return
+        self.replica.watch(owner.on_other_gradient)
+        for index, param in enumerate(parameters.params[first:], first):
+            if index not in parameters.ignored:
+                self._hooks += hook_gradient(param, partial(owner.on_gradient, index))
 
     def warn_if_compiled_whole(self) -> None:
         """As a backward pass begins. Looking walks the heap, so it is done ever more rarely."""
@@ -152,10 +167,14 @@ class Member:
     def unwatch(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        self.replica.watch(None)
+        if self.local.owner is not None:
+            stock.stop_listening(self.local.owner)
 
     def refresh(self, rebind: bool = False) -> None:
         """Catch up with what the user has done to the groups, the weights and the gradients."""
         self.parameters.refresh(rebind)
+        self.replica.refresh()
         if (known := len(self.local.handles)) < len(self.parameters.params):
             self.local.grow()
             self.watch(known)
@@ -165,5 +184,6 @@ class Member:
     def close(self, reason: str) -> None:
         self.closed_because = self.closed_because or reason
         self.unwatch()
+        self.replica.close()
         self.local.clear()
         self.local.owner = None  # it refers to this, and would keep it alive

@@ -1,13 +1,15 @@
 """What happens at stage 2 when autograd finishes a gradient, or a script uses `p.grad`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from operator import is_
 
 import torch
 from torch import Tensor
 
-from shardwise._grads import edits, fast_paths, norms
-from shardwise._grads.calls import Operation
+from shardwise._grads import edits, fast_paths, norms, stock
+from shardwise._grads.calls import ONLY_PENDING, Call, Operation
 from shardwise._grads.coordinator import Coordinator
 from shardwise._grads.edits import WRITTEN, ZERO, DeviceFactor, Empty
 from shardwise._grads.handle import GradientHandle, blank_like, forbid_differentiation
@@ -67,6 +69,50 @@ class HandleOwner:
             if backward and reduction and reduction.arrive(member.serial, index):
                 with coordinator.exchanging(Operation.BACKWARD):
                     reduction.launch_ready(backward.patience)
+
+    def on_other_gradient(self, param: Tensor) -> None:
+        """The backward hook of the rest of the model. The reduction averages those at its end."""
+        member, coordinator = self._member, self._coordinator
+        if member.choice.decide() == 1:
+            member.unwatch()
+            return
+        stock.watch_plain_optimizers()
+        with coordinator.lock:
+            if member.is_syncing and coordinator.running_backward() is None:
+                coordinator.begin_backward(member)
+
+    def before_clip(self, params: Collection[int]) -> None:
+        """Average what a stock clip would otherwise take for the average."""
+        member, local, coordinator = self._member, self._local, self._coordinator
+        holds_any = not member.parameters.index_of.keys().isdisjoint(params)
+        has_others = any(id(param) in params for param in member.replica.unaveraged().values())
+        if not (holds_any or has_others) or member.choice.decide() == 1 or not member.has_handles:
+            return
+        coordinator.running_backward()
+        if local.wholes.kept or not all(map(is_, local.grads(), local.handles)):
+            member.refresh()
+        unaveraged = chain(local.pending, local.sparse, local.wholes.written())
+        has_own = any(id(member.parameters.params[index]) in params for index in unaveraged)
+        # This rank's backward pass may have reached no parameter, while the others' did.
+        is_late = not (has_others or coordinator.has_gradients())
+        if has_own or has_others or is_late or local.may_be_unreduced:
+            with self.syncing(True):
+                coordinator.reduce_now(member, ONLY_PENDING, is_late)
+
+    def after_clip(self, params: Collection[int]) -> None:
+        """It has changed the averaged gradients alike on all ranks."""
+        replica = self._member.replica
+        for name, param in replica.trainable().items() if self._member.has_handles else ():
+            if id(param) in params and param.grad is not None:
+                replica.mark_averaged(name, param.grad)
+
+    def before_plain_step(self, params: Collection[int]) -> None:
+        """Collective if it steps any of the rest of the model: this rank may lack a gradient."""
+        member = self._member
+        steps_any = any(id(param) in params for param in member.replica.trainable().values())
+        if steps_any and member.choice.decide() == 2:
+            with self.syncing(True):
+                self._coordinator.meet(Call(Operation.PLAIN_STEP, member.serial))
 
     @contextmanager
     def syncing(self, enabled: bool) -> Iterator[None]:

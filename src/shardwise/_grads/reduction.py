@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, takewhile
@@ -12,8 +12,9 @@ import torch
 
 from shardwise._comm import Group, Meeting, OutOfStepError, Sum, Waits, run
 from shardwise._grads import edits, norms
-from shardwise._grads.calls import SCALED_DIFFERENTLY, sparse_message
-from shardwise._grads.member import BucketKey, Flags, Member
+from shardwise._grads.calls import ONLY_PENDING, SCALED_DIFFERENTLY, WIDENED, sparse_message
+from shardwise._grads.member import BucketKey, Flags, Member, Schedule
+from shardwise._grads.replica_sync import ReplicaSync
 from shardwise._params import SIXTEEN_BIT
 from shardwise._utils import on_device
 from shardwise._utils.torch_private import profiler_label
@@ -55,20 +56,28 @@ class Reduction:
         members: Mapping[int, Member],
         lead: int,
         ranks: int,
-        widens: bool,
+        kind: int,
         vote_seconds: float | None,
+        sync: Callable[[ReplicaSync, bool, list[int]], None],
     ) -> None:
-        """`ranks` divides the sum. With `widens`, some gradient is wider than its parameter.
+        """`ranks` divides the sum. If `kind` is WIDENED, some gradient is wider than its parameter.
+
+        With ONLY_PENDING there is no backward pass, so the schedule is neither used nor changed.
+        `sync` runs a `ReplicaSync`, given whether the ranks agree on it, and the idle members.
 
         `vote_seconds` is set if ranks gather weights meanwhile. Buckets then leave at meetings too,
         so that all ranks launch both kinds of collective in one order.
         """
         self._vote_seconds = vote_seconds
-        self._group, self.members, self._ranks, self._widens = group, dict(members), ranks, widens
-        self._schedule = schedule = members[lead].schedule
+        self._group, self.members, self._ranks, self._sync = group, dict(members), ranks, sync
+        self._widens, self._only_pending = kind == WIDENED, kind == ONLY_PENDING
+        self._schedule = schedule = Schedule([]) if self._only_pending else members[lead].schedule
         order = schedule.order
         if order is None:
-            order = [(lead, n) for n in reversed(range(len(members[lead].parameters.buckets)))]
+            parameters = members[lead].parameters
+            order = [(lead, n) for n in parameters.sharded_among(range(len(parameters.buckets)))][
+                ::-1
+            ]
         self._queue = deque(key for key in order if key[0] in members)
         self._progress: dict[int, _Progress] = {}
         for serial, member in members.items():
@@ -169,6 +178,7 @@ class Reduction:
         """Send the rest. Gives, for each member, the parameters that any rank used."""
         ready_at: dict[BucketKey, int] = {}
         sparse: list[str] = []
+        replicas = ReplicaSync(self._group, self.members, after_backward=True)
         with self._on_own_streams():
             run(self._stalled or iter(()))
             while True:
@@ -180,7 +190,8 @@ class Reduction:
                     run(self._launch(*self._queue.popleft()))
                 for member in self.members.values():
                     member.route.finish()
-                for serial, summary in self._exchange_summaries().items():
+                summaries, (highest, lowest) = self._exchange_summaries(replicas.checksum)
+                for serial, summary in summaries.items():
                     label = self.members[serial].parameters.label
                     sparse += map(label, np.flatnonzero(summary[_SPARSE]).tolist())
                     for number in range(len(self._progress[serial].awaited)):
@@ -196,24 +207,28 @@ class Reduction:
         for serial, member in self.members.items():
             member.source.end_change(self._progress[serial].device)
         self._learn(ready_at)
+        if highest:
+            idle = [serial for serial, each in self._progress.items() if not each.used.any()]
+            self._sync(replicas, highest == lowest, idle)
         if sparse:
             raise OutOfStepError(sparse_message(sparse[0]))
         return {
             serial: np.flatnonzero(each.used).tolist() for serial, each in self._progress.items()
         }
 
-    def _exchange_summaries(self) -> dict[int, np.ndarray]:
-        """Facts of the hosts, on the control channel."""
+    def _exchange_summaries(self, checksum: int) -> tuple[dict[int, np.ndarray], tuple[int, int]]:
+        """Facts of the hosts, on the control channel. Also gives the extremes of `checksum`."""
         for serial, member in self.members.items():
             summary, local = self._progress[serial].summary, member.local
             if member.is_syncing:
                 summary[_UNSENT, list(local.pending)] = summary[_SPARSE, list(local.sparse)] = 1
                 local.sparse.clear()
         own = [each.summary for each in self._progress.values()]
-        highest = np.hstack(own)
+        highest = np.hstack([*own, np.array([[checksum], [-checksum], [0], [0]], dtype=np.int32)])
         self._group.all_reduce_(torch.from_numpy(highest), "max")
-        cuts = np.cumsum([summary.shape[1] for summary in own])[:-1]
-        return dict(zip(self._progress, np.hsplit(highest, cuts), strict=True))
+        *summaries, extremes = np.hsplit(highest, np.cumsum([each.shape[1] for each in own]))
+        by_serial = dict(zip(self._progress, summaries, strict=True))
+        return by_serial, (int(extremes[0, 0]), -int(extremes[1, 0]))
 
     def _follow_summary(self, serial: int, summary: np.ndarray) -> None:
         """Note what was sent, and queue what is left, as after reentrant checkpointing."""
@@ -231,9 +246,11 @@ class Reduction:
     def _share_squares(self, serial: int) -> None:
         """Now that all ranks are here, so that a 2-norm needs no meeting, and no host."""
         member, progress = self.members[serial], self._progress[serial]
-        if not progress.scales:
-            return
         shards = member.local.shards
+        if not (
+            progress.scales or (self._only_pending and shards.has_data(member.parameters.members))
+        ):
+            return
         for number, bucket in enumerate(member.parameters.buckets):
             if number not in progress.scales and shards.has_data(bucket.indices):
                 shards.measure(number, progress.squares)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwise._comm import FlatView, Meeting
 from shardwise._grads import norms
-from shardwise._grads.calls import Call, Operation
+from shardwise._grads.calls import SCHEDULED, WIDENED, Call, Operation
 from shardwise._grads.coordinator import Coordinator
 from shardwise._grads.edits import ABSENT, WRITTEN
 from shardwise._grads.gradients import Gradients, multiply_
@@ -137,7 +137,7 @@ class ShardedInStep(ShardedGradients):
         grads = self._ordinary()
         member.local.pending.update((index, grad.detach()) for index, grad in grads.items())
         widens = any(grad.dtype != self.parameters.params[i].dtype for i, grad in grads.items())
-        self._coordinator.reduce_now(member, widens)
+        self._coordinator.reduce_now(member, WIDENED if widens else SCHEDULED)
         self._is_reduced = True
 
     def forget(self) -> None:

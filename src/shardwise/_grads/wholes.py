@@ -1,8 +1,8 @@
 """The gradients that an operation has made whole on this rank.
 
 A whole gradient mirrors the shards and their notes until something writes to it. Its note is then
-WRITTEN, and at the next meeting each rank folds its slice into its shard. So a rank that only reads
-stays equal to one that does not.
+WRITTEN, and at the next meeting the ranks average it, and each folds its slice into its shard. So a
+rank that only reads stays equal to one that does not.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,6 +13,7 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from shardwise._comm import Group, average_tensors_
 from shardwise._grads.edits import WRITTEN
 from shardwise._grads.shards import GradientShards
 from shardwise._utils import digest, torch_private
@@ -93,10 +94,17 @@ class Wholes:
     def written(self) -> list[int]:
         return [index for index in self.kept if self._shards.notes[index] is WRITTEN]
 
-    def fold(self) -> None:
-        """After a meeting, at which the ranks found that they have written the same gradients."""
-        for index in self.written():
-            self._shards.overwrite(index, self.kept[index].tensor)
+    def fold(self, group: Group) -> None:
+        """Collective, after a meeting at which the ranks found that they wrote the same gradients.
+
+        Comparing what they wrote would make the host wait, and equal values average to themselves.
+        """
+        written = sorted(self.written())
+        average_tensors_(group, [self.kept[index].tensor for index in written], group.size)
+        for index in written:
+            whole = self.kept[index]
+            self._shards.overwrite(index, whole.tensor)
+            whole.digest = None if whole.digest is None else digest(whole.tensor)
         self.look()
 
     @torch.no_grad()

@@ -2,23 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._comm import Group, comparing, describe, read_scheme, read_shard_groups
 from shardwise._optim.classes import check_can_be_sharded, is_elementwise
 from shardwise._optim.probe import needs_neighbours
-from shardwise._params import Options, check_parameters, is_sharded, listed, memory_order, weight_of
+from shardwise._params import (
+    Holders,
+    Options,
+    check_parameters,
+    is_sharded,
+    listed,
+    memory_order,
+    sharded_models,
+    weight_of,
+)
 from shardwise._params.weights import sharding
-from shardwise._utils import torch_private
+from shardwise._utils import Ignored, torch_private
 
 
 def agree_on_optimizer(
     build: Callable[[], Optimizer], settings: Mapping[str, Any]
-) -> tuple[Optimizer, Options, Group, bool]:
+) -> tuple[Optimizer, Options, Group, Holders, bool]:
     """Collective. A fault on one rank raises on all, which would otherwise wait for it.
 
     The last result is that of `needs_neighbours`.
@@ -34,13 +44,25 @@ def agree_on_optimizer(
         if options.overlap_gather and options.stage != 3:
             _check_module(options.module, listed(built.param_groups)[0])
         check_can_be_sharded(built)
-        facts += [*_facts_of(built.param_groups), *_settings_of(built, options, group)]
+        params = listed(built.param_groups)[0]
+        holders = Holders(params, _given_models(options, params), group)
+        facts += [
+            *_facts_of(built.param_groups, holders.ignored),
+            *_settings_of(built, options, group),
+        ]
         with_neighbours = group.size > 1 and needs_neighbours(built)
         facts.append(f"a class that reads other parameters: {with_neighbours}")
-        for param in listed(built.param_groups)[0][:1]:
+        for param in islice(
+            chain(params, options.module.parameters() if options.module is not None else ()), 1
+        ):
             group.device = param.device
             _check_transport(options.transport, group, param.device)
-    return built, options, group, with_neighbours
+    return built, options, group, holders, with_neighbours
+
+
+def _given_models(options: Options, params: list[Tensor]) -> list[nn.Module]:
+    """`module`, or else those that were given to `shard_parameters`."""
+    return sharded_models(params) if options.module is None else [options.module]
 
 
 def _with_sharded_weights(options: Options, params: list[Tensor], group: Group) -> Options:
@@ -76,26 +98,36 @@ def _check_module(module: torch.nn.Module | None, params: list[Tensor]) -> None:
 
 
 def agree_on_group(
-    plain: Optimizer, groups: list[dict[str, Any]], new: dict[str, Any], group: Group
-) -> dict[str, Any]:
+    plain: Optimizer,
+    groups: list[dict[str, Any]],
+    new: dict[str, Any],
+    group: Group,
+    models: list[nn.Module],
+) -> tuple[dict[str, Any], Holders]:
     """Collective. The new group as the plain optimizer would complete it."""
     trial = torch_private.bare_copy(plain)
     trial.param_groups, trial.state = list(groups), defaultdict(dict)
     with comparing(group, "parameter groups") as facts:
         trial.add_param_group(new)
         check_can_be_sharded(trial)
-        facts += _facts_of(trial.param_groups)
-    return trial.param_groups[-1]
+        holders = Holders(listed(trial.param_groups)[0], models, group)
+        facts += _facts_of(trial.param_groups, holders.ignored)
+    return trial.param_groups[-1], holders
 
 
-def _facts_of(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+def _facts_of(groups: Sequence[Mapping[str, Any]], ignored: Ignored) -> list[str]:
     params, labels = listed(groups)
     check_parameters(params, labels)
-    facts = [
-        f"{label}: {describe(param)}, {param.device.type}, memory order {memory_order(param)}"
-        + ("" if param.requires_grad else ", frozen")
-        for param, label in zip(params, labels, strict=True)
-    ]
+    facts = []
+    for param, label in zip(params, labels, strict=True):
+        if param in ignored:
+            sharding.require_never_copied(param, label)
+            facts.append(f"a parameter that is each rank's own, {param.dtype}, {param.device.type}")
+        else:
+            facts.append(
+                f"{label}: {describe(param)}, {param.device.type}, memory order "
+                f"{memory_order(param)}{'' if param.requires_grad else ', frozen'}"
+            )
     return [*facts, f"no more parameters, in {len(groups)} groups"]
 
 

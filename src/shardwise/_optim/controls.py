@@ -50,9 +50,15 @@ class Controls:
         """For each rank, the parameters that it holds a piece of."""
         parameters = self._engine.parameters
         parameters.refresh()
-        layouts = [bucket.layout for bucket in parameters.buckets]
+        layouts = [bucket.layout for bucket in parameters.buckets if not bucket.is_ignored]
+        own = {parameters.params[index] for index in parameters.ignored}
         return [
-            {parameters.params[piece.index] for each in layouts for piece in each.pieces(position)}
+            own
+            | {
+                parameters.params[piece.index]
+                for each in layouts
+                for piece in each.pieces(position)
+            }
             for position in self._engine.route.positions
         ]
 
@@ -96,6 +102,7 @@ class Controls:
         with self._engine.working():
             gradients = self._engine.gradients()
             (gradients.multiply_in_update if in_update else gradients.multiply)(factor)
+            self._engine.ignored.multiply(factor, in_update)
 
     # A step of the adapter's own.
 
@@ -109,6 +116,11 @@ class Controls:
                 "The inner optimizer's pieces cannot be handed out between the phases of a step at "
                 "stage 3, or while they are offloaded. Use stage 1 or 2 without offload, or edit "
                 "the model's own p.grad before the step."
+            )
+        if self._engine.parameters.ignored:
+            raise RuntimeError(
+                "The inner optimizer's pieces cannot be handed out while it holds a parameter that "
+                "is in _ddp_params_and_buffers_to_ignore. Give those a plain optimizer."
             )
         with self._engine.working():
             self._engine.parameters.refresh(rebind=True)

@@ -3,7 +3,7 @@
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -19,7 +19,9 @@ from shardwise._comm import (
     Scheme,
     Source,
     broadcast_tensors,
+    comparing,
     control,
+    describe,
     named,
     position_of,
     read_scheme,
@@ -30,9 +32,11 @@ from shardwise._grads.calls import Call, Operation
 from shardwise._grads.checks import DeviceChecks
 from shardwise._grads.coordinator import Coordinator, coordinator_for
 from shardwise._grads.gradients import Gradients, ReplicatedGradients
+from shardwise._grads.ignored import IgnoredGradients
 from shardwise._grads.local import LocalGradients
 from shardwise._grads.member import Member, StageChoice, find_ddp
 from shardwise._grads.owner import HandleOwner
+from shardwise._grads.replica import Replica, follow_optimizers
 from shardwise._grads.sharded import ShardedGradients, ShardedInStep
 from shardwise._optim.classes import is_elementwise
 from shardwise._optim.inner import InnerOptimizer
@@ -40,7 +44,17 @@ from shardwise._optim.offload import Offload
 from shardwise._optim.overlap import Overlap
 from shardwise._optim.state import ShardedState
 from shardwise._optim.whole_state import WholeState
-from shardwise._params import Options, Parameters, is_sharded, listed, memory_order, stores_of
+from shardwise._params import (
+    Holders,
+    Options,
+    Parameters,
+    can_be_copied,
+    is_sharded,
+    listed,
+    memory_order,
+    sharded_models,
+    stores_of,
+)
 from shardwise._params.weights import sharding
 from shardwise._utils import CPU, on_device, wait_for
 
@@ -56,6 +70,7 @@ class Engine:
         built: Optimizer,
         options: Options,
         group: Group,
+        holders: Holders,
         with_neighbours: bool,
     ) -> None:
         """Collective. The ranks have agreed that they build the same."""
@@ -71,17 +86,25 @@ class Engine:
         self.route = Route(self._levels, group, transports, options.transport, device, shard_groups)
         sliced = is_elementwise(type(built))
         self.parameters = Parameters(outer, options, self.route, group.rank, sliced)
-        self.adopt(params)
-
         self.choice, checks = StageChoice(self.parameters), DeviceChecks(group)
+        self.replica = Replica(self.parameters)
+        try:
+            self.adopt(params, holders)
+        except BaseException:
+            self.replica.close()
+            raise
+
         local = LocalGradients(self.parameters)
         source = Source(group, "p.grad", "the same read", local.shards.raw_run)
-        self.member = Member(self.parameters, local, self.route, self.choice, checks, source)
+        self.member = Member(
+            self.parameters, local, self.route, self.choice, checks, source, self.replica
+        )
         self.owner = HandleOwner(self.member, self.coordinator)
         local.owner = self.owner if group.size > 1 else None
         self._replicated = ReplicatedGradients(self.member, self.coordinator)
         sharded = ShardedInStep if options.reduce_in_step else ShardedGradients
         self.sharded = sharded(self.member, self.coordinator, self.owner)
+        self.ignored = IgnoredGradients(self.parameters, group)
         self.inner = InnerOptimizer(built, self.parameters, group.size > 1, with_neighbours)
         self.offload = Offload(self.parameters, self.inner)
         self.state = ShardedState(self.parameters, self.inner, self.offload, group, checks)
@@ -97,11 +120,11 @@ class Engine:
         self.plain: Optimizer | None = None
         # Weakly, since Join skips its last hook when it is disabled or left by an exception.
         self.joins: weakref.WeakSet[object] = weakref.WeakSet()
-        # Called at the end of a Join, with the rank that trained longest.
-        self.after_join: list[Callable[[int], None]] = []
         self._fitting_schemes: set[tuple[Level, ...]] = set()
         self.coordinator.enrol(self.member)
         self.member.refresh()
+        if not params:
+            self.member.watch()
         live_engines.add(self)
 
     @property
@@ -112,26 +135,37 @@ class Engine:
     def module(self) -> nn.Module | None:
         return None if self._module is None else self._module()
 
-    def adopt(self, params: list[Tensor]) -> None:
-        """Collective. Start on parameters that have just entered the groups."""
+    def adopt(self, params: list[Tensor], holders: Holders) -> None:
+        """Collective. Start on parameters that have just entered the groups, and their models."""
+        models = holders.agree()
+        with comparing(self.group, "models") as facts:
+            is_copied = self.choice.stage != 1 and not holders.is_under_ddp
+            rest = self.replica.add(models, is_copied, params)
+            facts += (f"{name}: {describe(tensor)}" for name, tensor in rest.items())
         for other in list(live_engines):
             if other is not self and any(id(p) in other.parameters.index_of for p in params):
                 other.close("was replaced by a newer optimizer on the same parameters")
         options, store = self.options, None
         if options.stage == 3 and self.module is not None:
-            store = sharding.take_module(self.module, options)
+            store = sharding.take_module(self.module, options, ignored=models.ignored)
         if options.stage == 3:
             sharding.require_placed_as(options, params)
         elif any(map(is_sharded, params)):
             raise ValueError("Sharded parameters need an optimizer at stage 3.")
         self.parameters.refresh()
+        self.parameters.ignored.update(
+            self.parameters.index(p) for p in params if p in models.ignored
+        )
         self.parameters.place(self.parameters.index(p) for p in params if p.requires_grad)
+        self.parameters.place_ignored()
+        follow_optimizers()
         for each in [store] if store else stores_of(params):
             each.arrange()
             each.wait_for_copies()
         # Permuted, so that a tensor in another memory format needs no packed copy.
-        whole = [p.data.permute(memory_order(p)) for p in params if not is_sharded(p)]
-        broadcast_tensors(self.group, whole, source=0)
+        shared = (p for p in params if not (is_sharded(p) or p in models.ignored))
+        broadcast_tensors(self.group, [p.data.permute(memory_order(p)) for p in shared], source=0)
+        broadcast_tensors(self.group, list(filter(can_be_copied, rest.values())), source=0)
         wait_for(self.parameters.device if options.offload_optimizer else None)
         for bucket in self.parameters.buckets:
             bucket.absorb_outside_writes()
@@ -139,6 +173,7 @@ class Engine:
     def close(self, reason: str) -> None:
         live_engines.discard(self)
         self.coordinator.close(self.member, reason)
+        follow_optimizers()
         for shard in self.parameters.weight_shards:
             shard.is_trained = False
         self.overlap.close()
@@ -151,8 +186,7 @@ class Engine:
         """Those whose weights it has sharded, or has taken over."""
         if self.options.stage == 3 and self.module is not None:
             return [self.module]
-        known = (model for store in stores_of(self.parameters.params) for model in store.models)
-        return [m for m in known if any(id(p) in self.parameters.index_of for p in m.parameters())]
+        return sharded_models(self.parameters.params)
 
     def drop(self) -> None:
         """The optimizer is gone. Other ranks may read its pieces until they drop theirs."""
@@ -206,9 +240,9 @@ class Engine:
         self.parameters.follow_groups()
         return self._replicated
 
-    def meet(self, operation: Operation) -> None:
+    def meet(self, operation: Operation, argument: float = 0.0) -> None:
         if self.group.size > 1:
-            self.coordinator.meet(Call(operation, self.member.serial))
+            self.coordinator.meet(Call(operation, self.member.serial, argument))
 
     def exchanging(self, operation: Operation) -> AbstractContextManager[None]:
         return self.coordinator.exchanging(operation) if self.group.size > 1 else nullcontext()

@@ -252,9 +252,13 @@ class InnerOptimizer:
         order = sorted(numbers)
         if not self._by_buckets:
             return [order]
+        # Ranks must start the same gathers together, whichever of their own parameters they step.
+        own = [number for number in order if self._parameters.buckets[number].is_ignored]
+        order = self._parameters.sharded_among(order)
         calls = _MOST_CPU_CALLS if self._parameters.device == CPU else _MOST_GPU_CALLS
         width = max(1, -(-len(order) // calls))
-        return [order[start : start + width] for start in range(0, len(order), width)]
+        runs = [order[start : start + width] for start in range(0, len(order), width)]
+        return [*runs, own] if own else runs
 
     @contextmanager
     def whole_neighbours(self) -> Iterator[None]:
@@ -299,6 +303,11 @@ class InnerOptimizer:
             entries = (inner.state.get(p, {}) for p in each["params"] if p.grad is not None)
             if each["momentum"] and any(entry.get("momentum_buffer") is None for entry in entries):
                 each["fused"] = None
+        for each in inner.param_groups if self._parameters.ignored else ():
+            if each.get("fused") and any(
+                p.grad is not None and p.grad.is_sparse for p in each["params"]
+            ):
+                each["fused"] = None  # which takes no sparse gradient
         if scale != 1:
             inverse = torch.full((), 1 / scale, dtype=torch.float32, device=buckets[0].device)
             vars(inner)["grad_scale"] = inverse

@@ -2,12 +2,14 @@
 
 import weakref
 
+import torch
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.utils.hooks import RemovableHandle
 
 from shardwise._comm import Meeting
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.member import find_ddp
+from shardwise._grads.replica_sync import copy_parameters
 from shardwise._optim import step
 from shardwise._optim.engine import Engine, live_engines
 from shardwise._utils import torch_private
@@ -79,16 +81,24 @@ class ShardJoinHook(JoinHook):
             is_sharded = engine.gradients() is engine.sharded
             if operation is Operation.STEP:
                 engine.parameters.refresh(rebind=True)
+                engine.ignored.clear()
                 step.update_and_gather(engine, meeting, {}, None)
             elif operation is Operation.END_JOIN:
                 step.copy_hyperparameters(engine, meeting)
-                for callback in engine.after_join:
-                    callback(int(meeting.highest("active_rank")))
+                if member.stands_in_for_ddp:
+                    copy_parameters(
+                        engine.group, engine.replica, int(meeting.highest("active_rank"))
+                    )
+            elif operation is Operation.OWN_NORM and is_sharded:
+                engine.ignored.clear()
+                engine.ignored.add_to_norm(
+                    torch.zeros((), device=engine.route.device), call.argument
+                )
             elif operation is Operation.FULL_GRAD and is_sharded:
                 engine.sharded.gather(int(call.argument))
             elif operation is Operation.EXPOSE and is_sharded:
                 engine.sharded.carry_out_edits()
-            elif operation not in (Operation.CLIP, Operation.IDLE):
+            elif operation not in (Operation.CLIP, Operation.IDLE, Operation.PLAIN_STEP):
                 raise RuntimeError(
                     f"Another rank called {operation.value} after this one ran out of inputs. "
                     "Call it outside Join."

@@ -74,10 +74,11 @@ def _cut_anew(engine: Engine, pieces: Pieces) -> dict[Tensor, dict[str, Any]]:
         params[n] for n in keys if keys[n] != [MASTER_KEY] or params[n].requires_grad
     )
     for number in keys:
-        param, whole = params[number], _whole_entry(engine.group, pieces.get(number))
+        is_own = engine.parameters.index(param := params[number]) in engine.parameters.ignored
+        whole = _whole_entry(Group(None) if is_own else engine.group, pieces.get(number))
         if MASTER_KEY in whole:
             param.detach().copy_(whole[MASTER_KEY])
-        if param in regions:
+        if param in regions and whole:
             own[param] = engine.state.own_copy(param, whole)
     return own
 
@@ -144,6 +145,7 @@ def _layout(engine: Engine) -> int:
     facts = [
         (list(bucket.bounds), [(s.index, s.offset, s.order, s.whole) for s in bucket.slots])
         for bucket in engine.parameters.buckets
+        if not bucket.is_ignored
     ]
     return fingerprint([engine.route.positions, engine.parameters.membership, facts])
 

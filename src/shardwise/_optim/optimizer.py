@@ -60,12 +60,14 @@ class ShardedOptimizer(Optimizer, Joinable):
             the sum taken in that of the update.
         gather_dtype: A narrower dtype in which weights travel. Their owner keeps an exact master.
         reduce_in_step: At stage 2, leave `p.grad` an ordinary local tensor and average in `step`.
-        module: The model, which stage 3 and `overlap_gather` need.
+        module: The model. Without DDP, every rank gets rank 0's values of all of it. If it is not
+            given it is found, and must be equal already. Stage 3 and `overlap_gather` need it.
         offload_optimizer: Keep the state and the masters in host memory.
         offload_parameters: At stage 3, keep the shards of the weights in host memory.
         shard_group_size: Shard within each run of that many ranks, and replicate across the runs.
         overlap_gather: `step` returns before the new weights have arrived, and whatever uses one
             waits for it. By default, on an accelerator if `module` is given.
+        broadcast_buffers: Without DDP, keep the model's buffers equal to rank 0's, as DDP does.
     """
 
     def __init__(
@@ -88,6 +90,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         offload_parameters: bool = False,
         shard_group_size: int | None = None,
         overlap_gather: bool | None = None,
+        broadcast_buffers: bool = True,
         **optimizer_kwargs: Any,
     ) -> None:
         settings = {name: value for name, value in locals().items() if name in OPTION_NAMES}
@@ -126,7 +129,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _start(self, build: Callable[[], Optimizer], settings: Mapping[str, Any]) -> None:
         with named("Building the sharded optimizer"):
-            built, options, group, with_neighbours = construction.agree_on_optimizer(
+            built, options, group, holders, with_neighbours = construction.agree_on_optimizer(
                 build, settings
             )
             Optimizer.__init__(self, [{"params": []}], built.defaults)
@@ -135,7 +138,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             # The very same dictionaries: a scheduler on `built` then goes on working.
             self.param_groups = built.param_groups
             with on_device(group.device):
-                engine = Engine(self, built, options, group, with_neighbours)
+                engine = Engine(self, built, options, group, holders, with_neighbours)
         # The engine holds it only weakly.
         self._engine, self._given_module = engine, options.module
         weakref.finalize(self, engine.drop).atexit = False
@@ -263,7 +266,10 @@ class ShardedOptimizer(Optimizer, Joinable):
         """A copy of the averaged gradient as an ordinary tensor, if there is one."""
         with self._engine.working():
             self._engine.member.checks.finish()
-            return self._engine.gradients().full_grad(self._engine.parameters.index(param))
+            index = self._engine.parameters.index(param)
+            if index in self._engine.parameters.ignored:
+                return None if param.grad is None else param.grad.clone()
+            return self._engine.gradients().full_grad(index)
 
     def set_full_grad(self, param: Tensor, value: Tensor) -> None:
         """Collective. Replace the averaged gradient; every rank passes the same value."""
@@ -274,7 +280,10 @@ class ShardedOptimizer(Optimizer, Joinable):
                 f"{tuple(param.shape)}."
             )
         with self._engine.working():
-            self._engine.gradients().set_full_grad(index, value)
+            if index in self._engine.parameters.ignored:
+                param.grad = torch.empty_like(param).copy_(value)
+            else:
+                self._engine.gradients().set_full_grad(index, value)
 
     def full_state(self, param: Tensor) -> dict[str, Any]:
         """A CPU copy of one parameter's whole state."""
@@ -312,9 +321,12 @@ class ShardedOptimizer(Optimizer, Joinable):
         with engine.working(), named("add_param_group"):
             engine.meet(Operation.ADD_GROUP)
             plain = engine.inner.optimizer
-            group = construction.agree_on_group(plain, self.param_groups, param_group, engine.group)
+            models = engine.models() if engine.module is None else [engine.module]
+            group, holders = construction.agree_on_group(
+                plain, self.param_groups, param_group, engine.group, models
+            )
             self.param_groups.append(group)
-            engine.adopt(group["params"])
+            engine.adopt(group["params"], holders)
             engine.member.refresh()
 
     def consolidate_state_dict(

@@ -86,7 +86,7 @@ class Overlap:
         for number, bucket in enumerate(parameters.buckets):
             plain = (slot.param for slot in bucket.slots if arriving.can_guard(slot.param))
             counts = list(map(torch_private.view_count, plain))
-            viewed = viewed if counts == self._own_views[number] else number
+            viewed = viewed if bucket.is_ignored or counts == self._own_views[number] else number
         held = max(viewed, self._unseen)
         sizes = [bucket.layout.numel for bucket in parameters.buckets]
         # The first bucket is needed at once anyway.
@@ -101,7 +101,8 @@ class Overlap:
         self._remove_hooks()
         buckets = parameters.buckets
         self._generation, self._device = parameters.generation, parameters.device
-        self._bucket_of = {id(s.param): n for n, each in enumerate(buckets) for s in each.slots}
+        gathered = parameters.sharded_among(range(len(buckets)))
+        self._bucket_of = {id(slot.param): n for n in gathered for slot in buckets[n].slots}
         lend(slot.param for slot in parameters.slots.values())
         self._own_views = list(map(_own_views, buckets))
         self._blocks, outside = [], dict(self._bucket_of)

@@ -142,7 +142,7 @@ class ShardedState:
         self.require_whole()
         parameters, found = self._parameters, []
         buckets = list(parameters.buckets) if index == ALL else [parameters.bucket(index)]
-        for bucket in buckets:
+        for bucket in (bucket for bucket in buckets if not bucket.is_ignored):
             for slot, piece in zip(bucket.owned, bucket.pieces, strict=True):
                 if index in (ALL, slot.index):
                     master = None if bucket.master is None else piece
@@ -187,6 +187,9 @@ class ShardedState:
 
     def _slot(self, param: Tensor) -> Slot:
         return self._parameters.slots[self._parameters.index(param)]
+
+    def ignored(self) -> set[Tensor]:
+        return {self._parameters.params[index] for index in self._parameters.ignored}
 
     def shared(self) -> dict[Any, Any]:
         return shared_entries(self._parameters.state)

@@ -27,6 +27,7 @@ def reduce(engine: Engine, scheme: Scheme | None = None, loss_scale: Tensor | No
         gradients.reduce()
         if loss_scale is not None:
             gradients.multiply(factor / loss_scale)
+            engine.ignored.multiply(1 / loss_scale)
         elif factor != 1:
             gradients.multiply(factor)
 
@@ -35,9 +36,14 @@ def clip(engine: Engine, max_norm: float | None, order: float) -> Tensor:
     """Scale all gradients to a global norm of at most `max_norm`. Gives the norm before."""
     with engine.working(), profiler_label("shardwise.clip"):
         gradients = engine.gradients()
-        norm = gradients.norm(order).to(engine.parameters.real_dtype)
+        norm = gradients.norm(order)
+        if engine.parameters.ignored:
+            engine.meet(Operation.OWN_NORM, order)
+            norm = engine.ignored.add_to_norm(norm, order)
+        norm = norm.to(engine.parameters.real_dtype)
         if max_norm and max_norm != float("inf"):
-            gradients.multiply(clip_factor(max_norm, norm))
+            gradients.multiply(factor := clip_factor(max_norm, norm))
+            engine.ignored.multiply(factor)
         return norm
 
 
@@ -71,8 +77,8 @@ def _run_pipeline(
     held = overlap.begin_step(parameters, engine.module) if overlap else 0
     start_gathers = overlap.start if overlap else _start_gathers
     with (
-        gradients.updating(meeting) as present,
-        parameters.changing_weights(present),
+        gradients.updating(meeting) as averaged,
+        parameters.changing_weights(present := [*averaged, *engine.ignored.present()]),
         engine.state.changing(is_collective=True),
         engine.state.torn_until_done("step"),
     ):
@@ -84,8 +90,11 @@ def _run_pipeline(
             with engine.offload.streaming(chunks), inner.calls(len(chunks)):
                 for numbers in runs:
                     _update(engine, numbers, kwargs, found_inf)
-                    start_gathers(engine.route, numbers, parameters.buckets)
+                    start_gathers(
+                        engine.route, parameters.sharded_among(numbers), parameters.buckets
+                    )
         finally:
+            engine.ignored.end_step()
             gradients.hide()
         if not overlap:
             with profiler_label("shardwise.gather"):
@@ -103,7 +112,7 @@ def _update(
         with profiler_label("shardwise.update"), engine.offload.on_device(chunk):
             for number in chunk:
                 buckets[number].absorb_outside_writes()
-                gradients.attach(number)
+                (engine.ignored if buckets[number].is_ignored else gradients).attach(number)
             inner.step(chunk, kwargs, scale, found_inf)
             for number in chunk:
                 buckets[number].round_master_into_weights()
@@ -131,7 +140,11 @@ def gather(engine: Engine) -> None:
         ):
             for number, bucket in enumerate(engine.parameters.buckets):
                 bucket.round_master_into_weights()
-                _start_gathers(engine.route, [number], engine.parameters.buckets)
+                _start_gathers(
+                    engine.route,
+                    engine.parameters.sharded_among([number]),
+                    engine.parameters.buckets,
+                )
             engine.route.finish()
 
 

@@ -35,10 +35,21 @@ class WholeState:
         self._group, self._route = group, route
 
     def _own(self, index: int = ALL) -> Pieces:
-        found = ((self._parameters.index(p), *piece) for p, piece in self._state.local().items())
+        """This rank's part of the state that the ranks share."""
+        pieces = ((self._parameters.index(p), *piece) for p, piece in self._state.local().items())
+        found = (piece for piece in pieces if piece[0] not in self._parameters.ignored)
         if index == ALL:
             return [*found, *self._state.used_shared()]
         return [piece for piece in found if piece[0] == index]
+
+    def _of_ignored(self) -> Entries:
+        """Copies of the state of the parameters that are this rank's own."""
+        parameters = self._parameters
+        full: Entries = {}
+        local = self._state.local() if parameters.ignored else {}
+        pieces = ((parameters.index(param), *piece) for param, piece in local.items())
+        _copy_into(full, [piece for piece in pieces if piece[0] in parameters.ignored])
+        return full
 
     def require_whole(self) -> None:
         """On one rank the state is as readable as a plain optimizer's."""
@@ -57,6 +68,8 @@ class WholeState:
         """Of one parameter, or of all."""
         self.require_whole()
         parameters, source = self._parameters, self._state.source
+        if index in parameters.ignored:
+            return self._of_ignored()
         params = parameters.params if index == ALL else [parameters.params[index]]
         nbytes = _STATE_BYTES_AN_ELEMENT * sum(param.numel() for param in params)
         with on_device(parameters.device):
@@ -89,10 +102,7 @@ class WholeState:
         full: Entries = {}
         for rank in self._route.holders if index == ALL else self._holders(index):
             theirs = own if rank == self._group.rank else self._state.source.ask(rank, index)
-            for target, piece in zip(
-                _make_room(full, _outline(theirs)), _bulk_of(theirs), strict=True
-            ):
-                target.copy_(piece)
+            _copy_into(full, theirs)
         for number, entry in full.items():
             if number != ALL and (master := entry.get(MASTER_KEY)) is not None:
                 # As in a step, a weight that its master does not round to was written, and wins.
@@ -131,6 +141,7 @@ class WholeState:
             entries = state.consolidated or {}
         else:
             entries = self.read()
+        entries = entries | self._of_ignored()
         numbered: dict[Any, Any] = {}
         groups, count = [], 0
         for group, members in zip(parameters.groups, parameters.membership, strict=True):
@@ -194,6 +205,11 @@ def _make_room(full: Entries, outline: Pieces) -> list[Tensor]:
             else:
                 targets.append(region.within(whole, key, value.dtype))
     return targets
+
+
+def _copy_into(full: Entries, pieces: Pieces) -> None:
+    for target, piece in zip(_make_room(full, _outline(pieces)), _bulk_of(pieces), strict=True):
+        target.copy_(piece)
 
 
 def _is_part(value: Any, whole: dict[str, Any], key: str, region: Region) -> bool:

@@ -76,9 +76,12 @@ class Bucket:
         options: Options,
         shard: WeightShard | None,
         needed: Callable[[], int],
+        is_ignored: bool = False,
     ) -> None:
         """`shard` holds the weights at stage 3. `needed` gives the bytes to offload, for errors."""
         self.shard, self._needed = shard, needed
+        # It holds one parameter that is this rank's own, whole. Nothing of it travels.
+        self.is_ignored = is_ignored
         self.bounds, self.layout, self._options = layout.bounds, layout, options
         # This rank's shard.
         self.start, self.stop = layout.bounds[position], layout.bounds[position + 1]
@@ -118,7 +121,7 @@ class Bucket:
         else:
             self.weights = FlatView.of([self.shard.flat], self.start)
 
-        wire = self._options.gather_dtype
+        wire = None if self.is_ignored else self._options.gather_dtype
         is_rounded = wire and self.dtype.is_floating_point and wire.itemsize < self.dtype.itemsize
         # The dtype in which the weights travel.
         self.wire_dtype = wire if wire and is_rounded else self.dtype

@@ -33,6 +33,7 @@ class Options:
     offload_parameters: bool = False
     shard_group_size: int | None = None
     overlap_gather: bool | None = None
+    broadcast_buffers: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.stage, bool) or self.stage not in (1, 2, 3, "auto"):
@@ -53,6 +54,10 @@ class Options:
                 )
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        if not isinstance(self.broadcast_buffers, bool):
+            raise TypeError(
+                f"broadcast_buffers must be True or False, not {self.broadcast_buffers!r}."
+            )
         if not isinstance(self.overlap_gather, bool | None):
             raise TypeError(
                 f"overlap_gather must be True, False or None, not {self.overlap_gather!r}."

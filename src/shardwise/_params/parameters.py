@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ class Parameters:
         # The indices in each group, and in all of them.
         self.membership: list[list[int]] = []
         self.members: list[int] = []
+        # Those that DDP is told to ignore. Each rank has its own, under the same index.
+        self.ignored: set[int] = set()
         self.buckets: list[Bucket] = []
         self.slots: dict[int, Slot] = {}
         self.bucket_of: dict[int, int] = {}
@@ -88,7 +91,15 @@ class Parameters:
         return torch.float64 if is_double else torch.float32
 
     def trainable(self) -> list[bool]:
-        return [param.requires_grad for param in self.params]
+        """Whether each takes an averaged gradient."""
+        flags = [param.requires_grad for param in self.params]
+        for index in self.ignored:
+            flags[index] = False
+        return flags
+
+    def sharded_among(self, numbers: Iterable[int]) -> list[int]:
+        """These buckets, without those of ignored parameters."""
+        return [number for number in numbers if not self.buckets[number].is_ignored]
 
     def index(self, param: Tensor) -> int:
         if id(param) not in self.index_of:
@@ -116,7 +127,7 @@ class Parameters:
             return self.options.bucket_cap_mb * 2**20
         if all(param.is_cpu for param in self.params[:1]):
             return _CPU_BUCKET_BYTES
-        total = sum(param.nbytes for param in self.params if param.requires_grad)
+        total = sum(param.nbytes for param in compress(self.params, self.trainable()))
         return min(max(total / _GPU_BUCKETS, _GPU_BUCKET_BYTES[0]), _GPU_BUCKET_BYTES[1])
 
     def refresh(self, rebind: bool = False) -> None:
@@ -143,7 +154,7 @@ class Parameters:
     @torch.inference_mode(False)
     def place(self, indices: Iterable[int]) -> None:
         """Give these a slot, in new buckets. Every rank must place the same parameters together."""
-        new = sorted(set(indices) - self.slots.keys())
+        new = sorted(set(indices) - self.slots.keys() - self.ignored)
         if not new:
             return
         # Biases and norms sit between all the layers. Kept apart, they hold up no large bucket.
@@ -157,9 +168,7 @@ class Parameters:
                 else (None, param.dtype)
             )
             by_store.setdefault(store, []).append(Entry(index, param.numel(), param.itemsize, kind))
-            # Spawned ranks inherit one copy of a CPU model, in shared memory.
-            if not self._is_alone and param.is_cpu and param.is_shared():
-                param.data = param.data.clone()
+            self._leave_shared_memory(param)
         for store, entries in by_store.items():
             if store is not None:
                 store.agree_on_writes()
@@ -167,6 +176,21 @@ class Parameters:
                 self._add_bucket(layout, store)
             self.signature = fingerprint([self.signature, entries])
         self.generation += 1
+
+    @torch.inference_mode(False)
+    def place_ignored(self) -> None:
+        """Frozen or not, and a bucket each, so that buckets have the same numbers on all ranks."""
+        for index in sorted(self.ignored - self.slots.keys()):
+            if (param := self.params[index]).is_floating_point() or param.is_complex():
+                self._leave_shared_memory(param)
+                [layout] = whole_layout([Entry(index, param.numel(), param.itemsize)], [0], -1)
+                self._add_bucket(layout, None, is_ignored=True)
+                self.generation += 1
+
+    def _leave_shared_memory(self, param: Tensor) -> None:
+        """Spawned ranks inherit one copy of a CPU model."""
+        if not self._is_alone and param.is_cpu and param.is_shared():
+            param.data = param.data.clone()
 
     def _layouts(self, entries: list[Entry], store: WeightStore | None) -> list[BucketLayout]:
         if self._is_alone:  # it sends nothing, so each tensor may change its dtype alone
@@ -178,7 +202,9 @@ class Parameters:
             return flat_layout(entries, len(self._loads), cap)
         return whole_layout(entries, self._loads, cap)
 
-    def _add_bucket(self, layout: BucketLayout, store: WeightStore | None) -> None:
+    def _add_bucket(
+        self, layout: BucketLayout, store: WeightStore | None, is_ignored: bool = False
+    ) -> None:
         params, shard = [self.params[entry.index] for entry in layout.entries], None
         if store is None:
             self._placed += params
@@ -186,7 +212,8 @@ class Parameters:
             shard = store.new_shard(layout, list(map(weight_of, params)))
             shard.is_trained = True
         needed = partial(bytes_to_offload, self.params, len(self._loads), self.options)
-        bucket = Bucket(layout, self.params, self._position, self.options, shard, needed)
+        position = 0 if is_ignored else self._position
+        bucket = Bucket(layout, self.params, position, self.options, shard, needed, is_ignored)
         for slot in bucket.slots:
             self.slots[slot.index], self.bucket_of[slot.index] = slot, len(self.buckets)
         self._addresses += [param.data_ptr() for param in params if store is None]

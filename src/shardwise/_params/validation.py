@@ -42,7 +42,7 @@ def overlaps(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
 def _obstacle(param: Tensor) -> str | None:
     if nn.parameter.is_lazy(param):
         return "is not initialised yet. Run one forward pass before you build the optimizer"
-    if type(param).__name__ == "DTensor" or torch_private.is_fsdp_parameter(param):
+    if is_distributed(param):
         return (
             "is a DTensor or an FSDP parameter, which is sharded already. Use the plain optimizer"
         )
@@ -58,6 +58,24 @@ def _obstacle(param: Tensor) -> str | None:
             f"is a {type(param).__name__}, which has no plain memory. Use a plain optimizer for it"
         )
     return None
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether torch itself shards it, or keeps it equal on the ranks."""
+    return type(tensor).__name__ == "DTensor" or torch_private.is_fsdp_parameter(tensor)
+
+
+def can_be_copied(tensor: Tensor) -> bool:
+    """Whether it is whole on this rank, in memory that can be sent as it is."""
+    with torch_private.without_torch_function():
+        # Stage 3's placeholders are negated. So is a parameter that will wait for its gather.
+        is_placeholder = tensor.is_neg() and not isinstance(tensor, nn.Parameter)
+        has_memory = not (tensor.is_meta or tensor.is_quantized or is_placeholder)
+        return (
+            has_memory
+            and tensor.layout == torch.strided
+            and not (is_sharded(tensor) or type(tensor).__name__ == "DTensor")
+        )
 
 
 def is_dense(tensor: Tensor) -> bool:

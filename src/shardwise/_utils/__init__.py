@@ -3,6 +3,7 @@
 from shardwise._utils.devices import (
     CPU,
     as_real,
+    as_words,
     digest,
     download,
     host_memory,
@@ -12,5 +13,12 @@ from shardwise._utils.devices import (
     widest_float,
 )
 from shardwise._utils.messages import format_bytes, nearest, require, suggestion
-from shardwise._utils.modules import is_callable
+from shardwise._utils.modules import (
+    IGNORE_LIST,
+    Ignored,
+    holders_of,
+    hook_gradient,
+    is_callable,
+    submodules,
+)
 from shardwise._utils.subclasses import Outline, bytes_of, cloned, is_wrapper, plain_parts

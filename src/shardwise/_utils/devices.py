@@ -40,10 +40,18 @@ def as_real(tensor: Tensor) -> Tensor:
 
 def digest(tensor: Tensor) -> Tensor:
     """A checksum, on the tensor's device. A plain sum would miss signs that flip in pairs."""
-    flat = as_real(tensor.resolve_conj()).reshape(-1).contiguous()
+    flat = as_real(tensor.resolve_conj()).contiguous()
+    flat = flat.as_strided((flat.numel(),), (1,))  # one element may have any stride
     if flat.is_cpu:
-        return torch.tensor(zlib.crc32(flat.view(torch.uint8).numpy().data), device=flat.device)
-    return _mixed_sum(flat.view(torch.int32 if flat.itemsize > 2 else torch.int16))
+        # Not `numpy()`, after which the storage could never be resized.
+        data = np.from_dlpack(flat.detach().view(torch.uint8)).data
+        return torch.tensor(zlib.crc32(data), device=flat.device)
+    return _mixed_sum(as_words(flat))
+
+
+def as_words(flat: Tensor) -> Tensor:
+    """Its bits as integers, which compare equal where NaNs would not."""
+    return flat.view({1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32))
 
 
 def _mixed_sum(words: Tensor) -> Tensor:

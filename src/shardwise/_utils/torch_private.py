@@ -31,6 +31,7 @@ map_tensors = partial(_pytree.tree_map_only, Tensor)
 leaves = _pytree.tree_leaves
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 has_storage = torch._C._has_storage
+is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 is_tracing = torch._C._is_tracing
 # As `torch.utils.swap_tensors`, which refuses the weak references that an LSTM keeps.
 swap_tensors = torch._C._swap_tensor_impl
@@ -56,6 +57,7 @@ _negated_checks: dict[tuple[str, str], set[Callable[[Tensor], None]]] = {}
 # A dispatch key that torch itself never turns on.
 _SPARE_KEY = "TESTING_ONLY_GenericMode"
 _guarded = threading.local()
+_clip_bodies: list[tuple[Any, Any]] = []
 # Each maps handle ids to hooks.
 _OPTIMIZER_HOOKS = (
     "_optimizer_step_pre_hooks",
@@ -102,6 +104,51 @@ def view_count(tensor: Tensor) -> int:
     """How many tensors and arrays live on its storage, itself included."""
     storage = tensor.untyped_storage()  # which counts too
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def watch_for_writes(tensor: Tensor) -> None:
+    """Until anything asks for its memory in order to write, `is_unwritten` is true.
+
+    The storage becomes copy-on-write with no other user, so a write copies nothing. Memory that
+    numpy or another library can reach is not watched, and so always counts as written.
+    """
+    if tensor.untyped_storage().resizable():
+        with suppress(RuntimeError), torch.no_grad():
+            torch._lazy_clone(tensor)
+
+
+def own_modules(module: torch.nn.Module) -> Any:
+    """This and the next two have `items()`. They take a module that is only half built."""
+    return vars(module).get("_modules", {})
+
+
+def own_parameters(module: torch.nn.Module) -> Any:
+    return vars(module).get("_parameters", {})
+
+
+def own_buffers(module: torch.nn.Module) -> Any:
+    return vars(module).get("_buffers", {})
+
+
+def own_parameter(module: torch.nn.Module, key: str) -> Any:
+    with suppress(KeyError):
+        return module._parameters[key]
+    return None
+
+
+def wrap_stock_clips(wrap: Callable[[Any], Any] | None) -> bool:
+    """Have torch's clips call `wrap(their body)`, or with None their body. False if that fails.
+
+    Scripts import them by name. But each is a decorator's closure, so its body can be replaced.
+    """
+    clips = [torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_]
+    for clip in [*clips, torch.nn.utils.clip_grads_with_norm_] if not _clip_bodies else ():
+        body = getattr(clip, "__wrapped__", None)
+        cells = getattr(clip, "__closure__", None) or ()
+        _clip_bodies.extend((cell, body) for cell in cells if cell.cell_contents is body)
+    for cell, body in _clip_bodies:
+        cell.cell_contents = body if wrap is None else wrap(body)
+    return len(_clip_bodies) > len(clips)
 
 
 def source_rank(received: Any) -> int:

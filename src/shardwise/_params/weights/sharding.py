@@ -3,7 +3,7 @@
 import gc
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
@@ -23,7 +23,7 @@ from shardwise._params.validation import is_dense, overlaps
 from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.store import WeightStore, store_of, stores_of
 from shardwise._params.weights.weight import Weight, has_weight, weight_of
-from shardwise._utils import suggestion, torch_private
+from shardwise._utils import IGNORE_LIST, Ignored, suggestion, torch_private
 
 _Module = TypeVar("_Module", bound=nn.Module)
 # Shorter vectors, which are biases and norms, are a thousandth of a model and stay whole.
@@ -210,11 +210,19 @@ def _is_placed_as(store: WeightStore, options: Options) -> bool:
 
 
 def take_module(
-    module: nn.Module, options: Options, device: torch.device | None = None
+    module: nn.Module,
+    options: Options,
+    device: torch.device | None = None,
+    ignored: Ignored | None = None,
 ) -> WeightStore | None:
     """Collective. Its weights join a store, which the caller must then `arrange`."""
     device = device and torch.empty(0, device=device).device  # as its tensors will name it
     params = dict(module.named_parameters())
+    ignored = Ignored([module]) if ignored is None else ignored
+    # A sparse table's gradient cannot be sharded, and its own optimizer steps it in place.
+    tables = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    stay_whole = {id(each.weight) for each in tables if each.sparse}
+    stay_whole.update(id(param) for param in params.values() if param in ignored)
     real = next((param.device for param in params.values() if not param.is_meta), None)
     group = Group.resolve(options.process_group, device or real)
     with comparing(group, "models") as facts:
@@ -222,12 +230,19 @@ def take_module(
         for name, param in params.items():
             if nn.parameter.is_lazy(param):
                 raise ValueError(f"{name} is not initialised yet. Run one forward pass first.")
-            facts.append(f"{name}: {describe(param)}, {param.device.type}, {is_sharded(param)}")
+            if param in ignored:
+                require_never_copied(param, name)
+            else:
+                facts.append(f"{name}: {describe(param)}, {param.device.type}, {is_sharded(param)}")
         trained = [p for p in params.values() if is_sharded(p) and weight_of(p).is_trained]
         require_placed_as(options, trained)
     known = [store for store in stores_of(params.values()) if _is_placed_as(store, options)]
     store = store_of(trained[0]) if trained else known[0] if known else _new_store(group, options)
-    blanks = _give_memory(module, device or real or group.default_device(), store is not None)
+    blanks = _give_memory(
+        module,
+        device or real or group.default_device(),
+        lambda tensor: store is not None and id(tensor) not in stay_whole and _can_shard(tensor),
+    )
     if store is None:
         module.to(device)
         return None
@@ -236,21 +251,25 @@ def take_module(
         other.settle()
         other.drop_unused()
     plain = [p for p in params.values() if not is_sharded(p) and id(p) not in blanks]
-    tied = {id(plain[place]) for pair in overlaps(plain) for place in pair}
+    kept = stay_whole | {id(plain[place]) for pair in overlaps(plain) for place in pair}
     for name, param in params.items():
         if is_sharded(param) and store_of(param) is not store and not weight_of(param).is_trained:
             store.take(weight_of(param), store_of(param))
         elif id(param) in blanks and blanks[id(param)][1].is_meta:
             store.add(param, blanks.pop(id(param))[1])
-        elif _can_shard(param) and id(param) not in tied:
+        elif _can_shard(param) and id(param) not in kept:
             store.add(param)
         if is_sharded(param):
             weight_of(param).name = name
             if device is not None and device != param.device:
                 store_of(param).convert(weight_of(param), device)
+    for param in (p for p in params.values() if id(p) in stay_whole and is_sharded(p)):
+        if not weight_of(param).is_trained:  # `init_sharded` saw it before `sparse` was set
+            store.make_whole(weight_of(param))
     module.to(device)
     store.blanks |= {name: (t, torch_private.write_count(t)) for name, t in blanks.values()}
-    whole = [p for p in params.values() if not is_sharded(p) and id(p) not in store.whole]
+    whole = [p for p in params.values() if not (is_sharded(p) or p in ignored)]
+    whole = [param for param in whole if id(param) not in store.whole]
     store.whole |= {id(param): param for param in whole}
     _copy_from(0, store, whole)
     store.models[module] = None
@@ -259,6 +278,16 @@ def take_module(
         if any(map(is_sharded, each.parameters(recurse=False))):
             _hook_state_dict(each)
     return store
+
+
+def require_never_copied(param: Tensor, name: str) -> None:
+    """Of a parameter that is each rank's own."""
+    shared = [store for store in _stores if store.whole.get(id(param)) is param]
+    if any(store.group.size > 1 for store in [*shared, *stores_of([param])]):
+        raise ValueError(
+            f"{name} is in {IGNORE_LIST}, but every rank has been given rank 0's values of it. "
+            "Make that parameter outside init_sharded, and set the list before you shard."
+        )
 
 
 def _checked(caller: str, options: dict[str, Any]) -> Options:
@@ -303,7 +332,7 @@ def _can_shard(param: Tensor) -> bool:
 
 
 def _give_memory(
-    module: nn.Module, device: torch.device, will_shard: bool
+    module: nn.Module, device: torch.device, will_shard: Callable[[Tensor], bool]
 ) -> dict[int, tuple[str, Tensor]]:
     """To its meta tensors, which stay the same objects. Gives their names, by id.
 
@@ -315,7 +344,7 @@ def _give_memory(
             continue
         is_float = tensor.is_floating_point() or tensor.is_complex()
         fill, twin = torch.nan if is_float else 0, torch.empty_like(tensor)
-        if is_placeholder := will_shard and _can_shard(tensor):
+        if is_placeholder := will_shard(tensor):
             new = tensor.new_full((), fill, device=device).expand(tensor.shape).data
         else:
             new = torch.full_like(tensor, fill, device=device)
@@ -358,8 +387,8 @@ def _guard_plain_optimizers() -> None:
             for param in group["params"]
         ):
             raise RuntimeError(
-                f"This {type(optimizer).__name__} would update sharded weights from gradients that "
-                "nobody has averaged. Use optimizer = shardwise.shard_optimizer(optimizer)."
+                f"This {type(optimizer).__name__} would update weights that stage 3 has sharded, "
+                "of which no rank holds all. Use optimizer = shardwise.shard_optimizer(optimizer)."
             )
 
     register_optimizer_step_pre_hook(check)

@@ -88,6 +88,12 @@ class WeightStore:
         if _can_fold(weight):
             self._fold(weight)
 
+    def make_whole(self, weight: Weight) -> None:
+        """Collective. It becomes an ordinary parameter."""
+        if not weight.writes:
+            weight.mirror = self._gather_together(weight)
+        self.remove(weight)
+
     def remove(self, weight: Weight) -> None:
         weight.give_back()
         self.blocks.remove(weight)
@@ -363,6 +369,13 @@ def store_of(param: Tensor) -> WeightStore:
 
 def stores_of(params: Iterable[Tensor]) -> list[WeightStore]:
     return list(dict.fromkeys(map(store_of, filter(is_sharded, params))))
+
+
+def sharded_models(params: Sequence[Tensor]) -> list[nn.Module]:
+    """The models that were sharded with any of these in them."""
+    ids = set(map(id, params))
+    known = (model for store in stores_of(params) for model in store.models)
+    return [model for model in known if not ids.isdisjoint(map(id, model.parameters()))]
 
 
 @contextmanager

@@ -1,0 +1,33 @@
+"""Finding live objects that nothing of ours refers to."""
+
+import gc
+from collections.abc import Iterator
+from itertools import chain, compress, repeat, starmap
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+def live_instances(kind: type[_T], like: object = None) -> list[_T]:
+    """All that the collector knows. If `gc.freeze()` has hidden `like`, the hidden ones too."""
+    if like is None or not gc.get_freeze_count() or _is_visible(like):
+        return _visible(kind)
+    gc.unfreeze()
+    try:
+        gc.collect()
+        return _visible(kind)
+    finally:
+        gc.freeze()
+
+
+def _is_visible(value: object) -> bool:
+    return any(each is value for each in _visible(type(value)))
+
+
+def _visible(kind: type[_T]) -> list[_T]:
+    # A thread that is building a tuple fails if anything else refers to it. So the list of all
+    # objects is filled, searched and emptied within one call, in which no other thread can run.
+    objects: list[Any] = []
+    fill: Iterator[Any] = filter(None, map(objects.extend, starmap(gc.get_objects, [()])))
+    search = compress(objects, map(issubclass, map(type, objects), repeat(kind)))
+    return list(chain(fill, search, iter(objects.clear, None)))
