@@ -11,7 +11,7 @@ import shardwise
 from shardwise.adapters import deepspeed, fairscale, mmf, torch_zero, xla
 from tests.accelerator.support import device, host_waits, pair, steady_waits
 from tests.support.company import patient
-from tests.support.reference import batch, make_model, this_rank
+from tests.support.reference import assert_same_on_all_ranks, batch, make_model, this_rank
 
 CLIPS = {
     "stock": lambda params, _: nn.utils.clip_grad_norm_(params, 0.1),
@@ -196,3 +196,37 @@ def run_plain_after_one_rank():
 
 def test_one_ranks_state_does_not_make_a_plain_optimizer_wait(ranks):
     assert ranks.run(run_plain_after_one_rank) == [[0, 0]] * 2
+
+
+class Averages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(7))
+        self.register_buffer("mask", torch.ones(7, dtype=torch.bool))
+
+    def forward(self, x):
+        self.mean.data.add_(x.detach().mean(0))
+        return x
+
+
+@patient()
+def run_rest_of_the_model():
+    model = nn.Sequential(Averages(), make_model()).to(device())
+    model._ddp_params_and_buffers_to_ignore = ["1.0.weight"]
+    matrices, vectors = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+    optimizer, plain = shardwise.ShardedOptimizer(matrices, optim.AdamW), optim.SGD(vectors)
+    loss = loss_of(model)
+
+    def step():
+        loss().backward()
+        nn.utils.clip_grad_norm_(list(model.parameters())[1:], 0.1)
+        optimizer.clip_grad_norm(0.1)
+        plain.step(), optimizer.step(), model.zero_grad()
+
+    waits = steady_waits(step)
+    assert_same_on_all_ranks([*vectors, *model.buffers()])
+    return waits
+
+
+def test_buffers_and_parameters_outside_the_optimizer_never_wait(ranks):
+    assert ranks.run(run_rest_of_the_model) == [[0, 0]] * 2

@@ -12,8 +12,10 @@ from shardwise._optim import offload
 from tests.accelerator.support import device, is_simulated, steady_waits
 from tests.core.pair import Pair
 from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, whole_weights
+from tests.large_models.test_aliases import WritesLater
 from tests.large_models.test_offload import SETTINGS as OFFLOADS
 from tests.large_models.test_offload import same_as_resident
+from tests.large_models.test_weights import reloaded
 from tests.support import simulated_device
 from tests.support.reference import assert_close, batch, this_rank
 
@@ -154,3 +156,42 @@ def _without_gloo():
 
 def test_ranks_vote_on_the_device_if_gloo_cannot_connect(ranks):
     ranks.run(_without_gloo)
+
+
+def _state_dict_kept_and_copied():
+    pair = _pair("stage 3")
+    kept = [model.state_dict() for model, _ in pair.sides]
+    copies = [
+        [[v.cpu(), v.detach().to("cpu"), v.data.cpu().numpy()] for v in state.values()]
+        for state in kept
+    ]
+    pair.train(2)
+    assert_close(*copies)
+    assert_close(*([value.cpu() for value in state.values()] for state in kept))
+    for state in kept:
+        state["head.weight"].mul_(0.5)
+    pair.train(1)
+    assert type(reloaded(kept[0])["head.weight"]) is torch.Tensor
+
+
+def test_a_state_dict_follows_the_weights_and_its_cpu_copies_do_not(ranks):
+    ranks.run(_state_dict_kept_and_copied)
+
+
+def _lost_write(folder):
+    model = Net(block=WritesLater).to(device())
+    optimizer = shardwise.ShardedOptimizer(
+        model.parameters(), torch.optim.SGD, stage=3, module=model
+    )
+    with pytest.raises(RuntimeError, match="that write is lost"):
+        for how in (None, "data"):
+            model.blocks[1].how = how
+            model(batch(0, this_rank()).to(device())).sum().backward()
+            optimizer.step()
+        shardwise.save_checkpoint(folder, model=model)
+    assert how == "data"
+
+
+def test_a_lost_write_is_found_before_a_save_at_the_latest(ranks, tmp_path):
+    ranks.run(_lost_write, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()

@@ -94,6 +94,7 @@ UNSEEN = [
     "torch.asarray(p, copy=True)",
     "torch.jit.trace(torch.neg, torch.ones(11, 7))(p)",
     "other = torch.ones(11, 7); other.data = p; other + 1",
+    "torch.ones(2).set_(p)",
     "p.as_subclass(torch.Tensor).sum()",
     "def keeps(block, x):\n"
     "    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):\n"
@@ -135,6 +136,7 @@ WRITES = [
     "with torch.no_grad(): torch._foreach_mul_(list(model.parameters()), 0.9)",
     "with torch.no_grad(): torch.neg(p, out=p)",
     "with torch.no_grad(): p.set_(p * 2)",
+    "with torch.no_grad(): p.set_(model.blocks[2].up.weight); p.data = p.data.clone()",
     "with torch.inference_mode(): p.copy_(p.flip(0))",
     "with torch.no_grad(): model.first.weight.t_()",
     "with torch.no_grad(): dist.all_reduce(p) if is_sharded(p) else p.mul_(3)",
@@ -200,23 +202,6 @@ def _views_follow():
 
 def test_a_view_that_the_script_keeps_follows_the_steps(pool3):
     pool3.run(_views_follow)
-
-
-def _old_state_dict():
-    model = Net()
-    model.blocks[1].up.weight = model.blocks[0].up.weight
-    pair = stage_3(model=model)
-    saved, before = model.state_dict(), copy.deepcopy(pair.reference.state_dict())
-    assert saved["blocks.1.up.weight"].data_ptr() == saved["blocks.0.up.weight"].data_ptr()
-    pair.train(1)
-    assert_close(saved["head.weight"], before["head.weight"])
-    saved["head.weight"].zero_()
-    with pytest.warns(UserWarning, match="the model did not get the write"):
-        pair.train(1)
-
-
-def test_a_state_dict_is_a_copy_after_the_next_step(pool2):
-    pool2.run(_old_state_dict)
 
 
 def _averages():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm import Group, OutOfStepError
-from shardwise._utils import download
+from shardwise._utils import Download
 
 # Relative. Different models of GPU may round a sum differently.
 _TOLERANCE = 1e-5
@@ -36,12 +36,12 @@ class DeviceChecks:
         own = own.nan_to_num(nan=-1.0)
         highest, spread = self._group.highest_and_spread(own)
         differs = (spread > _TOLERANCE * highest.abs()).any()
-        self._of_this_step.append((download(differs), message))
+        self._of_this_step.append((Download(differs), message))
 
     def warn_if(self, flag: Tensor, message: str) -> None:
         """For what is only likely to be a fault."""
         self._warn()  # of the last step
-        self._suspicions.append((download(flag), message))
+        self._suspicions.append((Download(flag), message))
         if flag.is_cpu or self._trainable is None:
             self._warn()
 

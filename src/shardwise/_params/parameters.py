@@ -226,7 +226,7 @@ class Parameters:
         if self.options.stage != 3:
             return
         for store in stores_of(self.params):
-            store.settle()
+            store.settle(waits=False)
         for bucket in self.buckets:
             for slot in bucket.slots if bucket.shard is not None else ():
                 weight = weight_of(slot.param) if is_sharded(slot.param) else None

@@ -2,16 +2,17 @@
 
 from shardwise._utils.devices import (
     CPU,
+    Download,
     as_real,
     as_words,
     digest,
-    download,
     host_memory,
     on_device,
     upload,
     wait_for,
     widest_float,
 )
+from shardwise._utils.heap import live_instances
 from shardwise._utils.messages import format_bytes, nearest, require, suggestion
 from shardwise._utils.modules import (
     IGNORE_LIST,

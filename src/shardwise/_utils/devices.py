@@ -90,11 +90,20 @@ def upload(values: npt.ArrayLike, device: torch.device, dtype: torch.dtype) -> T
         return host.pin_memory().to(device, non_blocking=True)
 
 
-def download(tensor: Tensor) -> Callable[[], Any]:
-    """Start copying a scalar's present value to the host. Only calling the result waits for it."""
-    with on_device(tensor.device):
-        host = torch.empty((), dtype=tensor.dtype, device=CPU, pin_memory=tensor.device != CPU)
-        host.copy_(tensor, non_blocking=True)
-        copied = torch.get_device_module(tensor.device).Event()
-        copied.record()
-    return lambda: copied.synchronize() or host.item()
+class Download:
+    """Starts copying a scalar's present value to the host. Only calling this waits for it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        with on_device(tensor.device):
+            is_pinned = tensor.device != CPU
+            self._host = torch.empty((), dtype=tensor.dtype, device=CPU, pin_memory=is_pinned)
+            self._host.copy_(tensor, non_blocking=True)
+            self._copied = torch.get_device_module(tensor.device).Event()
+            self._copied.record()
+
+    def has_arrived(self) -> bool:
+        return bool(self._copied.query())
+
+    def __call__(self) -> Any:
+        self._copied.synchronize()
+        return self._host.item()

@@ -100,6 +100,10 @@ def shares_memory(tensor: Tensor) -> bool:
     return view_count(tensor) > 1
 
 
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 def view_count(tensor: Tensor) -> int:
     """How many tensors and arrays live on its storage, itself included."""
     storage = tensor.untyped_storage()  # which counts too
@@ -268,15 +272,17 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
 def before_copying_negated(check: Callable[[Tensor], None]) -> None:
     """From now on, call `check` on each lazily negated tensor that is part of a copy.
 
-    torch copies such a tensor before any kernel reads it, however the kernel was reached.
+    torch copies such a tensor before any kernel reads it, however the kernel was reached. `set_`
+    counts as a copy, since it would take the memory and drop the mark.
     """
-    _intercept_negated("copy_", check)
+    for name in ("copy_", "set_.source_Tensor"):
+        _intercept_negated(name, check)
 
 
 @cache
 def before_aliasing_negated(check: Callable[[Tensor], None], device_type: str) -> None:
     """The same, for the ways of making another tensor on its memory."""
-    for name in ("detach", "alias", "set_.source_Tensor", _ASSIGNING_DATA):
+    for name in ("detach", "alias", _ASSIGNING_DATA):
         _intercept_negated(name, check)
     backend = vars(torch._C)["_dispatch_key_for_device"](device_type)
     _intercept_negated(_ASSIGNING_DATA, check, f"Autograd{backend}")

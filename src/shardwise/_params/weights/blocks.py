@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._params.weights.gather import Gatherer, Run
+from shardwise._params.weights.lost_writes import LostWrites
 from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.saved import SavedWeights
 from shardwise._params.weights.weight import Weight, WeightShard, require_eager, weight_of
@@ -77,7 +78,8 @@ class Block:
     def watch(self, is_training: bool, stack: ExitStack) -> None:
         """A write through numpy, or a view's `.data`, shows only in a checksum.
 
-        Those are too slow for each pass of a block that has not written before.
+        Those are too slow for each pass of a block that has not written before. If such a block
+        begins to, `LostWrites` finds it.
         """
         if self._writes.get(is_training) != 0:
             checks = [weight.watch() for weight in self.weights]
@@ -106,6 +108,7 @@ class Blocks:
         # Memory whose values are out of date, to use again; and memory that the script still views.
         self._spare: list[Tensor] = []
         self._viewed: dict[tuple[Any, ...], Run] = {}
+        self.lost_writes = LostWrites()
         self._depth = 0
         self._last: tuple[Block | None, bool] = (None, False)
 
@@ -159,7 +162,9 @@ class Blocks:
         for block in blocks:
             runs = self._fetch(block) if not block.uses else []
             block.uses += 1
-            stack.callback(self._release, block)
+            stack.callback(self._release, block, runs)
+            for run in runs:
+                self.lost_writes.prepare(run)
             views = {weight: run.view(weight) for run in runs for weight in run.weights}
             for weight in block.weights:
                 weight.bind(views.get(weight))
@@ -174,10 +179,16 @@ class Blocks:
     def _leave(self) -> None:
         self._depth -= 1
 
-    def _release(self, block: Block) -> None:
+    def _release(self, block: Block, runs: list[Run]) -> None:
         block.uses -= 1
         if not block.uses:
             torch.clear_autocast_cache()  # which would keep a copy of every weight
+            # A pass that checkpointing repeats has been checked, and the room is saved tensors'.
+            for run in (
+                runs if block in self._gathered and not torch_private.is_in_backward() else ()
+            ):
+                self.lost_writes.check(run)
+                run.is_lent |= torch_private.shares_memory(run.room)
             self._touch(block)
             # Such mirrors come from `.data`, or a write, in its forward pass.
             if done := [w for w in block.weights if w.mirror is not None and not w.is_viewed]:
@@ -236,6 +247,8 @@ class Blocks:
         # Views that have outlasted the last gather are then the block's own again.
         runs = [self._viewed.get(_key(run)) or run.make_room(self._spare) for run in block.runs()]
         self._spare.clear()
+        for run in runs:
+            self._check_lent(run)
         item = (
             _BACKWARD - block.number if torch_private.is_in_backward() else _FORWARD + block.number
         )
@@ -244,16 +257,59 @@ class Blocks:
         return block in self._gathered
 
     def _evict(self, blocks: Collection[Block]) -> None:
-        self._viewed = {
-            key: run for key, run in self._viewed.items() if torch_private.shares_memory(run.room)
-        }
+        for key, run in list(self._viewed.items()):
+            if not torch_private.shares_memory(run.room):
+                self._check_lent(self._viewed.pop(key))
         for run in (run for block in blocks for run in self._gathered.pop(block)[0]):
             if run in self._gatherer.in_flight:
                 self._gatherer.finish()
             if torch_private.shares_memory(run.room):
                 self._viewed[_key(run)] = run
-            elif run.room.is_cpu:  # a device's allocator keeps such a pool itself
+                continue
+            self._check_lent(run)
+            if run.room.is_cpu:  # a device's allocator keeps such a pool itself
                 self._spare.append(run.room)
+
+    # Views that have outlasted their block's forward pass.
+
+    def _lent(self) -> list[Run]:
+        gathered = (run for runs, _ in self._gathered.values() for run in runs)
+        return [run for run in dict.fromkeys([*gathered, *self._viewed.values()]) if run.is_lent]
+
+    def lent_weights(self) -> list[Weight]:
+        return [weight for run in self._lent() for weight in run.weights if weight.mirror is None]
+
+    def _check_lent(self, run: Run) -> None:
+        if run.is_lent:
+            self._gatherer.wait_on_this_stream(run.shard.device)
+            self.lost_writes.check(run)
+            run.is_lent = torch_private.shares_memory(run.room)
+
+    def check_lent(self) -> None:
+        """Before the shards change."""
+        for run in self._lent():
+            self._check_lent(run)
+
+    def hand_over(self, used: Collection[Weight]) -> None:
+        """Between passes. A room that was written to, or whose weights are `used`, becomes mirrors.
+
+        A mirror is the weight's value, so the script's view and the parameter then agree at once.
+        """
+        for run in () if self._depth or torch_private.is_in_backward() else self._lent():
+            weights = run.weights
+            is_free = all(w.mirror is None and not w.uses and w.shard is run.shard for w in weights)
+            if is_free and any(weight in used or weight.has_new_version for weight in weights):
+                self._make_mirrors(run)
+                self._evict([block for block in self._gathered if run in self._gathered[block][0]])
+                self._viewed.pop(_key(run), None)
+
+    def _make_mirrors(self, run: Run) -> None:
+        for weight in (weight for weight in run.weights if weight.has_new_version):
+            weight.borrow(run.view(weight))
+        self._check_lent(run)  # which passes over those
+        for weight in (weight for weight in run.weights if weight.mirror is None):
+            weight.borrow(run.view(weight))
+        run.is_lent = False
 
     # Changes to the shards.
 

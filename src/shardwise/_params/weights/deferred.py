@@ -1,4 +1,4 @@
-"""An entry of a state dict that gathers its weight at its first use, and is then a plain tensor."""
+"""A tensor that stands for a weight's values, and gathers them at its next use."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +8,17 @@ from torch import Tensor
 
 from shardwise._params.weights.parameter import read_call
 from shardwise._params.weights.placeholder import placeholder
-from shardwise._utils import CPU, torch_private
+from shardwise._utils import torch_private
+
+# Is given the deferred tensor, and gives the one whose memory and class it takes.
+Read = Callable[[Tensor], Tensor]
 
 
 class _Deferred(Tensor):
-    """It has the weight's shape and dtype, and a placeholder for data."""
+    """It has its shape and dtype, and a placeholder for data."""
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -24,27 +28,45 @@ class _Deferred(Tensor):
             with torch_private.without_torch_function():
                 return func(*args, **(kwargs or {}))
         for each in found:
-            _fill(each)
+            fill(each)
         return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _fill(self).__deepcopy__(memo)
+        return fill(self).__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _fill(self).__reduce_ex__(protocol)
+        return fill(self).__reduce_ex__(protocol)
 
 
 @torch.inference_mode(False)
-def deferred(like: Tensor, read: Callable[[], Tensor]) -> Tensor:
-    tensor = placeholder(like, CPU)
+def deferred(like: Tensor, device: torch.device, read: Read) -> Tensor:
+    tensor = placeholder(like, device)
     vars(tensor)["read"], tensor.__class__ = read, _Deferred
     return tensor
 
 
-def _fill(tensor: Any) -> Any:
-    if read := vars(tensor).get("read"):
-        value = read()
+@torch.inference_mode(False)
+def defer(tensor: Tensor, read: Read) -> None:
+    """It stays the same object, and lets go of its memory."""
+    tensor.__class__ = Tensor
+    _swap(tensor, placeholder(tensor.detach(), tensor.device))
+    vars(tensor)["read"], tensor.__class__ = read, _Deferred
+
+
+def is_deferred(tensor: Tensor) -> bool:
+    return type(tensor) is _Deferred
+
+
+@torch.inference_mode(False)
+def fill(tensor: Any) -> Any:
+    if is_deferred(tensor):
+        value = vars(tensor)["read"](tensor)
         del vars(tensor)["read"]
-        tensor.__class__ = Tensor
-        torch_private.swap_tensors(tensor, value)
+        kind, tensor.__class__, value.__class__ = type(value), Tensor, Tensor
+        _swap(tensor, value)
+        tensor.__class__ = kind
     return tensor
+
+
+def _swap(tensor: Tensor, new: Tensor) -> None:
+    torch_private.swap_tensors(tensor, new.detach().requires_grad_(tensor.requires_grad))

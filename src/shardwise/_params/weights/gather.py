@@ -39,6 +39,10 @@ class Run:
     stop: int
     weights: Sequence[Weight]
     room: Tensor = field(init=False)
+    # A view of the room has outlasted the forward pass of its block.
+    is_lent: bool = False
+    # While its block runs, a copy of this rank's part of the room, if the shard is offloaded.
+    own_before: Tensor | None = None
 
     @classmethod
     def of(cls, weights: Sequence[Weight], is_whole_bucket: bool = False) -> "Run":
@@ -57,6 +61,14 @@ class Run:
         with torch.inference_mode(False):
             self.room = torch.empty(kind[0], dtype=kind[1], device=kind[2])
         return self
+
+    def own(self) -> tuple[Tensor, Tensor]:
+        """This rank's part of the room, and of the shard."""
+        shard = self.shard
+        start = max(self.start, shard.start)
+        count = max(min(self.stop, shard.start + len(shard.flat)) - start, 0)
+        here, there = start - self.start, start - shard.start
+        return self.room[here : here + count], shard.flat[there : there + count]
 
     def view(self, weight: Weight) -> Tensor:
         """No torch view, which would hold the room as its base."""
@@ -193,8 +205,6 @@ class Gatherer:
 
 
 def _copy_own(run: Run) -> None:
-    shard = run.shard
-    start, stop = max(run.start, shard.start), min(run.stop, shard.start + len(shard.flat))
-    if start < stop:
-        own = shard.flat[start - shard.start : stop - shard.start]
-        run.room[start - run.start : stop - run.start].copy_(own, non_blocking=True)
+    gathered, stored = run.own()
+    if len(stored):
+        gathered.copy_(stored, non_blocking=True)

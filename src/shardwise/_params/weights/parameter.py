@@ -72,8 +72,11 @@ class WholeParameter(nn.Parameter):
             self.sharded_weight.assign(value.data)
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # torch does not dispatch it
+        plain: list[Any] = [
+            each.detach() if isinstance(each, WholeParameter) else each for each in args
+        ]
         with self.sharded_weight.using([self.sharded_weight], is_shared=False):
-            return Tensor.set_(self, *args, **kwargs)
+            return Tensor.set_(self, *plain, **kwargs)
 
     def _as_plain(self) -> nn.Parameter:
         return nn.Parameter(self.detach(), self.requires_grad)

@@ -12,8 +12,8 @@ from shardwise._utils import torch_private
 
 _UNREADABLE = (
     "A sharded parameter was used in a way that shardwise cannot see, as by torch.tensor(p), "
-    "other.data = p, TorchScript, or saved-tensor hooks inside a block. Pass p.detach() in its "
-    "place, or do this inside shardwise.full_parameters(model)."
+    "other.data = p, other.set_(p), TorchScript, or saved-tensor hooks inside a block. Pass "
+    "p.detach() in its place, or do this inside shardwise.full_parameters(model)."
 )
 
 

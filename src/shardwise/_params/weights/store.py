@@ -26,9 +26,12 @@ from shardwise._comm import (
 )
 from shardwise._params.layout import BucketLayout, Entry, flat_layout
 from shardwise._params.options import Options
+from shardwise._params.validation import overlaps
 from shardwise._params.weights import gather
+from shardwise._params.weights.aliases import tensors_on
 from shardwise._params.weights.blocks import Blocks
 from shardwise._params.weights.gather import Gatherer, Run
+from shardwise._params.weights.lost_writes import lost_write_message
 from shardwise._params.weights.parameter import is_sharded
 from shardwise._params.weights.weight import Weight, WeightShard, owns_its_memory, weight_of
 from shardwise._utils import CPU, host_memory, on_device, torch_private, wait_for
@@ -143,6 +146,8 @@ class WeightStore:
         for weight in list(self.tracked):
             weight.before_pass()
         self.look()
+        if not any(weight.is_trained for weight in self.weights.values()):  # so no step will come
+            self.require_no_lost_write(waits=False)
         if self._is_filled and not self.blanks:
             return
         self._notice_all()
@@ -160,6 +165,7 @@ class WeightStore:
 
     def look(self, keep: Collection[Weight] = ()) -> None:
         """Let go of mirrors that have served, and shard those that all ranks have written."""
+        self.blocks.hand_over(keep)
         written = []
         for weight in list(self.tracked):
             if weight in keep:
@@ -200,23 +206,63 @@ class WeightStore:
         return True
 
     def _notice_all(self) -> None:
+        self.blocks.hand_over(())
         for weight in list(self.tracked):
             weight.notice_export(thoroughly=True)
             weight.notice_writes()
+            weight.defer_aliases()
             weight.tidy()
+
+    def _find_aliases(self) -> None:
+        """On mirrors that were the script's own memory. It walks the heap, so it is done once."""
+        if weights := [weight for weight in self.tracked if weight.may_have_unknown_aliases]:
+            found = tensors_on([w.whole() for w in weights], (w.mirror for w in self.tracked))
+            for weight, tensors in zip(weights, found, strict=True):
+                weight.adopt_aliases(tensors)
+
+    def _lost_write(self, waits: bool) -> str | None:
+        self.blocks.check_lent()
+        number = self.blocks.lost_writes.take(waits)
+        return None if number is None else lost_write_message(self.weights[number].name)
+
+    def _tie(self) -> str | None:
+        """Each would be stepped in its own shard, and one of the updates would be lost."""
+        trained = [w for w in self.tracked if w.is_trained and w.mirror is not None]
+        for first, second in overlaps([weight.whole() for weight in trained]):
+            return (
+                f"{trained[first].name} and {trained[second].name} overlap in memory, and sharding "
+                "would untie them. Tie weights by using one Parameter in both places."
+            )
+        return None
+
+    def require_no_lost_write(self, waits: bool) -> None:
+        if message := self._lost_write(waits):
+            raise RuntimeError(message)
 
     def has_writes(self) -> bool:
         """Whether this rank has written to a weight since the shards last had its value."""
         self._notice_all()
         return any(weight.writes for weight in self.tracked)
 
-    def agree_on_writes(self) -> list[Weight]:
-        """Collective. Those that all ranks have written; raises if only some have written one."""
+    def agree_on_writes(self, waits: bool = True) -> list[Weight]:
+        """Collective. Those that all ranks have written; raises if only some have written one.
+
+        Unless it `waits` for the device, it may find a lost write only the next time.
+        """
         self._notice_all()
+        self._find_aliases()
+        lost = self._lost_write(waits) or self._tie()
         written = sorted((w for w in self.tracked if w.writes), key=lambda weight: weight.number)
         own = {weight.number: _describe(weight) for weight in written}
         facts = fingerprint([self.gatherer.source.key, own])
-        if self.group.size == 1 or not meet(self.group, "writes", facts=facts).differs("facts"):
+        meeting = (
+            meet(self.group, "writes", facts=facts, lost=bool(lost))
+            if self.group.size > 1
+            else None
+        )
+        if lost if meeting is None else meeting.highest("lost"):
+            raise OutOfStepError(next(filter(None, gather_objects(self.group, lost))))
+        if meeting is None or not meeting.differs("facts"):
             return written
         everyone = gather_objects(self.group, own)
         for number in sorted({number for theirs in everyone for number in theirs}):
@@ -243,10 +289,10 @@ class WeightStore:
             )
         weight.follow_shards(None)
 
-    def settle(self, source: int = 0) -> None:
+    def settle(self, source: int = 0, waits: bool = True) -> None:
         """Collective. Afterwards the shards hold every write, as that rank made it."""
         with named("Sharding the written weights"):
-            for weight in filter(_can_fold, self.agree_on_writes()):
+            for weight in filter(_can_fold, self.agree_on_writes(waits)):
                 self._fold(weight, source)
         self._unshared.clear()
 
@@ -308,7 +354,7 @@ class WeightStore:
         """Collective. One weight is whole at a time, unless it was already."""
         for weight, offset in places:
             # Asked now, since the backend may hold on to what it has sent.
-            is_done, whole = weight.shard is None or not weight.is_viewed, None
+            is_done, whole = weight.is_unwanted or not weight.is_viewed, None
             if weight.writes and not weight.is_blank:
                 whole = weight.whole().as_strided((weight.twin.numel(),), (1,))
                 broadcast_tensors(self.group, [whole], source)
@@ -354,6 +400,8 @@ class WeightStore:
                     weight.follow_shards(partial(self.gather, weight))
             for weight, view in self.blocks.viewed(changed):
                 view.copy_(self.gather(weight))
+            for weight in self.blocks.lent_weights():
+                weight.accept_version()
 
 
 def kind_of(weight: Weight) -> tuple[torch.dtype, int]:

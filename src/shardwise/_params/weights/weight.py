@@ -1,10 +1,10 @@
 """One sharded weight: where its elements lie, and the whole copies that this rank has of it."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -12,17 +12,12 @@ from torch import Tensor, nn
 
 from shardwise._params.layout import BucketLayout
 from shardwise._params.validation import is_dense
-from shardwise._params.weights.deferred import deferred
+from shardwise._params.weights.aliases import Aliases, HostEntry, count_as_mirror, mirrors_beside
+from shardwise._params.weights.deferred import Read, deferred, fill
 from shardwise._params.weights.parameter import DATA, ShardedParameter, WholeParameter, is_sharded
 from shardwise._params.weights.placeholder import placeholder
 from shardwise._params.weights.saved import SavedWeights
 from shardwise._utils import CPU, digest, torch_private
-
-_STALE_EXPORT = (
-    "The script wrote to a tensor from an earlier model.state_dict(). At stage 3 that is a copy "
-    "once the weight has changed, so the model did not get the write. Call state_dict() again, or "
-    "load_state_dict."
-)
 
 
 @dataclass(eq=False)
@@ -45,20 +40,21 @@ class Store(Protocol):
 
     # Those that have a mirror or an export.
     tracked: "dict[Weight, None]"
+    is_building: bool
 
     def look(self, keep: Collection["Weight"] = ()) -> None: ...
     def gather(self, weight: "Weight") -> Tensor: ...
     def on_copy(self, param: nn.Parameter) -> None: ...
+    def require_no_lost_write(self, waits: bool) -> None: ...
 
 
 @dataclass
 class _Export:
-    """A CPU copy in a state dict. Until the weight changes, a write to it is one to the weight."""
+    """The CPU copy that a state dict's entries live on. A write to it is one to the weight."""
 
     tensor: Tensor
     version: int
-    # None once it is out of date.
-    digest: Tensor | None
+    digest: Tensor
     has_seen_pass: bool = False
 
 
@@ -90,7 +86,13 @@ class Weight:
         # Set while others may hold the mirror's memory. Some writes show in nothing else.
         self._digest: Tensor | None = None
         self._version = 0
+        self._aliases = Aliases()
+        # If the mirror was the script's own memory: the tensors on it that cannot be deferred.
+        self._holders: list[weakref.ref[Tensor]] | None = None
+        # A search has just found that nothing needs the mirror, whatever else is in its storage.
+        self.is_unwanted = False
         self._take_kind_of(self._keep(param.data) if twin is None else twin, param.device)
+        self._holders = [] if twin is None else None
         self.kind_in_shard = self.kind
         vars(param)["sharded_weight"] = self
         self._show(None)
@@ -167,6 +169,8 @@ class Weight:
         self._show(None)
         if self.mirror is not None and self.is_viewed:
             self.share()
+        if self.mirror is not None and (is_written or self.is_viewed):
+            self._update_export(self.whole)
 
     @staticmethod
     @contextmanager
@@ -179,7 +183,9 @@ class Weight:
                 for store in dict.fromkeys(weight.store for weight in weights if not weight.uses):
                     store.look(keep=set(weights))
                 for weight in weights:
+                    weight.notice_export(thoroughly=not weight.uses)
                     if is_shared:
+                        weight.defer_entries()
                         weight.share()
                     elif not weight.uses:
                         weight.whole()
@@ -227,14 +233,36 @@ class Weight:
         return self.mirror
 
     def _keep(self, tensor: Tensor) -> Tensor:
+        if tensor is not self.mirror:
+            self._holders, self.is_unwanted = None, False
+            if not owns_its_memory(tensor):
+                count_as_mirror(tensor)
         self.mirror, self._digest, self.store.tracked[self] = tensor, None, None
-        self._version = torch_private.write_count(self.param)
+        self.accept_version()
         return tensor
 
     @property
+    def has_new_version(self) -> bool:
+        """Whether torch has counted a write to it, or to a view, that is yet to be noticed."""
+        return bool(torch_private.write_count(self.param) != self._version)
+
+    def accept_version(self) -> None:
+        self._version = torch_private.write_count(self.param)
+
+    def borrow(self, view: Tensor) -> None:
+        """Its place in a gathered block, which the script views, becomes the mirror."""
+        is_written = self.has_new_version
+        self._keep(view)
+        self.share()
+        if is_written:
+            self.mark_written()
+
+    @property
     def is_viewed(self) -> bool:
-        is_held = self.uses > 0 or self.is_pinned
-        return is_held or (self.mirror is not None and torch_private.shares_memory(self.mirror))
+        if self.uses or self.is_pinned or self.mirror is None:
+            return self.uses > 0 or self.is_pinned
+        count = torch_private.view_count(self.mirror)
+        return count > 1 and count > len(mirrors_beside(self.mirror))
 
     def share(self) -> None:
         if self._digest is None:
@@ -249,11 +277,17 @@ class Weight:
                 "tensor. Convert the model before you shard it, or after optimizer.close()."
             )
         is_alike = (value.shape, value.dtype) == (self.twin.shape, self.twin.dtype)
+        # Part of a gathered block, or of a file that is being loaded, would keep all of that.
+        is_transient = self.store.is_building or (self.uses > 0 and self.mirror is None)
         if is_alike and self.is_trained and value.stride() != self.kind[1]:
             value = torch.empty_like(self.twin, device=value.device).copy_(value)
-        elif not owns_its_memory(value) or value.is_inference():
+        elif value.is_inference() or not (owns_its_memory if is_transient else is_dense)(value):
             value = value.clone()
+        if self.mirror is None or not value.is_set_to(self.mirror):
+            self._aliases.release()
+            self._export = None
         self._take_kind_of(self._keep(value), value.device)
+        self._holders = None if owns_its_memory(value) else []
         self._show(value if self._bound is not None else None)
         self.mark_written()
         if self.is_viewed:
@@ -262,7 +296,11 @@ class Weight:
     def mark_written(self) -> None:
         self.writes += 1
         self.is_blank = False
-        self.outdate_export()
+        self._update_export(self.whole)
+
+    def defer_entries(self) -> None:
+        """Something is about to get the mirror, and may write to it unseen."""
+        self._update_export()
 
     def notice_writes(self) -> None:
         if self.mirror is None and self._bound is None:
@@ -280,15 +318,16 @@ class Weight:
     def follow_shards(self, read: Callable[[], Tensor] | None, drop: bool = False) -> None:
         """The shards have this weight's value. With `read` it is new, and views must show it."""
         self.writes = 0
-        if read:
-            self.outdate_export()
         if self.is_viewed and not (drop and not self.uses):
             if read:
                 self.whole().copy_(read())
+                read = self.whole
             self._keep(self.whole())
             self.share()
         else:
             self.mirror = self._digest = None
+        if read:
+            self._update_export(read)
 
     def tidy(self) -> None:
         """Notice what is cheap to notice, and let go of what nobody needs."""
@@ -317,6 +356,7 @@ class Weight:
 
     def give_back(self) -> None:
         """Make it an ordinary parameter again, with the mirror for its memory."""
+        self.defer_entries()
         self._show(self.mirror)
         self.param.__class__ = nn.Parameter
         del self.param.sharded_weight
@@ -324,58 +364,121 @@ class Weight:
     def on_copy(self, param: nn.Parameter) -> None:
         self.store.on_copy(param)
 
+    # Aliases.
+
+    @property
+    def may_have_unknown_aliases(self) -> bool:
+        """Its mirror was the script's own memory, and what is known to need that has gone."""
+        is_needed = self._holders is None or any(each() is not None for each in self._holders)
+        return self.mirror is not None and not is_needed and not self.uses and self.is_viewed
+
+    def adopt_aliases(self, found: Sequence[tuple[Tensor, bool]]) -> None:
+        """All the tensors that overlap the mirror. Those that cannot be deferred keep it."""
+        first = self.whole().storage_offset()
+        for tensor in (tensor for tensor, can_defer in found if can_defer):
+            place = tensor.shape, tensor.stride(), int(tensor.storage_offset() - first)
+            self._aliases.add(tensor, partial(_read_view, self.param, place))
+        self._holders = [weakref.ref(tensor) for tensor, can_defer in found if not can_defer]
+        self.defer_aliases()
+        # Its neighbours in the storage may still count as views, and so may a graph's tensors.
+        self.is_unwanted = not self._holders
+        if self.is_unwanted and not self.writes:
+            self.mirror = self._digest = None
+
+    def defer_aliases(self) -> None:
+        """Once their writes have been noticed, so that they keep the mirror no longer."""
+        if self.mirror is not None:
+            self._aliases.defer(self.mirror)
+
+    def view_for(self, tensor: Tensor, read: Read) -> Tensor:
+        """The mirror, for that alias to live on."""
+        self.store.look(keep=[self])
+        self._aliases.add(tensor, read)
+        self.share()
+        self.defer_entries()
+        return self.whole()
+
     # State dicts.
 
     def state_dict_entry(self) -> Tensor:
         """Until the model is complete, loaders ask for a state dict only to learn its names."""
         self.is_exporting = False
+        entry = deferred(self.twin, CPU, partial(_read_entry, self.param))
         if self.block is not None:
-            return self._exported()
-        param = self.param
-        return deferred(
-            self.twin, lambda: weight_of(param)._exported() if is_sharded(param) else param.detach()
-        )
+            self.store.require_no_lost_write(waits=True)
+            fill(entry)
+        return entry
 
-    @torch.inference_mode(False)
-    def _exported(self) -> Tensor:
-        """The same tensor until the weight changes, so that tied names share their memory."""
+    def entry_for(self, tensor: Tensor, read: Read) -> Tensor:
+        """The same memory until the weight changes, so that tied names share theirs."""
         self.store.look(keep=[self])
         self.notice_export(thoroughly=False)
         self.notice_writes()
-        if self._export is None or self._export.digest is None:
+        if (
+            self._export is None
+            and self.device == CPU
+            and self.mirror is not None
+            and self.is_viewed
+        ):
+            return self.view_for(tensor, read).data
+        if self._export is None:
             source = self.store.gather(self) if self.mirror is None else self.mirror
-            tensor = source.to(CPU, copy=source is self.mirror).data
-            self._export, self.store.tracked[self] = _Export(tensor, 0, digest(tensor)), None
-        return self._export.tensor.detach()
+            copy = source.to(CPU, copy=source is self.mirror).data
+            self._export, self.store.tracked[self] = _Export(copy, 0, digest(copy)), None
+        self._aliases.add(tensor, read)
+        entry = self._export.tensor.detach()
+        entry.__class__ = Tensor if self.device == CPU else HostEntry
+        return entry
 
     def notice_export(self, thoroughly: bool) -> None:
         if (export := self._export) is None:
             return
         is_held = torch_private.shares_memory(export.tensor)
         version, export.version = export.version, torch_private.write_count(export.tensor)
-        if export.digest is None and version != export.version:
-            warnings.warn(_STALE_EXPORT, stacklevel=2)
-        elif export.digest is not None and (thoroughly or not is_held or version != export.version):
-            now = digest(export.tensor)
-            if not torch.equal(now, export.digest):
+        if thoroughly or not is_held or version != export.version:
+            before, export.digest = export.digest, digest(export.tensor)
+            if not torch.equal(before, export.digest):
                 if self.mirror is None and self._bound is None:
                     self._keep(torch.empty_like(self.twin, device=self.device))
                 self.whole().copy_(export.tensor)
                 self._digest = None if self._digest is None else digest(self.whole())
-                self.mark_written()
-                export.digest = now
+                self.writes, self.is_blank = self.writes + 1, False
         if not is_held:
             self._export = None
 
     def before_pass(self) -> None:
-        """A script that fills the model through a state dict is done by its next forward pass."""
+        """A script that fills the model through an alias is done by its next forward pass."""
         if self._export is not None and not self._export.has_seen_pass:
             self._export.has_seen_pass = True
             self.notice_export(thoroughly=True)
+        if self.mirror is not None and self._aliases.on(self.mirror):
+            self.notice_writes()
+            self.defer_aliases()
 
-    def outdate_export(self) -> None:
-        if self._export is not None:
-            self._export.digest = None
+    def _update_export(self, read: Callable[[], Tensor] | None = None) -> None:
+        """The weight has changed, or may at any moment. Only views of entries cannot wait."""
+        if (export := self._export) is None:
+            return
+        self._aliases.defer(export.tensor)
+        if not torch_private.shares_memory(export.tensor):
+            self._export = None
+        elif read is not None:
+            export.tensor.copy_(read())
+            export.version = torch_private.write_count(export.tensor)
+            export.digest, export.has_seen_pass = digest(export.tensor), False
+
+
+def _read_entry(param: Tensor, entry: Tensor) -> Tensor:
+    if not is_sharded(param):
+        return param.detach()
+    return weight_of(param).entry_for(entry, partial(_read_entry, param))
+
+
+def _read_view(param: Tensor, place: tuple[Any, ...], view: Tensor) -> Tensor:
+    shape, strides, offset = place
+    again = partial(_read_view, param, place)
+    whole = weight_of(param).view_for(view, again) if is_sharded(param) else param.data
+    return whole.as_strided(shape, strides, whole.storage_offset() + offset).data
 
 
 def require_eager(weights: Sequence[Weight]) -> None:
