@@ -40,6 +40,7 @@ class ByName(optim.Optimizer):
                 entry = self.state[group["names"][place]]
                 entry["mean"] = entry.get("mean", 0) * beta + param.grad
                 group["rates"][place] *= 0.9
+                group["scales"][place] *= 0.9
                 size = group["lr"] * group["rates"][place] * group["scales"][place]
                 param.sub_(entry["mean"] * size / self.state["count"])
 
@@ -62,7 +63,12 @@ def run_by_name():
     for readers in (range(world_size()), [1]):
         with mock.patch.object(reads, "FIRST_GRACE_SECONDS", 0.05):
             if this_rank() in readers:
-                assert_close(pair.optimizer.state_dict()["state"], pair.plain.state_dict()["state"])
+                ours, theirs = pair.optimizer.state_dict(), pair.plain.state_dict()
+                assert_close(ours["state"], theirs["state"])
+                for key in ("rates", "scales"):
+                    assert_close(
+                        *([g[key] for g in each["param_groups"]] for each in (ours, theirs))
+                    )
         dist.barrier()
         pair.optimizer.load_state_dict(copy.deepcopy(pair.plain.state_dict()))
         pair.train()

@@ -1,7 +1,11 @@
 import re
 import sys
+from pathlib import Path
 
+from shardwise.integration import open_checkpoint
 from tests.support.launch import run, torchrun
+
+README = Path(__file__).parents[2] / "README.md"
 
 
 def test_plain_loop():
@@ -15,3 +19,10 @@ def test_zero_recipe():
     output = run([sys.executable, "examples/zero_recipe.py", "--width", "1000"]).stdout
     plain, sharded = map(int, re.findall(r"(\d+) MiB", output))
     assert sharded < plain and "The weights agree" in output
+
+
+def test_the_readmes_script_runs_as_printed(tmp_path):
+    script = re.search(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[1]
+    (tmp_path / "train.py").write_text(f"import os; os.chdir({str(tmp_path)!r})\n{script}")
+    torchrun(tmp_path / "train.py")
+    assert open_checkpoint(tmp_path / "runs/last").ranks == 2

@@ -463,6 +463,26 @@ def test_another_sharded_optimizer_takes_parameters_and_gives_them_back(pool2, f
     pool2.run(compare, two_sharded, form)
 
 
+def run_taken_later(is_loaded):
+    alone = [dist.new_group([rank]) for rank in range(2)][this_rank()]
+    torch.manual_seed(this_rank())
+    model = layers()
+    own, side = model[1].weight.detach().clone(), Side("given", model, model[0].parameters())
+    if is_loaded:
+        own = model[1].weight.data.fill_(0.5).clone()
+    experts = shardwise.ShardedOptimizer(model[1].parameters(), optim.SGD, process_group=alone)
+    assert_close(model[1].weight.detach(), own)
+    (expected,) = torch.autograd.grad(model(batch(0, this_rank())).sum(), model[1].weight)
+    model(batch(0, this_rank())).sum().backward()
+    assert_close(model[1].weight.grad, expected)
+    side.optimizer.step(), experts.step()
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_what_an_optimizer_on_another_group_takes_later_is_left_to_it(pool2, is_loaded):
+    pool2.run(run_taken_later, is_loaded)
+
+
 def uneven(form):
     model = layers(nn.BatchNorm1d(7))
     matrices, vectors = split(model)

@@ -17,9 +17,18 @@ from shardwise.adapters import lightning as adapter
 from shardwise.adapters.lightning import standalone, unified
 from shardwise.adapters.lightning._strategy import register_names
 from shardwise.integration import OPTION_NAMES
-from tests.lightning_adapter.support import NAMES, Net, both_stages, fit, make_fabric, sgd
+from tests.lightning_adapter.support import (
+    NAMES,
+    Net,
+    both_stages,
+    fit,
+    loader,
+    make_fabric,
+    make_trainer,
+    sgd,
+)
 from tests.support.launch import run
-from tests.support.reference import this_rank
+from tests.support.reference import assert_close, square_loss, this_rank
 
 both_classes = pytest.mark.parametrize(
     "strategy_class", [unified.ShardedStrategy, unified.FabricShardedStrategy]
@@ -143,6 +152,7 @@ def test_hooks_of_ddp_that_cannot_be_honoured():
 def ignoring():
     module = Net()
     module._ddp_params_and_buffers_to_ignore = ["net.0.bias"]
+    module.net[0].bias.data += this_rank()
     return module
 
 
@@ -156,8 +166,6 @@ def _refusals(stage):
         fit(NAMES[stage], lambda: manual(lambda module: [sgd(module), sgd(module.net[0])]))
     with pytest.raises(ValueError, match="LBFGS cannot be sharded"):
         fit(NAMES[stage], lambda: Net(lambda module: torch.optim.LBFGS(module.parameters())))
-    with pytest.raises(ValueError, match=r"'net\.0\.bias' is in _ddp_params"):
-        fit(NAMES[stage], ignoring)
     model = nn.Linear(2, 2)
     with pytest.raises(ValueError, match="share a parameter"):
         make_fabric(NAMES[stage]).setup(model, sgd(model), sgd(model))
@@ -168,11 +176,29 @@ def test_optimizers_that_cannot_be_sharded(pool2, stage):
     pool2.run(_refusals, stage)
 
 
+def _ignored(stage):
+    weights = []
+    for strategy in (NAMES[stage], "ddp"):
+        make_trainer(strategy).fit(module := ignoring(), loader())
+        weights.append(module.state_dict())
+    assert_close(*weights)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_an_ignored_parameter_is_each_ranks_own(pool2, stage):
+    pool2.run(_ignored, stage)
+
+
 def _ignored_and_set_up_apart():
-    fabric, module = make_fabric("shardwise"), ignoring()
-    model, _optimizer = fabric.setup_module(module), fabric.setup_optimizers(sgd(module))
-    with pytest.raises(ValueError, match="_ddp_params_and_buffers_to_ignore"):
-        model(torch.zeros(7))
+    weights = []
+    for strategy in ("shardwise", "ddp"):
+        fabric, module = make_fabric(strategy), ignoring()
+        module.net._ddp_params_and_buffers_to_ignore = ["0.bias"]
+        model, optimizer = fabric.setup_module(module.net), fabric.setup_optimizers(sgd(module))
+        fabric.backward(square_loss(model, 0, this_rank()))
+        optimizer.step()
+        weights.append(module.state_dict())
+    assert_close(*weights)
 
 
 def test_an_ignored_parameter_in_an_optimizer_that_was_set_up_apart(pool2):

@@ -374,11 +374,12 @@ def test_two_steps_inside_one_training_step(pool2):
 def _own_parameter():
     module = Net()
     module._ddp_params_and_buffers_to_ignore = ["net.0.bias"]
-    with pytest.raises(ValueError, match=r"'net\.0\.bias' is in _ddp_params"):
-        make_trainer(NAMES[3]).test(module, loader())
+    module.net[0].bias.data.fill_(this_rank())
+    make_trainer(NAMES[3]).test(module, loader())
+    assert module.net[0].bias.unique().tolist() == [this_rank()]
 
 
-def test_a_parameter_of_each_ranks_own_is_refused(pool2):
+def test_a_parameter_of_each_ranks_own_stays_so(pool2):
     pool2.run(_own_parameter)
 
 

@@ -167,10 +167,31 @@ def test_saving_on_rank_0_alone_is_an_error_and_not_a_hang(two, tmp_path):
     two.run(saves_alone, tmp_path)
 
 
+def rest_of_the_model(stage, broadcasts):
+    results = []
+    for each in (1, stage):
+        handler = DistributedDataParallelKwargs(broadcast_buffers=broadcasts)
+        accelerator = start(each, kwargs_handlers=[handler])
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(7), make_model())
+        plain = torch.optim.SGD(model[0].parameters(), lr=0.1)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model[1].parameters(), 0.1))
+        for step in range(2):
+            accelerator.backward(model(batch(step, accelerator.process_index)).square().mean())
+            plain.step(), optimizer.step(), model.zero_grad()
+        with torch.no_grad():
+            results.append(model.eval()(batch(9, 0)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(("stage", "broadcasts"), [(2, True), (2, False), (3, True)])
+def test_buffers_and_a_plain_optimizer_beside_are_as_under_ddp(two, stage, broadcasts):
+    two.run(rest_of_the_model, stage, broadcasts)
+
+
 def refuses():
     accelerator, model = start(2), make_model()
-    model, _ = accelerator.prepare(model, torch.optim.SGD(model[0].parameters()))
-    with pytest.raises(ValueError, match=r"2\.weight requires a gradient"):
+    model = accelerator.prepare(model)
+    with pytest.raises(ValueError, match="no prepared optimizer holds any"):
         accelerator.backward(model(batch(0, 0)).sum())
     handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
     with pytest.raises(ValueError, match="comm_hook"):

@@ -75,7 +75,8 @@ class OptimizerLoad:
         if checkpoint.has_lost_shared_state(name):
             warnings.warn(
                 f"Each of the {checkpoint.ranks} ranks that saved {checkpoint.path} had optimizer "
-                "state of its own under keys that are no parameters, and only rank 0's is loaded. "
+                "state of its own in its groups, or under keys that are no parameters, and only "
+                "rank 0's is loaded. "
                 f"Load it on {checkpoint.ranks} ranks, and move on from there by state_dict().",
                 stacklevel=2,
             )

@@ -81,11 +81,9 @@ class Checkpoint:
         return sorted({path[-2] for path in self._varied_and_lost() if path[:-2] == prefix})
 
     def has_lost_shared_state(self, optimizer: str) -> bool:
-        """As `lost_variants`, for state that is no parameter's."""
-        return (
-            *self.manifest["optimizers"][optimizer]["path"],
-            "shared",
-        ) in self._varied_and_lost()
+        """As `lost_variants`, for the groups, and for state that is no parameter's."""
+        prefix, lost = self.manifest["optimizers"][optimizer]["path"], self._varied_and_lost()
+        return any((*prefix, part) in lost for part in ("shared", "hyperparameters"))
 
     def _varied_and_lost(self) -> set[KeyPath]:
         stored = () if self._same_ranks else self._stored.index.planner_data.values()

@@ -361,10 +361,8 @@ class Coordinator:
         def sync(replicas: ReplicaSync, is_agreed: bool, idle: list[int]) -> None:
             replicas.run(is_agreed and not meeting.has("joined"), ranks, source, joined, idle)
 
-        lead, kind = (
-            int(meeting.lowest("backward_serial")),
-            int(meeting.highest("backward_argument")),
-        )
+        lead = int(meeting.lowest("backward_serial"))
+        kind = int(meeting.highest("backward_argument"))
         patience = PATIENCE_SECONDS if meeting.highest("has_weights") else None
         return Reduction(self.group, self.members, lead, ranks, kind, patience, sync)
 

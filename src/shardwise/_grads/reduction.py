@@ -75,9 +75,8 @@ class Reduction:
         order = schedule.order
         if order is None:
             parameters = members[lead].parameters
-            order = [(lead, n) for n in parameters.sharded_among(range(len(parameters.buckets)))][
-                ::-1
-            ]
+            numbers = parameters.sharded_among(range(len(parameters.buckets)))
+            order = [(lead, number) for number in reversed(numbers)]
         self._queue = deque(key for key in order if key[0] in members)
         self._progress: dict[int, _Progress] = {}
         for serial, member in members.items():
@@ -247,9 +246,9 @@ class Reduction:
         """Now that all ranks are here, so that a 2-norm needs no meeting, and no host."""
         member, progress = self.members[serial], self._progress[serial]
         shards = member.local.shards
-        if not (
-            progress.scales or (self._only_pending and shards.has_data(member.parameters.members))
-        ):
+        # A written gradient may have been folded in, with no bucket sent.
+        may_be_folded = self._only_pending and shards.has_data(member.parameters.members)
+        if not (progress.scales or may_be_folded):
             return
         for number, bucket in enumerate(member.parameters.buckets):
             if number not in progress.scales and shards.has_data(bucket.indices):

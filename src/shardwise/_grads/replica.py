@@ -9,16 +9,24 @@ is followed, and a model that holds its own optimizer can still be freed.
 
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._comm import describe
+from shardwise._comm import Group, broadcast_object, broadcast_tensors, describe
 from shardwise._grads.buffers import Buffers
 from shardwise._params import Models, Parameters, can_be_copied, is_distributed
-from shardwise._utils import Ignored, digest, hook_gradient, plain_parts, submodules, torch_private
+from shardwise._utils import (
+    CPU,
+    Ignored,
+    digest,
+    hook_gradient,
+    plain_parts,
+    submodules,
+    torch_private,
+)
 
 # Those of the open optimizers, on any process group.
 _open: "weakref.WeakSet[Replica]" = weakref.WeakSet()
@@ -58,6 +66,9 @@ class Replica:
         self.copied: set[str] = set()
         self._found: dict[str, list[Tensor] | None] = {}
         self.ambiguous: set[str] = set()
+        self._compared: set[str] = set()
+        # Until then too, by the id of a parameter: this rank's own values, and rank 0's checksum.
+        self._overwritten: dict[int, tuple[Tensor, list[int]]] = {}
         # Why no step may be made. It is set on all ranks or on none.
         self.refusal: str | None = None
 
@@ -76,19 +87,33 @@ class Replica:
         self.is_new = True
         return copied
 
+    def copy_from_rank_0(self, tensors: Collection[Tensor], group: Group) -> None:
+        """Collective. An optimizer on another group may yet take a parameter, as for an expert."""
+        tensors = list(filter(can_be_copied, tensors))
+        if trainable := [tensor for tensor in tensors if tensor.requires_grad]:
+            own = [_read(_digests(tensor)) for tensor in trainable]
+            first = broadcast_object(group, own, source=0)
+            for tensor, ours, theirs in zip(trainable, own, first, strict=True):
+                if ours != theirs:
+                    self._overwritten[id(tensor)] = tensor.detach().to(CPU, copy=True), theirs
+        broadcast_tensors(group, tensors, source=0)
+
     def _add_roots(
         self, roots: list[nn.Module], ignored: Ignored, params: Collection[Tensor]
     ) -> dict[str, Tensor]:
         known = dict(self._tensors())
         for root in roots:
-            self._roots += 1
-            self._modules[f"model{self._roots if self._roots > 1 else ''}"] = weakref.ref(root)
+            self._add_root(root)
         self.follow(ignored)
         own = set(map(id, params))
         new = {name: t for name, t in self._tensors() if name not in known and id(t) not in own}
         for name in (name for name, tensor in new.items() if nn.parameter.is_lazy(tensor)):
             raise ValueError(f"{name} is not initialised yet. Run one forward pass first.")
         return new
+
+    def _add_root(self, root: nn.Module) -> None:
+        self._roots += 1
+        self._modules[f"model{self._roots if self._roots > 1 else ''}"] = weakref.ref(root)
 
     def follow(self, ignored: Ignored | None = None, under_ddp: Collection[nn.Module] = ()) -> None:
         """Walk the models again, and see which parameters the open optimizers hold."""
@@ -176,35 +201,39 @@ class Replica:
 
     def facts(self) -> dict[str, Fact]:
         """Waits for the device."""
-        facts, buffers = {}, dict(self.buffers)
+        facts, buffers, are_equal = {}, dict(self.buffers), self.copied | self._compared
         for name, tensor in self._tensors():
             first = self._found.get(name)
-            is_trained = tensor.requires_grad and name not in self.copied
+            is_trained = tensor.requires_grad and name not in are_equal
             if name in buffers or name in self._found or is_trained:
-                checksums = _read(_digests(tensor)), None if first is None else _read(first)
                 facts[name] = Fact(
-                    describe(tensor), *checksums, name in buffers, name in self._found
+                    kind=describe(tensor),
+                    checksum=_read(_digests(tensor)),
+                    first_checksum=None if first is None else _read(first),
+                    is_buffer=name in buffers,
+                    is_required=name in self._found,
                 )
         return facts
 
     def choose_buffers(self, module: nn.Module, left: Collection[str] | None) -> None:
         """For an adapter, which sees to their first values: keep all but `left` equal, or none."""
+        places = [name.rpartition(".") for name in left or ()]
         for path, each in module.named_modules():
-            keys = (
-                key for at, _, key in (name.rpartition(".") for name in left or ()) if at == path
-            )
-            self.buffers.choices[each] = None if left is None else set(keys)
+            keys = {key for owner, _, key in places if owner == path}
+            self.buffers.choices[each] = None if left is None else keys
         inside = set(map(id, module.modules()))
         if left is not None:
-            self._roots += 1
-            self._modules[f"model{self._roots}"] = weakref.ref(module)
+            self._add_root(module)
         self.follow()
         for name, each in self.modules().items():
-            for key, _ in torch_private.own_buffers(each).items() if id(each) in inside else ():
-                self._found.pop(f"{name}.{key}", None)
+            if id(each) in inside:
+                for key, _ in torch_private.own_buffers(each).items():
+                    self._found.pop(f"{name}.{key}", None)
 
     def end_comparison(self) -> None:
+        self._compared.update(self.trainable())
         self.is_new, self.copied, self._found, self.ambiguous = False, set(), {}, set()
+        self._overwritten.clear()
 
     def close(self) -> None:
         _open.discard(self)
@@ -213,13 +242,22 @@ class Replica:
         self.buffers.follow({}, ())
 
 
+def restore_own_values(params: Collection[Tensor]) -> None:
+    """For the optimizer that takes these: undo another's copy of rank 0's, unless since written."""
+    for replica in list(_open):
+        for param in params if replica._overwritten else ():
+            own, copied = replica._overwritten.pop(id(param), (None, None))
+            if own is not None and can_be_copied(param) and _read(_digests(param)) == copied:
+                param.data.copy_(own)
+
+
 def follow_optimizers() -> None:
     """An optimizer has taken parameters, or given them up."""
     for replica in list(_open):
         replica.refresh()
 
 
-def _held_by_optimizers() -> set[tuple[Any, int]]:
+def _held_by_optimizers() -> set[tuple[int, int]]:
     return {(id(each), len(each._parameters.params)) for each in list(_open)}
 
 

@@ -36,7 +36,7 @@ from shardwise._grads.ignored import IgnoredGradients
 from shardwise._grads.local import LocalGradients
 from shardwise._grads.member import Member, StageChoice, find_ddp
 from shardwise._grads.owner import HandleOwner
-from shardwise._grads.replica import Replica, follow_optimizers
+from shardwise._grads.replica import Replica, follow_optimizers, restore_own_values
 from shardwise._grads.sharded import ShardedGradients, ShardedInStep
 from shardwise._optim.classes import is_elementwise
 from shardwise._optim.inner import InnerOptimizer
@@ -48,7 +48,6 @@ from shardwise._params import (
     Holders,
     Options,
     Parameters,
-    can_be_copied,
     is_sharded,
     listed,
     memory_order,
@@ -145,6 +144,7 @@ class Engine:
         for other in list(live_engines):
             if other is not self and any(id(p) in other.parameters.index_of for p in params):
                 other.close("was replaced by a newer optimizer on the same parameters")
+        restore_own_values(params)
         options, store = self.options, None
         if options.stage == 3 and self.module is not None:
             store = sharding.take_module(self.module, options, ignored=models.ignored)
@@ -165,7 +165,7 @@ class Engine:
         # Permuted, so that a tensor in another memory format needs no packed copy.
         shared = (p for p in params if not (is_sharded(p) or p in models.ignored))
         broadcast_tensors(self.group, [p.data.permute(memory_order(p)) for p in shared], source=0)
-        broadcast_tensors(self.group, list(filter(can_be_copied, rest.values())), source=0)
+        self.replica.copy_from_rank_0(rest.values(), self.group)
         wait_for(self.parameters.device if options.offload_optimizer else None)
         for bucket in self.parameters.buckets:
             bucket.absorb_outside_writes()

@@ -18,7 +18,7 @@ from shardwise._optim.classes import (
 )
 from shardwise._optim.overrides import Overrides
 from shardwise._optim.rewind import Rewind
-from shardwise._optim.sequences import PerParameterKeys, select
+from shardwise._optim.sequences import Item, PerParameterKeys, select, with_items
 from shardwise._params import Groups, Parameters, Slot, State, is_sharded
 from shardwise._params.weights.sharding import full_parameters
 from shardwise._utils import CPU, torch_private
@@ -229,10 +229,24 @@ class InnerOptimizer:
             outer.update(
                 item for item in own.items() if item[0] not in (*beside, "params", "fused")
             )
-            for key in (key for key in beside if isinstance(outer[key], list) and key in own):
-                for place, value in zip(places, own[key], strict=False):
-                    outer[key][place] = value
+            for key in (key for key in beside if key in own):
+                outer[key] = with_items(outer[key], dict(zip(places, own[key], strict=False)))
         self.keep_replaced_state()
+
+    def own_items(self) -> dict[Item, tuple[Any]]:
+        """Of the groups' sequences beside `params`, those that only this rank keeps up to date."""
+        if is_stock(type(self.optimizer)):
+            return {}
+        found: dict[Item, tuple[Any]] = {}
+        groups = zip(
+            self._parameters.groups, self._parameters.membership, self._slots, strict=False
+        )
+        for number, (group, members, slots) in enumerate(groups):
+            own = {slot.index for slot in slots} - self._parameters.ignored
+            places = [place for place, index in enumerate(members) if index in own]
+            for key in self._per_parameter.known(number, group):
+                found |= {Item(number, key, place): (group[key][place],) for place in places}
+        return found
 
     def begin_step(self, numbers: Collection[int], kwargs: Mapping[str, Any]) -> list[list[int]]:
         """Over these buckets. Gives those of each call to `step`, in forward order."""

@@ -86,9 +86,8 @@ class ShardJoinHook(JoinHook):
             elif operation is Operation.END_JOIN:
                 step.copy_hyperparameters(engine, meeting)
                 if member.stands_in_for_ddp:
-                    copy_parameters(
-                        engine.group, engine.replica, int(meeting.highest("active_rank"))
-                    )
+                    last = int(meeting.highest("active_rank"))
+                    copy_parameters(engine.group, engine.replica, source=last)
             elif operation is Operation.OWN_NORM and is_sharded:
                 engine.ignored.clear()
                 engine.ignored.add_to_norm(

@@ -1,5 +1,6 @@
 """Finds, in trials, whether a class can update some tensors without the others."""
 
+import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 
 from shardwise._optim.classes import ACROSS_PARAMETERS, CommunicationError, is_elementwise, is_stock
 from shardwise._optim.sequences import PerParameterKeys, select
-from shardwise._optim.trial import Edit, Group, Trial, TrialError, required_arguments
+from shardwise._optim.trial import Edit, Group, Trial, TrialError
 from shardwise._utils import torch_private
 
 _GROUPS, _TRAINED_A_GROUP = 4, 3
@@ -76,7 +77,7 @@ def _not_judged(built: Optimizer, reason: str, cause: Exception | None = None) -
         f"A trial could not show that {kind.__name__} updates each tensor without the others, "
         f"since {reason}."
     )
-    if required_arguments(built):
+    if list(inspect.signature(kind.step).parameters)[1:] not in ([], ["closure"]):
         # Only the script knows what to give its `step`.
         warnings.warn(f"{problem} If it does not, sharding changes its result.", stacklevel=2)
         return

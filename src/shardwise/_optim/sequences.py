@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -22,6 +22,14 @@ from shardwise._optim.trial import Group, Trial, TrialError
 _LONGEST_HYPERPARAMETER = 4
 
 
+class Item(NamedTuple):
+    """Where one parameter's item of such a sequence is."""
+
+    group: int
+    key: str
+    place: int
+
+
 class PerParameterKeys:
     """One optimizer's verdicts. A trial is made only for a sequence that is as long as `params`."""
 
@@ -29,11 +37,30 @@ class PerParameterKeys:
         self._known: dict[tuple[Any, ...], list[str]] = {}
 
     def of(self, optimizer: Optimizer, number: int, group: Mapping[str, Any]) -> list[str]:
-        count = len(group["params"])
-        keys = [key for key, value in group.items() if key != "params" and _length(value) == count]
-        if keys and (number, *keys) not in self._known:
+        if not (keys := _candidates(group)):
+            return []
+        if (number, *keys) not in self._known:
             self._known[(number, *keys)] = _by_behaviour(optimizer, group, keys)
-        return self._known[(number, *keys)] if keys else []
+        return self._known[(number, *keys)]
+
+    def known(self, number: int, group: Mapping[str, Any]) -> list[str]:
+        """As `of`, with no trial. Any thread may ask."""
+        return self._known.get((number, *_candidates(group)), [])
+
+
+def _candidates(group: Mapping[str, Any]) -> list[str]:
+    count = len(group["params"])
+    return [key for key, value in group.items() if key != "params" and _length(value) == count]
+
+
+def with_items(sequence: Any, items: Mapping[int, Any]) -> Any:
+    """The same object, written to; or for a tuple that changes, a new one."""
+    if isinstance(sequence, tuple):
+        is_same = all(sequence[place] is value for place, value in items.items())
+        return sequence if is_same else tuple(items.get(n, each) for n, each in enumerate(sequence))
+    for place, value in items.items():
+        sequence[place] = value
+    return sequence
 
 
 def select(group: Mapping[str, Any], keys: Collection[str], places: Sequence[int]) -> Group:

@@ -151,9 +151,10 @@ class ShardedState:
         return found + (self.used_shared() if index == ALL else [])
 
     def used_shared(self) -> list[tuple[int, Region, dict[Any, Any]]]:
-        """State of no parameter that this rank keeps up to date, as one piece of small values."""
+        """What else this rank keeps up to date, as one piece of small values."""
         state = self._parameters.state
         entry = {key: (state[key],) for key in list(self._inner.used_keys) if key in state}
+        entry |= self._inner.own_items()
         return [(ALL, Region((), (), 0, 0, True), entry)] if entry else []
 
     def _with_master(self, entry: Mapping[str, Any], master: Tensor | None) -> dict[str, Any]:

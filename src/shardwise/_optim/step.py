@@ -90,9 +90,8 @@ def _run_pipeline(
             with engine.offload.streaming(chunks), inner.calls(len(chunks)):
                 for numbers in runs:
                     _update(engine, numbers, kwargs, found_inf)
-                    start_gathers(
-                        engine.route, parameters.sharded_among(numbers), parameters.buckets
-                    )
+                    gathered = parameters.sharded_among(numbers)
+                    start_gathers(engine.route, gathered, parameters.buckets)
         finally:
             engine.ignored.end_step()
             gradients.hide()
@@ -140,11 +139,8 @@ def gather(engine: Engine) -> None:
         ):
             for number, bucket in enumerate(engine.parameters.buckets):
                 bucket.round_master_into_weights()
-                _start_gathers(
-                    engine.route,
-                    engine.parameters.sharded_among([number]),
-                    engine.parameters.buckets,
-                )
+                if not bucket.is_ignored:
+                    _start_gathers(engine.route, [number], engine.parameters.buckets)
             engine.route.finish()
 
 

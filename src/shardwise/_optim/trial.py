@@ -109,7 +109,7 @@ class Trial:
                     grad = draw(param, number, size * (1 + (number + step) % 3))
                     param.grad = grad if param.requires_grad and only in (None, number) else None
                 with torch.no_grad():
-                    torch_private.step_without_hooks(optimizer, **required_arguments(optimizer))
+                    torch_private.step_without_hooks(optimizer, **_required_arguments(optimizer))
         own = [
             [param.detach() - start, *_tensors_in(optimizer.state.get(param))]
             for param, start in zip(params, before, strict=True)
@@ -174,7 +174,7 @@ def _build_again(kind: Any, groups: list[Group], attributes: Mapping[str, Any]) 
     return kind(groups, **given) if built is None else built
 
 
-def required_arguments(optimizer: Optimizer) -> dict[str, float]:
+def _required_arguments(optimizer: Optimizer) -> dict[str, float]:
     """What a `step` cannot do without is as a rule a number, such as the loss."""
     _, *arguments = inspect.signature(type(optimizer).step).parameters.values()
     named = (each for each in arguments if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))

@@ -1,5 +1,6 @@
 """The optimizer's state read whole, in plain torch format: by all ranks together, or by one."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from shardwise._comm import Group, Route, broadcast_bytes, gather_objects, named
 from shardwise._optim.classes import FUSED_ON
 from shardwise._optim.inner import InnerOptimizer
+from shardwise._optim.sequences import Item, with_items
 from shardwise._optim.state import ALL, MASTER_KEY, Entries, Region, ShardedState, is_bulk
 from shardwise._params import Parameters
 from shardwise._utils import CPU, Outline, on_device, plain_parts, torch_private
@@ -152,11 +154,16 @@ class WholeState:
                 if index in entries:
                     numbered[number] = self._as_plain(entries[index], group)
         numbered |= state.shared()
+        items: dict[tuple[int, str], dict[int, Any]] = {}
         for key, (value,) in entries.get(ALL, {}).items():
-            if key not in self._inner.used_keys:  # no loader moves state that is no parameter's
+            if isinstance(key, Item):
+                items.setdefault((key.group, key.key), {})[key.place] = value
+            elif key not in self._inner.used_keys:  # no loader moves state that is no parameter's
                 numbered[key] = torch_private.map_tensors(
                     lambda tensor: tensor.to(parameters.device) if tensor.dim() else tensor, value
                 )
+        for (number, name), values in items.items():
+            groups[number][name] = with_items(copy.deepcopy(groups[number][name]), values)
         return {"state": numbered, "param_groups": groups, **state.extra()}
 
     def _as_plain(self, entry: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:

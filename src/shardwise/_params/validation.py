@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._params.weights.parameter import is_sharded
-from shardwise._utils import torch_private
+from shardwise._utils import is_wrapper, torch_private
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
@@ -70,7 +70,11 @@ def can_be_copied(tensor: Tensor) -> bool:
     with torch_private.without_torch_function():
         # Stage 3's placeholders are negated. So is a parameter that will wait for its gather.
         is_placeholder = tensor.is_neg() and not isinstance(tensor, nn.Parameter)
-        has_memory = not (tensor.is_meta or tensor.is_quantized or is_placeholder)
+        is_opaque = type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH and not is_wrapper(
+            tensor
+        )
+        is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested
+        has_memory = not (is_special or is_opaque or is_placeholder)
         return (
             has_memory
             and tensor.layout == torch.strided

@@ -223,7 +223,11 @@ class WeightStore:
     def _lost_write(self, waits: bool) -> str | None:
         self.blocks.check_lent()
         number = self.blocks.lost_writes.take(waits)
-        return None if number is None else lost_write_message(self.weights[number].name)
+        if number is None:
+            return None
+        return lost_write_message(
+            self.weights[number].name if number in self.weights else "a weight"
+        )
 
     def _tie(self) -> str | None:
         """Each would be stepped in its own shard, and one of the updates would be lost."""

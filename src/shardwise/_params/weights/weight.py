@@ -409,7 +409,7 @@ class Weight:
             fill(entry)
         return entry
 
-    def entry_for(self, tensor: Tensor, read: Read) -> Tensor:
+    def _exported(self, tensor: Tensor, read: Read) -> Tensor:
         """The same memory until the weight changes, so that tied names share theirs."""
         self.store.look(keep=[self])
         self.notice_export(thoroughly=False)
@@ -471,7 +471,7 @@ class Weight:
 def _read_entry(param: Tensor, entry: Tensor) -> Tensor:
     if not is_sharded(param):
         return param.detach()
-    return weight_of(param).entry_for(entry, partial(_read_entry, param))
+    return weight_of(param)._exported(entry, partial(_read_entry, param))
 
 
 def _read_view(param: Tensor, place: tuple[Any, ...], view: Tensor) -> Tensor:
