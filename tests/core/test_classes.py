@@ -283,12 +283,21 @@ class NeverRuns(optim.SGD):
         raise KeyError("statistics")
 
 
+class Unseeded(optim.SGD):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.grad.mul_(1 + 9 * np.random.default_rng().random())
+        super().step()
+
+
 def run_never_runs():
+    with pytest.raises(ValueError, match=r"could not show.*two runs from one seed"):
+        Pair(Unseeded)
     with pytest.raises(ValueError, match=r"could not show.*KeyError: 'statistics'.*with DDP"):
         Pair(NeverRuns)
 
 
-def test_a_class_that_no_trial_can_step_is_refused(pool2):
+def test_a_class_that_no_trial_can_judge_is_refused(pool2):
     pool2.run(run_never_runs)
 
 

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
-from shardwise._comm.channel import Channel
+from shardwise._grads.replica_sync import ReplicaSync
 from shardwise.integration import DataParallel, is_sharded
 from tests.support.pool import Pool
 from tests.support.reference import assert_close, assert_same_on_all_ranks, batch, this_rank
@@ -276,31 +276,23 @@ def test_a_buffer_can_still_be_resized(pool2):
     pool2.run(seeded, run_resized)
 
 
-def run_exchanges(form, is_bare):
-    model = layers(nn.Identity() if is_bare else nn.BatchNorm1d(7, affine=False))
-    if not is_bare:
-        model.scale = nn.Parameter(torch.ones(3), requires_grad=False)
-        model[1].eval()
-    side, kept = Side(form, model, trainable(model)), model.state_dict()
-
-    def step():
-        side.backward(0)
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        side.optimizer.step()
-        side.optimizer.zero_grad()
-
-    step()
-    with mock.patch.object(
-        Channel, "_tracked", autospec=True, side_effect=Channel._tracked
-    ) as sent:
-        step()
-    return sent.call_count, bool(kept)
+def run_constant(form):
+    model = layers(nn.BatchNorm1d(7, affine=False).eval())
+    model.scale = nn.Parameter(torch.ones(3), requires_grad=False)
+    side, _kept = Side(form, model, trainable(model)), model.state_dict()
+    for _ in range(2):
+        with mock.patch.object(
+            ReplicaSync, "run", autospec=True, side_effect=ReplicaSync.run
+        ) as run:
+            side.backward(0)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            side.optimizer.step()
+    return run.call_count
 
 
-def test_constant_buffers_and_frozen_parameters_cost_no_exchange(pool2):
-    assert pool2.run(seeded, run_exchanges, "found", False) == pool2.run(
-        seeded, run_exchanges, "found", True
-    )
+@every_form
+def test_constant_buffers_and_frozen_parameters_cost_no_broadcast(pool2, form):
+    assert pool2.run(seeded, run_constant, form) == [0, 0]
 
 
 # Gradients that no sharded optimizer holds.

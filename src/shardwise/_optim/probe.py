@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from shardwise._optim.classes import ACROSS_PARAMETERS, CommunicationError, is_elementwise, is_stock
 from shardwise._optim.sequences import PerParameterKeys, select
 from shardwise._optim.trial import Edit, Group, Trial, TrialError
-from shardwise._utils import torch_private
+from shardwise._utils import CPU, torch_private
 
 _GROUPS, _TRAINED_A_GROUP = 4, 3
 
@@ -39,6 +40,16 @@ def needs_neighbours(built: Optimizer) -> bool:
         if torch_private.collective_count(dist.group.WORLD) != collectives:
             raise CommunicationError(kind)
 
+    places = range(len(together.own))
+    is_seeded = trial.run().agrees(together, places)
+    if not is_seeded:  # a device's kernels need not repeat themselves
+        with suppress(TrialError):
+            trial = replace(trial, device=CPU)
+            is_seeded = (together := trial.run()).agrees(trial.run(), places)
+    if not is_seeded:
+        _not_judged(built, "two runs from one seed gave different results")
+        return False
+
     def agrees(place: int, edit: Edit | None = None) -> bool:
         with suppress(TrialError):
             result = trial.run(edit, only=place)
@@ -51,15 +62,11 @@ def needs_neighbours(built: Optimizer) -> bool:
         edits = (partial(_list_one, place, keys, keeps_empty) for keeps_empty in (True, False))
         return any(agrees(place, edit) for edit in edits)
 
-    places = range(len(together.own))
     if trial.run(seed=1).agrees(together, places):
         if all(map(agrees_alone, places)):
             return False
         if not is_elementwise(kind) and all(map(agrees, places)):
             return True
-    elif not trial.run().agrees(together, places):
-        _not_judged(built, "two runs from one seed gave different results")
-        return False
     # It draws random numbers, and would draw others for a tensor alone.
     elif all(trial.run(unvaried=place).agrees(together, [place]) for place in places):
         return False

@@ -63,6 +63,8 @@ class Trial:
     keeps_dtype: bool
     # Built by its constructor, which may make state of each tensor's shape; or else copied.
     is_rebuilt: bool
+    # By default, that of the parameters.
+    device: torch.device | None = None
 
     @classmethod
     def first_that_runs(
@@ -91,7 +93,7 @@ class Trial:
             drawn = torch.randn(self._shape(like), generator=values, device="cpu") * size
             varied = drawn if unvaried in (None, number) else 7 * drawn + size
             wide = torch.promote_types(like.dtype, torch.float32)
-            return varied.to(like.device, like.dtype if self.keeps_dtype else wide)
+            return varied.to(self.device or like.device, like.dtype if self.keeps_dtype else wide)
 
         real = [param for group in self.groups for param in group["params"]]
         params = [nn.Parameter(draw(p, n, 1.0), p.requires_grad) for n, p in enumerate(real)]

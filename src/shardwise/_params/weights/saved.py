@@ -77,6 +77,8 @@ class SavedWeights:
     def _refer_to(self, tensor: Tensor) -> _Reference | None:
         if not (self._weights and torch_private.has_storage(tensor)):
             return None
+        if torch_private.is_unwritten(tensor):  # a buffer, whose address would count as a write
+            return None
         address = tensor.data_ptr()
         leaf: Any = None
         if self._casts:
