@@ -84,7 +84,7 @@ class HandleOwner:
     def before_clip(self, params: Collection[int]) -> None:
         """Average what a stock clip would otherwise take for the average."""
         member, local, coordinator = self._member, self._local, self._coordinator
-        holds_any = not member.parameters.index_of.keys().isdisjoint(params)
+        holds_any = any(key in params for key in member.parameters.index_of)
         has_others = any(id(param) in params for param in member.replica.unaveraged().values())
         if not (holds_any or has_others) or member.choice.decide() == 1 or not member.has_handles:
             return

@@ -5,6 +5,7 @@ is that of a parameter outside the sharded optimizers, and nothing shows when th
 these two users announce themselves.
 """
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Collection
@@ -28,6 +29,7 @@ class Listener(Protocol):
 
 # In the order of their making, which all ranks share.
 _listeners: "weakref.WeakKeyDictionary[Listener, None]" = weakref.WeakKeyDictionary()
+_thread = threading.local()
 
 
 def listen(listener: Listener) -> None:
@@ -52,12 +54,16 @@ def _wrapped(clip: Callable[..., Any]) -> Callable[..., Any]:
 
 def _clip(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not params or torch_private.is_in_backward():
+    if not params or vars(_thread).get("is_in_clip") or torch_private.is_in_backward():
         return clip(params or parameters, *args, **kwargs)
     ids, listeners = set(map(id, params)), list(_listeners)
     for listener in listeners:
         listener.before_clip(ids)
-    result = clip(params, *args, **kwargs)
+    _thread.is_in_clip = True  # one calls another
+    try:
+        result = clip(params, *args, **kwargs)
+    finally:
+        _thread.is_in_clip = False
     for listener in listeners:
         listener.after_clip(ids)
     return result
