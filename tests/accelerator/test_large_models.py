@@ -171,6 +171,9 @@ def _state_dict_kept_and_copied():
     for state in kept:
         state["head.weight"].mul_(0.5)
     pair.train(1)
+    scale = torch.full((7,), 2.0)
+    ours, theirs = kept[0]["head.weight"], kept[1]["head.weight"].cpu()
+    assert_close(torch.einsum("ij,j", ours, scale), theirs @ scale)
     assert type(reloaded(kept[0])["head.weight"]) is torch.Tensor
 
 

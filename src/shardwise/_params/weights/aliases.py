@@ -63,7 +63,7 @@ class HostEntry(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = read_call(func)[0], kwargs or {}
-        if len(types) > 1:  # a sharded or deferred tensor, which must be made whole first
+        if set(types) - {cls, Tensor}:  # a sharded or deferred one, which must be made whole first
             return NotImplemented
         with torch_private.without_torch_function():
             if args and type(args[0]) is cls and _leaves_the_device(name, args, kwargs):
