@@ -10,8 +10,12 @@ _T = TypeVar("_T")
 
 def live_instances(kind: type[_T], like: object = None) -> list[_T]:
     """All that the collector knows. If `gc.freeze()` has hidden `like`, the hidden ones too."""
-    if like is None or not gc.get_freeze_count() or _is_visible(like):
+    if like is None or not gc.is_tracked(like):
         return _visible(kind)
+    # Not `gc.get_freeze_count()`, which walks all that is hidden.
+    found = _visible((kind, type(like)))
+    if any(each is like for each in found):
+        return [each for each in found if issubclass(type(each), kind)]
     gc.unfreeze()
     try:
         gc.collect()
@@ -20,11 +24,7 @@ def live_instances(kind: type[_T], like: object = None) -> list[_T]:
         gc.freeze()
 
 
-def _is_visible(value: object) -> bool:
-    return any(each is value for each in _visible(type(value)))
-
-
-def _visible(kind: type[_T]) -> list[_T]:
+def _visible(kind: type | tuple[type, ...]) -> list[Any]:
     # A thread that is building a tuple fails if anything else refers to it. So the list of all
     # objects is filled, searched and emptied within one call, in which no other thread can run.
     objects: list[Any] = []
