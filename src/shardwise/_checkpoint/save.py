@@ -38,7 +38,6 @@ class _Contents:
     ) -> None:
         models, extra = ModelState(model), objects.checked_extra(extra)
         states = {name: OptimizerState(each, models) for name, each in optimizers.items()}
-        # Ranks must cut replicas alike, so this counts only what they agree on: parameters.
         ignored = {param for state in states.values() for param in state.ignored}
         # The names of the entries and parameters that are each rank's own, and may differ in all.
         self.own_names = {
@@ -47,6 +46,7 @@ class _Contents:
         for name, value in models.entries.items():
             if value in models.ignored or (models.name_of(value) and value in ignored):
                 self.own_names.add(name)
+        # Ranks must cut replicas alike, so this counts only what they agree on: parameters.
         shared = (value for name, value in models.entries.items() if name not in self.own_names)
         weights = [value for value in shared if models.name_of(value)]
         total = sum(weight.numel() * weight.element_size() for weight in weights)

@@ -140,7 +140,7 @@ class Weight:
         if self.uses == 1:
             self._show(gathered if self.mirror is None else self.mirror)
             if self.mirror is None:
-                self._version = torch_private.write_count(self.param)
+                self.accept_version()
 
     def watch(self) -> Callable[[], bool]:
         """While it is bound. Calling the result keeps any write since, and tells of one."""
@@ -160,7 +160,7 @@ class Weight:
         if self.uses or not is_sharded(self.param):
             return
         param = self.param
-        is_written = torch_private.write_count(param) != self._version
+        is_written = self.has_new_version
         is_reshaped = is_written and (param.shape, param.stride()) != self.kind[:2]
         if is_reshaped or param.data_ptr() != self.span.start:  # as by `t_` and `set_`
             self.assign(DATA.__get__(param))
@@ -305,13 +305,13 @@ class Weight:
     def notice_writes(self) -> None:
         if self.mirror is None and self._bound is None:
             return
-        has_changed = torch_private.write_count(self.param) != self._version
+        has_changed = self.has_new_version
         if has_changed:
             self.whole()
         if self._digest is not None:
             before, self._digest = self._digest, digest(self.whole())
             has_changed |= not torch.equal(before, self._digest)
-        self._version = torch_private.write_count(self.param)
+        self.accept_version()
         if has_changed:
             self.mark_written()
 
@@ -351,7 +351,7 @@ class Weight:
         self.param = nn.Parameter(self.twin.new_empty(0, device=self.device), requires_grad=False)
         vars(self.param)["sharded_weight"] = self
         self._show(None)
-        self._version = torch_private.write_count(self.param)
+        self.accept_version()
         return True
 
     def give_back(self) -> None:
