@@ -22,7 +22,7 @@ from shardwise._comm.channel import Channel
 from shardwise._comm.group import Group
 from shardwise._optim import inner
 from shardwise._params import parameters
-from shardwise._params.weights import store
+from shardwise._stage3 import store
 
 Shapes = Sequence[tuple[int, ...]]
 # The channels' methods, and which argument of each is the whole tensor, or the tensors by rank.

@@ -16,9 +16,14 @@ LAYERS = [
     "integration",
     "_model",
     "_checkpoint",
+    "_fusion",
     "_optim",
     "_grads",
     "_params",
+    "_stage3",
+    "_params.options",
+    "_params.layout",
+    "_unshard",
     "_comm",
     "_utils",
 ]
@@ -62,7 +67,8 @@ def graph(known):
 
 
 def layer(module):
-    return LAYERS.index("".join(module.split(".")[1:2]))
+    path = module.partition(".")[2]
+    return LAYERS.index(path if path in LAYERS else path.partition(".")[0])
 
 
 def test_the_core_imports_only_downwards():

@@ -4,14 +4,15 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
+from shardwise import _stage3
 from shardwise._checkpoint.files import CheckpointError
 from shardwise._model import sync_buffers
 from shardwise._optim import zero_grad as _zero_grad
-from shardwise._optim.classes import is_elementwise, register_elementwise
 from shardwise._optim.memory import MemoryReport, estimate_memory
 from shardwise._optim.optimizer import ShardedOptimizer, shard_optimizer
+from shardwise._optim.supported import is_elementwise, register_elementwise
 from shardwise._optim.zero_grad import normalize_optimizer
-from shardwise._params.weights.sharding import full_parameters, init_sharded, shard_parameters
+from shardwise._stage3.api import full_parameters, init_sharded, shard_parameters
 
 if TYPE_CHECKING:
     from shardwise._checkpoint.load import load_checkpoint
@@ -46,5 +47,13 @@ __all__ = [
     "sync_buffers",
 ]
 
-# A normalized optimizer that version 0.1 pickled whole names this module.
-sys.modules["shardwise._normalize"] = _zero_grad
+# A pickle names each class and function by its module. Normalized optimizers and stage-3 models
+# that users have pickled name these, so they must stay importable.
+sys.modules.update(
+    {
+        "shardwise._normalize": _zero_grad,
+        "shardwise._params.weights": _stage3,
+        "shardwise._params.weights.blocks": _stage3.blocks,
+        "shardwise._params.weights.sharding": _stage3.api,
+    }
+)

@@ -7,10 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from shardwise._comm import Group, GroupOrMesh, broadcast_tensors, comparing, describe, named
+from shardwise._comm.channel import named
+from shardwise._comm.flat import broadcast_tensors
+from shardwise._comm.group import Group, GroupOrMesh
+from shardwise._comm.sync import comparing, describe
 from shardwise._optim.optimizer import ShardedOptimizer
-from shardwise._params import can_be_copied
-from shardwise._utils import Ignored, torch_private
+from shardwise._params.validation import can_be_copied
+from shardwise._utils import torch_private
+from shardwise._utils.modules import Ignored
 
 
 def sync_buffers(model: nn.Module, process_group: GroupOrMesh = None) -> None:

@@ -4,17 +4,20 @@ import os
 from typing import TYPE_CHECKING
 
 from shardwise._checkpoint.files import is_checkpoint, local_path, locate, write_atomically
-from shardwise._comm import Ranks, subgroup
+from shardwise._comm.store_barrier import Ranks
+from shardwise._comm.topology import subgroup
+from shardwise._fusion.step import Fusion
 from shardwise._grads.norms import combine_norms
 from shardwise._model import DataParallel, sync_module
-from shardwise._optim.classes import build_optimizer
 from shardwise._optim.controls import Controls
 from shardwise._optim.drop_in import DropIn, split_options
-from shardwise._optim.fusion.step import Fusion
+from shardwise._optim.supported import build_optimizer
 from shardwise._optim.zero_grad import resolve_set_to_none
-from shardwise._params import OPTION_NAMES, Options, is_sharded, parameters_of
-from shardwise._params.weights.sharding import unshard_parameters
-from shardwise._utils import nearest, require, suggestion
+from shardwise._params.options import OPTION_NAMES, Options
+from shardwise._params.parameters import parameters_of
+from shardwise._stage3.api import unshard_parameters
+from shardwise._stage3.parameter import is_sharded
+from shardwise._utils.messages import nearest, require, suggestion
 from shardwise._utils.torch_private import after_backward
 
 if TYPE_CHECKING:
@@ -51,6 +54,6 @@ __all__ = [
 
 def open_checkpoint(path: str | os.PathLike[str], rank: int = 0, ranks: int = 1) -> "Checkpoint":
     """A reader of the checkpoint at `path`, as that rank should see it. Nothing is collective."""
-    from shardwise._checkpoint import recipe
+    from shardwise._checkpoint import stock_dcp
 
-    return recipe.open_checkpoint(path, rank, ranks)
+    return stock_dcp.open_checkpoint(path, rank, ranks)

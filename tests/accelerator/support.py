@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from shardwise._optim.classes import FUSED_ON
+from shardwise._optim.supported import FUSED_ON
 from tests.core.pair import Pair
 from tests.support import simulated_device
 from tests.support.reference import make_model

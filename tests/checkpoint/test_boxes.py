@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise._checkpoint.items import boxes_of_range, boxes_of_whole
+from shardwise._checkpoint.chunks import boxes_of_range, boxes_of_whole
 
 shapes = st.lists(st.integers(1, 5), max_size=4)
 

@@ -11,7 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
 from shardwise._checkpoint import load
-from shardwise._comm import Group, meet
+from shardwise._comm.group import Group
+from shardwise._comm.sync import meet
 from shardwise._optim.inner import InnerOptimizer
 from tests.checkpoint.runs import Run, assert_equal, optimizer_for
 from tests.support import launch

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
 from shardwise._checkpoint.folder import Draft
-from shardwise._comm import Group
+from shardwise._comm.group import Group
 from shardwise.integration import locate, open_checkpoint
 from tests.checkpoint.runs import Run, assert_equal, optimizer_for
 from tests.support.reference import make_model, this_rank

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise._grads import wholes
+from shardwise._grads import full_grad
 from shardwise._grads.reader import GradientReader
 from tests.core.pair import Pair
 from tests.support.company import patient
@@ -132,7 +132,7 @@ def run_no_checksums():
             pair.backward()
         pair.backward()
 
-    with mock.patch.object(wholes, "digest", side_effect=AssertionError("checksum")):
+    with mock.patch.object(full_grad, "digest", side_effect=AssertionError("checksum")):
         pair.train(between=accumulate)
 
 

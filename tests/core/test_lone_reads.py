@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import optim
 
-from shardwise._comm import answers, polls, reads
-from shardwise._comm.parcel import Parcel, open_parcel
+from shardwise._comm.store_barrier import polls
 from shardwise._grads import reader
 from shardwise._optim.state import ShardedState
+from shardwise._unshard import server, source
+from shardwise._unshard.message import Parcel, open_parcel
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
 from tests.support.company import patient
@@ -29,7 +30,7 @@ from tests.support.reference import assert_close, make_model, square_loss, this_
 
 
 def impatient():
-    return mock.patch.object(reads, "FIRST_GRACE_SECONDS", 0.02)
+    return mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.02)
 
 
 def check_everything(pair):
@@ -92,7 +93,7 @@ def run_together():
     with (
         mock.patch.object(reader, "VOTE_FROM_BYTES", 0),
         patient(),
-        mock.patch.object(answers.Answers, "ask", side_effect=AssertionError("read alone")),
+        mock.patch.object(server.Answers, "ask", side_effect=AssertionError("read alone")),
     ):
         store, counts = pair.optimizer._engine.group.store, []
         for _ in range(2):
@@ -200,7 +201,7 @@ def run_silent():
         try:
             with (
                 impatient(),
-                mock.patch.object(answers, "SILENCE_SECONDS", 0.3),
+                mock.patch.object(server, "SILENCE_SECONDS", 0.3),
                 pytest.raises(
                     RuntimeError, match=r"rank 1 has not answered.*consolidate_state_dict"
                 ),
@@ -253,7 +254,7 @@ def test_a_dropped_optimizer_is_served_until_every_rank_has_dropped_it(pool):
 
 def run_nothing_is_unpickled():
     pair = Pair(optim.Adam).train(1)
-    with impatient(), mock.patch.object(answers, "open_parcel", wraps=open_parcel) as opened:
+    with impatient(), mock.patch.object(server, "open_parcel", wraps=open_parcel) as opened:
         with mock.patch.object(pickle, "loads", side_effect=AssertionError("unpickled")):
             if this_rank() == 0:
                 check_everything(pair)
@@ -302,12 +303,12 @@ def test_a_parcel_keeps_any_layout_and_dtype():
 # Real launches. Where a rank must not linger, its limit is far beyond the launch's own.
 SCRIPT = """
 import os, sys, time, torch, torch.distributed as dist, shardwise
-from shardwise._comm import answers
+from shardwise._unshard import server
 from tests.core.pair import Pair
 from tests.core.test_lone_reads import check_everything
 
 def main(rank, ending):
-    answers.SILENCE_SECONDS = 0.5 if ending == "late" else 3600
+    server.SILENCE_SECONDS = 0.5 if ending == "late" else 3600
     dist.init_process_group("gloo", rank=rank, world_size=2)
     pair = Pair(torch.optim.Adam).train(2)
     if os.fork() == 0:

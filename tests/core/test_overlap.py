@@ -22,7 +22,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._comm import PeerError, Route
+from shardwise._comm.channel import PeerError
+from shardwise._comm.router import Route
 from tests.core.pair import Pair
 from tests.core.test_hosts import on_hosts
 from tests.core.test_optimizers import Lamb

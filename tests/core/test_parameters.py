@@ -11,7 +11,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._comm import Meeting, polls
+from shardwise._comm.store_barrier import polls
+from shardwise._comm.sync import Meeting
 from shardwise._grads.shards import GradientShards
 from tests.core.pair import Pair, clip_by_value
 from tests.core.test_optimizers import Lamb

@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 import shardwise
-from shardwise._comm.route import Route
+from shardwise._comm.router import Route
 from shardwise._optim.inner import InnerOptimizer
 from tests.core.pair import Pair
 from tests.core.test_optimizers import TRANSPORTS, Lamb, Sign

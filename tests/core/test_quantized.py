@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise
-from shardwise._utils import plain_parts
+from shardwise._utils.subclasses import plain_parts
 from tests.core.pair import Pair
 from tests.support.reference import assert_close, batch, this_rank
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from torch import nn, optim
 from torch.distributed.algorithms import Join
 
-from shardwise._comm import reads
 from shardwise._grads import reader
+from shardwise._unshard import source
 from shardwise._utils import devices
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
@@ -117,7 +117,7 @@ def run_actions(actions, optimizer_class, votes):
     pair.backward()
     with (
         mock.patch.object(reader, "VOTE_FROM_BYTES", 0 if votes else 1 << 30),
-        mock.patch.object(reads, "FIRST_GRACE_SECONDS", 0.02),
+        mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.02),
     ):
         for action, *arguments in actions:
             if action == "backward":

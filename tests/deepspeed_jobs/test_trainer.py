@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, Trainer
 
-from shardwise._params import Weight
+from shardwise._stage3.weight import Weight
 from shardwise.adapters.deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from shardwise.integration import is_sharded
 from tests.deepspeed_jobs import jobs

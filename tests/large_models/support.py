@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from shardwise._params.weights import gather
+from shardwise._stage3 import gather
 from shardwise.integration import is_sharded
 from tests.core.pair import Pair
 from tests.support.reference import batch

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import shardwise
-from shardwise._params.weights import store, weight
-from shardwise._params.weights.gather import Gatherer
+from shardwise._stage3 import store, weight
+from shardwise._stage3.gather import Gatherer
 from tests.core.pair import Pair
 from tests.large_models.support import Block, Net, no_lone_reads, stage_3, whole_weights
 from tests.support.reference import assert_close, batch, this_rank

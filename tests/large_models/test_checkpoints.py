@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardwise
-from shardwise._params.weights.store import WeightStore
+from shardwise._stage3.store import WeightStore
 from shardwise.integration import open_checkpoint
 from tests.core.pair import Pair
 from tests.large_models.support import Net

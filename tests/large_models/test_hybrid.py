@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise
-from shardwise._comm import channel, reads
+from shardwise._comm import channel
+from shardwise._unshard import source
 from tests.core.pair import Pair
 from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, stage_3
 from tests.support.reference import assert_close, this_rank
@@ -31,7 +32,7 @@ def _train(name, stage, size):
         pair.check_gradients()
         pair.step(), pair.check(), pair.check_state()
     pair.train(1)
-    with short_votes(), mock.patch.object(reads, "FIRST_GRACE_SECONDS", 0.02):
+    with short_votes(), mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.02):
         if this_rank() == 3:
             pair.check_gradients()
             assert_close(pair.optimizer.state_dict()["state"], pair.plain.state_dict()["state"])

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import shardwise
-from shardwise._params.weights import store
+from shardwise._stage3 import store
 from shardwise.integration import is_sharded, unshard_parameters
 from tests.large_models.support import (
     Block,

@@ -10,7 +10,7 @@ from lightning.fabric.plugins import MixedPrecision
 from torch import nn
 
 from shardwise import CheckpointError
-from shardwise._optim.whole_state import WholeState
+from shardwise._optim.state_dict import WholeState
 from shardwise.adapters.lightning.unified import FabricShardedStrategy
 from shardwise.integration import Controls
 from tests.lightning_adapter.support import (

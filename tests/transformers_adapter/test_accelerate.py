@@ -16,7 +16,7 @@ from accelerate.utils import (
 from torch import nn
 
 import shardwise
-from shardwise._comm import ranks as rare_calls
+from shardwise._comm import store_barrier as rare_calls
 from shardwise.adapters.transformers import ShardedAccelerator
 from tests.core.test_overlap import slow_link
 from tests.support.reference import (

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from shardwise._comm import Ranks, for_a_thread
+from shardwise._comm.store_barrier import Ranks, for_a_thread
 
 from .files import CheckpointError
 from .folder import Draft

@@ -19,8 +19,8 @@ from typing import IO, Any, TypedDict
 import torch
 
 from . import claims, metadata
+from .chunks import Blob, Item, to_cpu
 from .files import INDEX_NAME, CheckpointError, Location, remove_tree, sync_folder
-from .items import Blob, Item, to_cpu
 from .metadata import Record
 
 

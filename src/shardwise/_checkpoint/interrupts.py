@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from torch.optim import Optimizer
 
-from shardwise._comm import is_interrupted
+from shardwise._comm.store_barrier import is_interrupted
 from shardwise._optim.engine import live_engines
 from shardwise._params import hyperparameters
 

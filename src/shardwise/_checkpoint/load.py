@@ -8,35 +8,35 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from shardwise._comm import GroupOrMesh
-from shardwise._params import changing_shards
+from shardwise._comm.group import GroupOrMesh
+from shardwise._stage3.store import changing_shards
 
-from . import background, items, matching, objects
+from . import background, chunks, matching, objects
+from .chunks import boxes_of_whole
 from .files import CheckpointError
-from .items import boxes_of_whole
 from .models import Models, ModelState
 from .optimizer_load import OptimizerLoad
 from .optimizers import Optimizers, begin, named_optimizers, sharded_state
 from .reader import Checkpoint
-from .recipe import open_checkpoint
+from .stock_dcp import open_checkpoint
 
 
 def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]) -> None:
     """Tensors are read into the model's own memory, a box at a time."""
     handed, filled = {}, set()
     entries = (models.entries[name] for name in names)
-    with changing_shards(dict.fromkeys(filter(items.in_shards, entries)), on_host=True):
+    with changing_shards(dict.fromkeys(filter(chunks.in_shards, entries)), on_host=True):
         for name in names:
             live = models.entries[name]
-            path: items.KeyPath = ("model", checkpoint.manifest["aliases"].get(name, name))
+            path: chunks.KeyPath = ("model", checkpoint.manifest["aliases"].get(name, name))
             stored = checkpoint.template(path)
-            if stored is None or not items.is_dense(live) or stored.shape != live.shape:
+            if stored is None or not chunks.is_dense(live) or stored.shape != live.shape:
                 handed[name] = checkpoint.read(path)
             elif (id(live), path) not in filled:
                 filled.add((id(live), path))
                 source = path if stored.dtype == live.dtype else checkpoint.finest_copy(name)
-                weight = items.in_shards(live)
-                boxes = items.boxes_of_weight(weight) if weight else boxes_of_whole(live)
+                weight = chunks.in_shards(live)
+                boxes = chunks.boxes_of_weight(weight) if weight else boxes_of_whole(live)
                 checkpoint.read_into(source, boxes)
     models.install(handed)
 

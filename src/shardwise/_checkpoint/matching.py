@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._utils import suggestion
+from shardwise._utils.messages import suggestion
 
-from . import items
+from . import chunks
 from .files import CheckpointError
 from .models import ModelState
 from .optimizers import UNNAMED, lineage
@@ -40,7 +40,7 @@ def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> lis
         if name in saved:
             found.append(name)
             stored = checkpoint.template(("model", name))
-            if stored is not None and items.is_dense(value) and stored.shape != value.shape:
+            if stored is not None and chunks.is_dense(value) and stored.shape != value.shape:
                 shapes = f"{list(stored.shape)} there and {list(value.shape)} here"
                 if not models.is_resizable(name):
                     raise _misfit(checkpoint, "the model", f"{name!r} has shape {shapes}.")

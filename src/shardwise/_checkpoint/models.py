@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise._utils import Ignored
+from shardwise._utils.modules import Ignored
 
 from .files import CheckpointError
 

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
-from shardwise._optim.classes import is_stock
 from shardwise._optim.inner import start_missing_state
 from shardwise._optim.state import Region
-from shardwise._params import parameters_of
-from shardwise._utils import CPU, torch_private
+from shardwise._optim.supported import is_stock
+from shardwise._params.parameters import parameters_of
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU
 
 from . import enums, matching
+from .chunks import Box, KeyPath, boxes_of_range, boxes_of_whole
 from .files import CheckpointError
-from .items import Box, KeyPath, boxes_of_range, boxes_of_whole
 from .models import ModelState
 from .optimizers import sharded_state, unwrapped
 from .reader import Checkpoint

@@ -9,14 +9,16 @@ from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.optim import Optimizer
 
-from shardwise._comm import GroupOrMesh, Ranks, is_cut_short
+from shardwise._comm.group import GroupOrMesh
+from shardwise._comm.store_barrier import Ranks, is_cut_short
 from shardwise._optim.engine import Engine
 from shardwise._optim.state import Region, ShardedState
-from shardwise._params import parameters_of, stores_of
+from shardwise._params.parameters import parameters_of
+from shardwise._stage3.store import stores_of
 
-from . import items, objects
+from . import chunks, objects
+from .chunks import Item, KeyPath, boxes_of_range
 from .files import CheckpointError
-from .items import Item, KeyPath, boxes_of_range
 from .models import Models, ModelState, parameters_in
 
 # Starts the name of a parameter that is known only by its place in the optimizer.
@@ -205,10 +207,10 @@ class OptimizerState:
         planner.set_up_planner({"param_groups": groups})
         for key, value in planner.state_dict.items():
             path: Any = (*prefix, *planner.mappings[key])
-            if items.is_dense(value):
-                found += items.pieces(path, value.shape, items.boxes_of_whole(value))
+            if chunks.is_dense(value):
+                found += chunks.pieces(path, value.shape, chunks.boxes_of_whole(value))
             elif (data := objects.pickled(value)) is not None:
-                found.append(items.Blob(path, data))
+                found.append(chunks.Blob(path, data))
         return found
 
     def own_items(self, prefix: KeyPath, box_bytes: int) -> dict[Range, list[Item]]:
@@ -218,11 +220,11 @@ class OptimizerState:
             own = found[self.names[param], region.start, region.stop] = []
             for key, value in state.items():
                 path = (*prefix, *self._path(param, key))
-                is_flat = items.is_dense(value) and value.shape == (region.stop - region.start,)
+                is_flat = chunks.is_dense(value) and value.shape == (region.stop - region.start,)
                 if is_flat and not region.whole:
                     limit = box_bytes // value.itemsize
                     boxes = boxes_of_range(value, region.shape, region.order, region.start, limit)
-                    own += items.pieces(path, region.shape, boxes)
+                    own += chunks.pieces(path, region.shape, boxes)
                 elif region.start == 0:  # such as a step count, which every holder has
-                    own += items.items_of(path, value, box_bytes)
+                    own += chunks.items_of(path, value, box_bytes)
         return found

@@ -7,9 +7,9 @@ import torch
 
 from shardwise._optim.state import MASTER_KEY
 
+from .chunks import Box, KeyPath, Progress
+from .data_files import StoredItems
 from .files import CheckpointError, Location
-from .items import Box, KeyPath, Progress
-from .stored import StoredItems
 
 # Under a rank whose entries are not rank 0's: its part of the manifest, and the keys that it lacks.
 OWN_MANIFEST = ("manifest",)

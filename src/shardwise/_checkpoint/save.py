@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._comm import GroupOrMesh, Ranks
+from shardwise._comm.group import GroupOrMesh
+from shardwise._comm.store_barrier import Ranks
 
-from . import background, interrupts, items, objects
+from . import background, chunks, interrupts, objects
+from .chunks import Blob, Item, KeyPath
 from .files import CheckpointError, Location, locate
 from .folder import Draft, Savers
-from .items import Blob, Item, KeyPath
 from .models import Models, ModelState
 from .optimizers import Optimizers, OptimizerState, Range, begin, named_optimizers, sharding_groups
 from .reader import OWN_MANIFEST
@@ -52,7 +53,7 @@ class _Contents:
         total = sum(weight.numel() * weight.element_size() for weight in weights)
         for state in states.values():
             total += _STATE_BYTES_AN_ELEMENT * sum(p.numel() for p in state.names.keys() - ignored)
-        self.box_bytes = items.box_bytes_for(total // ranks.size)
+        self.box_bytes = chunks.box_bytes_for(total // ranks.size)
         groups = sharding_groups(optimizers.values(), weights)
         self._spans_groups = any(each is None or each.size() < ranks.size for each in groups)
         self.replicas: dict[KeyPath, list[Item]] = {}
@@ -91,21 +92,23 @@ class _Contents:
                 self.manifest["excluded"].append(name)
                 continue
             self.manifest["model"][name] = {
-                "shape": list(value.shape) if items.is_dense(value) else None,
-                "dtype": str(value.dtype).removeprefix("torch.") if items.is_dense(value) else None,
+                "shape": list(value.shape) if chunks.is_dense(value) else None,
+                "dtype": str(value.dtype).removeprefix("torch.")
+                if chunks.is_dense(value)
+                else None,
                 "parameter": is_parameter,
             }
-            if items.is_dense(value) and models.name_of(value) not in (name, None):
+            if chunks.is_dense(value) and models.name_of(value) not in (name, None):
                 self.manifest["aliases"][name] = models.name_of(value)
-            elif weight := items.in_shards(value):
+            elif weight := chunks.in_shards(value):
                 if weight.is_blank:
                     raise CheckpointError(
                         f"{name!r} was made on the meta device, and never filled."
                     )
-                boxes = items.boxes_of_weight(weight, self.box_bytes // value.itemsize)
+                boxes = chunks.boxes_of_weight(weight, self.box_bytes // value.itemsize)
                 start, flat = weight.piece
                 held = (name, start, start + len(flat))
-                self.pieces["", held] = items.pieces(("model", name), value.shape, boxes)
+                self.pieces["", held] = chunks.pieces(("model", name), value.shape, boxes)
             else:
                 self._add(
                     ("model", name), value, sampled=is_parameter and name not in self.own_names
@@ -114,17 +117,17 @@ class _Contents:
     def mark_pieces(self) -> dict[tuple[str, Range], bytes]:
         """Each piece, with a fingerprint if ranks outside its process group take part too."""
         return {
-            held: items.fingerprint(own, sampled=True) if self._spans_groups else b""
+            held: chunks.fingerprint(own, sampled=True) if self._spans_groups else b""
             for held, own in self.pieces.items()
         }
 
     def _add(self, path: KeyPath, value: Any, *, sampled: bool) -> None:
-        self.replicas[path] = items.items_of(path, value, self.box_bytes)
-        self.fingerprints[path] = items.fingerprint(self.replicas[path], sampled=sampled)
+        self.replicas[path] = chunks.items_of(path, value, self.box_bytes)
+        self.fingerprints[path] = chunks.fingerprint(self.replicas[path], sampled=sampled)
 
     def _add_object(self, path: KeyPath, value: Any, where: str) -> None:
         self.replicas[path] = [Blob(path, objects.encode(value, where))]
-        self.fingerprints[path] = items.fingerprint(self.replicas[path], sampled=False)
+        self.fingerprints[path] = chunks.fingerprint(self.replicas[path], sampled=False)
 
 
 def _outline(contents: _Contents, path: Location, async_save: bool) -> list[str]:
@@ -178,7 +181,7 @@ def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[
 
     uneven = {path for paths, _ in everyone for path in paths}
     equal = [item for p in first_prints if p not in uneven for item in contents.replicas[p]]
-    mine = items.share_of(equal, ranks.rank, ranks.size)
+    mine = chunks.share_of(equal, ranks.rank, ranks.size)
     if ranks.rank == 0:
         mine += (item for p in first_prints if p in uneven for item in contents.replicas[p])
     for path in own:
@@ -253,7 +256,7 @@ def save_checkpoint(
     }
     with ranks.together():
         if async_save:
-            mine = [items.snapshot(item) for item in mine]
+            mine = [chunks.snapshot(item) for item in mine]
         begun = Draft.begin(folder, savers) if ranks.rank == 0 else None
     draft = ranks.broadcast(begun)
     assert draft is not None

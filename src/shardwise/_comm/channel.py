@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._utils import as_real, torch_private
+from shardwise._utils import torch_private
+from shardwise._utils.devices import as_real
 
 ReduceOp = Literal["sum", "max"]
 Launch = Callable[[], Any]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
-from shardwise._utils import on_device, plain_parts
+from shardwise._utils.devices import on_device
+from shardwise._utils.subclasses import plain_parts
 
 # Large enough to hide a collective's latency, and small beside any model worth sharding.
 _BUFFER_BYTES = 4 << 20

@@ -22,7 +22,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._comm.channel import Channel, PeerError, ReduceOp, Wait, peer_errors
-from shardwise._utils import CPU, torch_private
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU
 
 GroupOrMesh = dist.ProcessGroup | DeviceMesh | None
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Bounds, Sum, Transport, Waits, split
-from shardwise._utils import upload
+from shardwise._utils.devices import upload
 
 
 class Levels(Transport):

@@ -8,7 +8,7 @@ import torch
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
 from shardwise._comm.transport import Bounds, Sum, Transport, Waits, chunks
-from shardwise._utils import CPU
+from shardwise._utils.devices import CPU
 
 # For all ranks' messages of one operation: they then fit in the cache until they are summed.
 _STAGING_BYTES = 4 << 20

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardwise._comm import host_links
+from shardwise._comm import cpu
 from shardwise._comm.channel import PeerError
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
@@ -30,15 +30,15 @@ class SharedMemoryTransport(Transport):
     IN_FLIGHT = _IN_FLIGHT
 
     def __init__(self, group: Group) -> None:
-        """Collective. Raises `host_links.Unavailable` on every rank, or on none."""
+        """Collective. Raises `cpu.Unavailable` on every rank, or on none."""
         super().__init__(group)
         slot_bytes = max(_TOTAL_BYTES // (_SLOTS * group.size), _SMALLEST_SLOT_BYTES)
         # A slot has a row for each peer.
         self._row_bytes = slot_bytes // (group.size - 1) // 64 * 64
-        self._links = host_links.connect(group)
+        self._links = cpu.connect(group)
         nbytes = _SLOTS * group.size * (group.size - 1) * self._row_bytes
-        self._memory = host_links.share_memory(group, self._links, nbytes)
-        host_links.speed_up_meetings(group)
+        self._memory = cpu.share_memory(group, self._links, nbytes)
+        cpu.speed_up_meetings(group)
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
         self._launched = 0
         self._rings: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise._comm import Group
+from shardwise._comm.group import Group
 from shardwise._grads import norms
-from shardwise._params import Parameters
-from shardwise._utils import digest, torch_private, widest_float
+from shardwise._params.parameters import Parameters
+from shardwise._utils import torch_private
+from shardwise._utils.devices import digest, widest_float
 
 CLIPPED_APART = (
     "The gradients that were assigned to p.grad differ between the ranks but have the same norm. "

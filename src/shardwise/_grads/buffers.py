@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._params import can_be_copied
-from shardwise._utils import plain_parts, torch_private
+from shardwise._params.validation import can_be_copied
+from shardwise._utils import torch_private
+from shardwise._utils.subclasses import plain_parts
 
 # Its name, itself, and the keys to leave alone.
 _Module = tuple[str, "weakref.ref[nn.Module]", Collection[str]]

@@ -6,18 +6,14 @@ from enum import Enum
 
 import torch
 
-from shardwise._comm import (
-    Group,
-    Meeting,
-    OutOfStepError,
-    broadcast_tensors,
-    gather_objects,
-    out_of_step,
-)
+from shardwise._comm.channel import OutOfStepError
+from shardwise._comm.flat import broadcast_tensors
+from shardwise._comm.group import Group
+from shardwise._comm.sync import Meeting, gather_objects, out_of_step
 from shardwise._grads import edits
 from shardwise._grads.edits import ABSENT, WRITTEN, ZERO, Note
+from shardwise._grads.full_grad import Use
 from shardwise._grads.member import Member
-from shardwise._grads.wholes import Use
 from shardwise._params import hyperparameters
 
 NOT_AVERAGED = (

@@ -14,13 +14,16 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import Group, Meeting, OutOfStepError, Transports, control, fingerprint, named
+from shardwise._comm.channel import OutOfStepError, named
+from shardwise._comm.group import Group
+from shardwise._comm.router import Transports
+from shardwise._comm.sync import Meeting, fingerprint, gather_objects, meet
 from shardwise._grads import calls
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.edits import ABSENT, ZERO
-from shardwise._grads.handle import refuse_in_backward
+from shardwise._grads.grad_tensor import refuse_in_backward
 from shardwise._grads.member import Member
-from shardwise._grads.reduction import Reduction
+from shardwise._grads.reduce_scatter import Reduction
 from shardwise._grads.replica_sync import ReplicaSync
 from shardwise._params import hyperparameters
 from shardwise._utils import torch_private
@@ -39,7 +42,7 @@ def coordinator_for(group: Group) -> "Coordinator":
     """Collective. A rank may have collected the last one already; then all start afresh."""
     known = _by_group.get(group.process_group)
     serial = known.next_serial if known and known.members and not known.failure else -1
-    if not control.meet(group, "a new optimizer", serial=serial).differs("serial") and serial >= 0:
+    if not meet(group, "a new optimizer", serial=serial).differs("serial") and serial >= 0:
         assert known is not None
         return known
     for member in list(known.members.values()) if known else ():
@@ -218,7 +221,7 @@ class Coordinator:
     ) -> tuple[Meeting, Call]:
         """The call that all ranks serve now. Raises on all if they differ in anything else."""
         while meeting.wait() and meeting.differs("members"):
-            lists = control.gather_objects(self.group, list(self._members))
+            lists = gather_objects(self.group, list(self._members))
             for serial in self._members.keys() - set.intersection(*map(set, lists)):
                 self.close(self._members[serial], "was dropped or closed on another rank")
             if not self._members:

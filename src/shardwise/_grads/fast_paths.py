@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._grads.handle import GradientHandle, Owner, blank_like
-from shardwise._grads.wholes import Use
+from shardwise._grads.full_grad import Use
+from shardwise._grads.grad_tensor import GradientHandle, Owner, blank_like
 from shardwise._utils import torch_private
 
 # A larger factor could bring back what has underflowed in the sums of squares, even in float64.

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from shardwise._comm import Group
+from shardwise._comm.group import Group
 from shardwise._grads import norms
-from shardwise._grads.gradients import multiply_
-from shardwise._params import Parameters
+from shardwise._grads.stages import multiply_
+from shardwise._params.parameters import Parameters
 
 
 class IgnoredGradients:

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm import ReadError
 from shardwise._grads.assigned import AssignedGradients
 from shardwise._grads.edits import ABSENT, Note
-from shardwise._grads.handle import GradientHandle, Owner, is_as_new, make_handle
+from shardwise._grads.full_grad import Use, Wholes
+from shardwise._grads.grad_tensor import GradientHandle, Owner, is_as_new, make_handle
 from shardwise._grads.shards import GradientShards
-from shardwise._grads.wholes import Use, Wholes
-from shardwise._params import Parameters, is_dense
+from shardwise._params.parameters import Parameters
+from shardwise._unshard.source import ReadError
 from shardwise._utils import torch_private
+from shardwise._utils.strides import is_dense
 
 _GRAD = attrgetter("grad")
 

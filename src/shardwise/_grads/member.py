@@ -12,13 +12,16 @@ import numpy.typing as npt
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._comm import Route, Source
-from shardwise._grads import stock
-from shardwise._grads.checks import DeviceChecks
+from shardwise._comm.router import Route
+from shardwise._grads import stock_hooks
+from shardwise._grads.consistency import DeviceChecks
 from shardwise._grads.local import LocalGradients
 from shardwise._grads.replica import Replica
-from shardwise._params import Parameters, Stage
-from shardwise._utils import hook_gradient, torch_private
+from shardwise._params.options import Stage
+from shardwise._params.parameters import Parameters
+from shardwise._unshard.source import Source
+from shardwise._utils import torch_private
+from shardwise._utils.modules import hook_gradient
 
 # A member's serial number, and the number of one of its buckets.
 BucketKey = tuple[int, int]
@@ -137,9 +140,9 @@ class Member:
         owner, parameters = self.local.owner, self.parameters
         if owner is None or self.choice.stage == 1:
             return
-        stock.listen(owner)
+        stock_hooks.listen(owner)
         if self.replica.trainable():
-            stock.watch_plain_optimizers()
+            stock_hooks.watch_plain_optimizers()
         if parameters.options.reduce_in_step:
             return
         self.replica.watch(owner.on_other_gradient)
@@ -169,7 +172,7 @@ class Member:
             self._hooks.pop().remove()
         self.replica.watch(None)
         if self.local.owner is not None:
-            stock.stop_listening(self.local.owner)
+            stock_hooks.stop_listening(self.local.owner)
 
     def refresh(self, rebind: bool = False) -> None:
         """Catch up with what the user has done to the groups, the weights and the gradients."""

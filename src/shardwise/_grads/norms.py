@@ -8,8 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm import Group, meet, named
-from shardwise._utils import as_real, on_device, torch_private, widest_float
+from shardwise._comm.channel import named
+from shardwise._comm.group import Group
+from shardwise._comm.sync import meet
+from shardwise._utils import torch_private
+from shardwise._utils.devices import as_real, on_device, widest_float
 
 # From this size on, a CPU's dot product is faster than its norm kernel, and far more accurate.
 _DOT_FROM = 1 << 14

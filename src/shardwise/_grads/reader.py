@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise._comm import FlatView
+from shardwise._comm.flat import FlatView
 from shardwise._grads import edits, norms
 from shardwise._grads.calls import Operation
 from shardwise._grads.coordinator import Coordinator
 from shardwise._grads.edits import ABSENT
 from shardwise._grads.member import Member
-from shardwise._utils import on_device
+from shardwise._utils.devices import on_device
 
 # Below this, asking the one or two ranks that hold a gradient takes less time than a vote.
 VOTE_FROM_BYTES = 1 << 18

@@ -15,18 +15,17 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._comm import Group, broadcast_object, broadcast_tensors, describe
+from shardwise._comm.flat import broadcast_tensors
+from shardwise._comm.group import Group
+from shardwise._comm.sync import broadcast_object, describe
 from shardwise._grads.buffers import Buffers
-from shardwise._params import Models, Parameters, can_be_copied, is_distributed
-from shardwise._utils import (
-    CPU,
-    Ignored,
-    digest,
-    hook_gradient,
-    plain_parts,
-    submodules,
-    torch_private,
-)
+from shardwise._params.models import Models
+from shardwise._params.parameters import Parameters
+from shardwise._params.validation import can_be_copied, is_distributed
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU, digest
+from shardwise._utils.modules import Ignored, hook_gradient, submodules
+from shardwise._utils.subclasses import plain_parts
 
 # Those of the open optimizers, on any process group.
 _open: "weakref.WeakSet[Replica]" = weakref.WeakSet()

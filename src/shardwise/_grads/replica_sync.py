@@ -11,20 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm import (
-    Group,
-    average_sparse,
-    average_tensors_,
-    broadcast_tensors,
-    fingerprint,
-    gather_objects,
-    meet,
-)
+from shardwise._comm.flat import broadcast_tensors
+from shardwise._comm.group import Group
+from shardwise._comm.replicated import average_sparse, average_tensors_
+from shardwise._comm.sync import fingerprint, gather_objects, meet
 from shardwise._grads.buffers import mark_equal
 from shardwise._grads.member import Member, live_ddp
 from shardwise._grads.replica import Fact, Replica
-from shardwise._params import can_be_copied
-from shardwise._utils import IGNORE_LIST, Ignored, holders_of, torch_private
+from shardwise._params.validation import can_be_copied
+from shardwise._utils import torch_private
+from shardwise._utils.modules import IGNORE_LIST, Ignored, holders_of
 
 # An optimizer's serial number, and a tensor's name.
 Key = tuple[int, str]

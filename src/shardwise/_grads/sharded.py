@@ -5,16 +5,17 @@ from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor
 
-from shardwise._comm import FlatView, Meeting
+from shardwise._comm.flat import FlatView
+from shardwise._comm.sync import Meeting
 from shardwise._grads import norms
 from shardwise._grads.calls import SCHEDULED, WIDENED, Call, Operation
 from shardwise._grads.coordinator import Coordinator
 from shardwise._grads.edits import ABSENT, WRITTEN
-from shardwise._grads.gradients import Gradients, multiply_
-from shardwise._grads.handle import GradientHandle
+from shardwise._grads.full_grad import Use
+from shardwise._grads.grad_tensor import GradientHandle
 from shardwise._grads.member import Member
-from shardwise._grads.owner import HandleOwner
-from shardwise._grads.wholes import Use
+from shardwise._grads.reducer import HandleOwner
+from shardwise._grads.stages import Gradients, multiply_
 
 
 class ShardedGradients(Gradients):

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._comm import Group, fingerprint
+from shardwise._comm.group import Group
+from shardwise._comm.sync import fingerprint
 from shardwise._grads import edits, norms
 from shardwise._grads.edits import ABSENT, Edits, Note
-from shardwise._params import Bucket, Parameters
-from shardwise._utils import CPU, upload, widest_float
+from shardwise._params.buckets import Bucket
+from shardwise._params.parameters import Parameters
+from shardwise._utils.devices import CPU, upload, widest_float
 
 # On a CPU, a call for each piece costs more than an extra pass over pieces smaller than this.
 _SMALL_PIECE = 1 << 13

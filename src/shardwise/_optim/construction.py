@@ -9,21 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._comm import Group, comparing, describe, read_scheme, read_shard_groups
-from shardwise._optim.classes import check_can_be_sharded, is_elementwise
+from shardwise._comm.group import Group
+from shardwise._comm.sync import comparing, describe
+from shardwise._comm.topology import read_scheme, read_shard_groups
 from shardwise._optim.probe import needs_neighbours
-from shardwise._params import (
-    Holders,
-    Options,
-    check_parameters,
-    is_sharded,
-    listed,
-    memory_order,
-    sharded_models,
-    weight_of,
-)
-from shardwise._params.weights import sharding
-from shardwise._utils import Ignored, torch_private
+from shardwise._optim.supported import check_can_be_sharded, is_elementwise
+from shardwise._params.models import Holders
+from shardwise._params.options import Options
+from shardwise._params.parameters import listed
+from shardwise._params.validation import check_parameters
+from shardwise._stage3 import api
+from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.store import sharded_models
+from shardwise._stage3.weight import weight_of
+from shardwise._utils import torch_private
+from shardwise._utils.modules import Ignored
+from shardwise._utils.strides import memory_order
 
 
 def agree_on_optimizer(
@@ -37,7 +38,7 @@ def agree_on_optimizer(
     module = settings.get("module")
     is_given = settings.get("stage") == 3 and isinstance(module, torch.nn.Module)
     if module is not None and is_given and any(param.is_meta for param in module.parameters()):
-        sharding.shard_parameters(module, **Options(**settings).of_parameters())
+        api.shard_parameters(module, **Options(**settings).of_parameters())
     with comparing(group, "models or optimizers") as facts:
         options, built = Options(**settings), build()
         options = _with_sharded_weights(options, listed(built.param_groups)[0], group)
@@ -81,12 +82,10 @@ def _with_sharded_weights(options: Options, params: list[Tensor], group: Group) 
     inside = set() if module is None else set(module.parameters())
     if module is not None:
         _check_module(module, params)
-    options = sharding.inherit(
-        options, [*sharded, *(module.parameters() if inside and module else ())]
-    )
+    options = api.inherit(options, [*sharded, *(module.parameters() if inside and module else ())])
     if Group.resolve(options.process_group).process_group is not group.process_group:
         raise ValueError("These weights are sharded over a process_group. Pass that one here too.")
-    sharding.require_placed_as(options, (param for param in sharded if param not in inside))
+    api.require_placed_as(options, (param for param in sharded if param not in inside))
     return options
 
 
@@ -121,7 +120,7 @@ def _facts_of(groups: Sequence[Mapping[str, Any]], ignored: Ignored) -> list[str
     facts = []
     for param, label in zip(params, labels, strict=True):
         if param in ignored:
-            sharding.require_never_copied(param, label)
+            api.require_never_copied(param, label)
             facts.append(f"a parameter that is each rank's own, {param.dtype}, {param.device.type}")
         else:
             facts.append(

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._comm import Scheme
+from shardwise._comm.topology import Scheme
 from shardwise._grads.norms import check_order
 from shardwise._grads.sharded import ShardedInStep
 from shardwise._optim import local_state, step
 from shardwise._optim.optimizer import ShardedOptimizer
-from shardwise._params import Options
+from shardwise._params.options import Options
 from shardwise._utils import torch_private
 
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from shardwise._optim.engine import Engine
 from shardwise._optim.optimizer import ShardedOptimizer
-from shardwise._params import OPTION_NAMES
+from shardwise._params.options import OPTION_NAMES
 from shardwise._utils import torch_private
 
 

@@ -12,50 +12,38 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._comm import (
-    Group,
-    Level,
-    Route,
-    Scheme,
-    Source,
-    broadcast_tensors,
-    comparing,
-    control,
-    describe,
-    named,
-    position_of,
-    read_scheme,
-    read_shard_groups,
-    rendezvous,
-)
+from shardwise._comm.channel import named
+from shardwise._comm.flat import broadcast_tensors
+from shardwise._comm.group import Group
+from shardwise._comm.router import Route
+from shardwise._comm.store_barrier import rendezvous
+from shardwise._comm.sync import comparing, describe, meet
+from shardwise._comm.topology import Level, Scheme, position_of, read_scheme, read_shard_groups
 from shardwise._grads.calls import Call, Operation
-from shardwise._grads.checks import DeviceChecks
+from shardwise._grads.consistency import DeviceChecks
 from shardwise._grads.coordinator import Coordinator, coordinator_for
-from shardwise._grads.gradients import Gradients, ReplicatedGradients
 from shardwise._grads.ignored import IgnoredGradients
 from shardwise._grads.local import LocalGradients
 from shardwise._grads.member import Member, StageChoice, find_ddp
-from shardwise._grads.owner import HandleOwner
+from shardwise._grads.reducer import HandleOwner
 from shardwise._grads.replica import Replica, follow_optimizers, restore_own_values
 from shardwise._grads.sharded import ShardedGradients, ShardedInStep
-from shardwise._optim.classes import is_elementwise
+from shardwise._grads.stages import Gradients, ReplicatedGradients
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
 from shardwise._optim.overlap import Overlap
 from shardwise._optim.state import ShardedState
-from shardwise._optim.whole_state import WholeState
-from shardwise._params import (
-    Holders,
-    Options,
-    Parameters,
-    is_sharded,
-    listed,
-    memory_order,
-    sharded_models,
-    stores_of,
-)
-from shardwise._params.weights import sharding
-from shardwise._utils import CPU, on_device, wait_for
+from shardwise._optim.state_dict import WholeState
+from shardwise._optim.supported import is_elementwise
+from shardwise._params.models import Holders
+from shardwise._params.options import Options
+from shardwise._params.parameters import Parameters, listed
+from shardwise._stage3 import api
+from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.store import sharded_models, stores_of
+from shardwise._unshard.source import Source
+from shardwise._utils.devices import CPU, on_device, wait_for
+from shardwise._utils.strides import memory_order
 
 live_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -147,9 +135,9 @@ class Engine:
         restore_own_values(params)
         options, store = self.options, None
         if options.stage == 3 and self.module is not None:
-            store = sharding.take_module(self.module, options, ignored=models.ignored)
+            store = api.take_module(self.module, options, ignored=models.ignored)
         if options.stage == 3:
-            sharding.require_placed_as(options, params)
+            api.require_placed_as(options, params)
         elif any(map(is_sharded, params)):
             raise ValueError("Sharded parameters need an optimizer at stage 3.")
         self.parameters.refresh()
@@ -269,7 +257,7 @@ class Engine:
         rank, members = self.group.rank, [level.members for level in levels]
         differs = position_of(self.group.global_ranks[rank], members) != self.route.positions[rank]
         with self.exchanging(Operation.SCHEME):
-            meeting = control.meet(self.group, Operation.SCHEME.value, differs=differs)
+            meeting = meet(self.group, Operation.SCHEME.value, differs=differs)
         if meeting.highest("differs"):
             raise ValueError(
                 "This sharding_scheme does not fit the shards: it would give ranks other shards "

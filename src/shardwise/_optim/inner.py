@@ -9,19 +9,22 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shardwise._optim.classes import (
+from shardwise._optim.bnb_settings import Overrides
+from shardwise._optim.rewind import Rewind
+from shardwise._optim.sequences import Item, PerParameterKeys, select, with_items
+from shardwise._optim.supported import (
     FUSED_ON,
     STOCK_ELEMENTWISE,
     is_stock,
     may_choose_fused,
     refusing_collectives,
 )
-from shardwise._optim.overrides import Overrides
-from shardwise._optim.rewind import Rewind
-from shardwise._optim.sequences import Item, PerParameterKeys, select, with_items
-from shardwise._params import Groups, Parameters, Slot, State, is_sharded
-from shardwise._params.weights.sharding import full_parameters
-from shardwise._utils import CPU, torch_private
+from shardwise._params.buckets import Slot
+from shardwise._params.parameters import Groups, Parameters, State
+from shardwise._stage3.api import full_parameters
+from shardwise._stage3.parameter import is_sharded
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU
 
 # Each call to `step` costs the host half a millisecond, and only the first delays the gather.
 # A CPU gains less from more of them, since the same cores do the gather.

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._comm import Meeting
+from shardwise._comm.sync import Meeting
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.member import find_ddp
 from shardwise._grads.replica_sync import copy_parameters

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm import Group, comparing, fingerprint, gather_objects
+from shardwise._comm.group import Group
+from shardwise._comm.sync import comparing, fingerprint, gather_objects
 from shardwise._optim.engine import Engine
 from shardwise._optim.state import MASTER_KEY, Region, is_bulk, region_of
 

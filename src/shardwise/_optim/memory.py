@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from shardwise._optim.engine import Engine
-from shardwise._params import SIXTEEN_BIT, Options, Stage, is_sharded, weight_of
-from shardwise._params.weights.sharding import is_worth_sharding
-from shardwise._utils import bytes_of, format_bytes
+from shardwise._params.options import SIXTEEN_BIT, Options, Stage
+from shardwise._stage3.api import is_worth_sharding
+from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.weight import weight_of
+from shardwise._utils.messages import format_bytes
+from shardwise._utils.subclasses import bytes_of
 
 _ROWS = ("parameters", "gradients", "optimizer state", "master weights", "total")
 

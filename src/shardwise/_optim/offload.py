@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from shardwise._optim.inner import InnerOptimizer
-from shardwise._params import Bucket, Parameters
-from shardwise._utils import CPU, host_memory, torch_private, wait_for
+from shardwise._params.buckets import Bucket
+from shardwise._params.parameters import Parameters
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU, host_memory, wait_for
 
 # One slot fills while one is updated and one empties.
 _SLOTS = 3

@@ -13,25 +13,26 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 
-from shardwise._comm import GroupOrMesh, Scheme, comparing, named
+from shardwise._comm.channel import named
+from shardwise._comm.group import GroupOrMesh
+from shardwise._comm.sync import comparing
+from shardwise._comm.topology import Scheme
 from shardwise._grads.calls import Operation
 from shardwise._grads.norms import check_order
-from shardwise._optim import classes, construction, step
+from shardwise._optim import construction, step, supported
 from shardwise._optim.engine import Engine
 from shardwise._optim.join import ShardJoinHook
 from shardwise._optim.memory import MemoryReport, measure_memory
 from shardwise._optim.state import MASTER_KEY, NoState, OuterState
 from shardwise._optim.zero_grad import resolve_set_to_none
-from shardwise._params import (
-    OPTION_NAMES,
-    Stage,
-    check_clip_limit,
-    is_sharded,
-    parameters_of,
-    weight_of,
-)
-from shardwise._params.weights.sharding import unshard_parameters
-from shardwise._utils import on_device, suggestion, torch_private
+from shardwise._params.options import OPTION_NAMES, Stage, check_clip_limit
+from shardwise._params.parameters import parameters_of
+from shardwise._stage3.api import unshard_parameters
+from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.weight import weight_of
+from shardwise._utils import torch_private
+from shardwise._utils.devices import on_device
+from shardwise._utils.messages import suggestion
 
 _PHASES = ("_run_phases", "_reduce_gradients", "_clip_grad_norm", "_update_parameters")
 _Self = TypeVar("_Self", bound="ShardedOptimizer")
@@ -96,9 +97,9 @@ class ShardedOptimizer(Optimizer, Joinable):
         settings = {name: value for name, value in locals().items() if name in OPTION_NAMES}
 
         def build() -> Optimizer:
-            classes.check_is_optimizer_class(optimizer_class)
-            classes.check_class_can_be_sharded(optimizer_class)
-            return classes.build_optimizer(optimizer_class, params, optimizer_kwargs)
+            supported.check_is_optimizer_class(optimizer_class)
+            supported.check_class_can_be_sharded(optimizer_class)
+            return supported.build_optimizer(optimizer_class, params, optimizer_kwargs)
 
         self._start(build, settings)
 

@@ -15,10 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._comm import Route, is_capturing, lend, run_aside
-from shardwise._optim import arriving
-from shardwise._params import Bucket, Parameters
-from shardwise._utils import is_callable, torch_private
+from shardwise._comm.router import Route
+from shardwise._comm.side_stream import is_capturing, lend, run_aside
+from shardwise._optim import in_flight
+from shardwise._params.buckets import Bucket
+from shardwise._params.parameters import Parameters
+from shardwise._utils import torch_private
+from shardwise._utils.modules import is_callable
 
 # A module that holds more than this share of the model's bytes is not one block, if it has parts.
 _LARGEST_SHARE = 1 / 4
@@ -71,7 +74,7 @@ class Overlap:
         self._unseen = -1
         # For each bucket, how many tensors of ours live on each parameter's memory.
         self._own_views: list[list[int]] = []
-        arriving.gathers.add(self)
+        in_flight.gathers.add(self)
 
     def begin_step(self, parameters: Parameters, model: nn.Module | None) -> int:
         """Gives the last bucket that this step must wait for."""
@@ -84,7 +87,7 @@ class Overlap:
             self._arrange(parameters, model)
         viewed = -1
         for number, bucket in enumerate(parameters.buckets):
-            plain = (slot.param for slot in bucket.slots if arriving.can_guard(slot.param))
+            plain = (slot.param for slot in bucket.slots if in_flight.can_guard(slot.param))
             counts = list(map(torch_private.view_count, plain))
             viewed = viewed if bucket.is_ignored or counts == self._own_views[number] else number
         held = max(viewed, self._unseen)
@@ -125,7 +128,7 @@ class Overlap:
     def end_step(self, held: int) -> None:
         self.wait(held)
         for run in self._guarded:
-            arriving.guard(run.params)
+            in_flight.guard(run.params)
         self._remove_hooks()
         self._awaited = {block for block in self._blocks if block.last > self._unseen}
         for block in self._awaited:
@@ -138,7 +141,7 @@ class Overlap:
         if run := next((each for each in reversed(self._runs) if each.first <= last), None):
             run.wait()
         while self._guarded and self._guarded[0].first <= last:
-            arriving.release(self._guarded.popleft().params)
+            in_flight.release(self._guarded.popleft().params)
         if self._errors and self._runs:
             self._runs.clear()
             if fail := self._fail():

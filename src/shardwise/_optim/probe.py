@@ -13,10 +13,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._optim.classes import ACROSS_PARAMETERS, CommunicationError, is_elementwise, is_stock
 from shardwise._optim.sequences import PerParameterKeys, select
+from shardwise._optim.supported import (
+    ACROSS_PARAMETERS,
+    CommunicationError,
+    is_elementwise,
+    is_stock,
+)
 from shardwise._optim.trial import Edit, Group, Trial, TrialError
-from shardwise._utils import CPU, torch_private
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU
 
 _GROUPS, _TRAINED_A_GROUP = 4, 3
 

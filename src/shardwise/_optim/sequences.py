@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._optim.classes import is_stock
+from shardwise._optim.supported import is_stock
 from shardwise._optim.trial import Group, Trial, TrialError
 
 # Of a sequence that the class does not read in a trial: a default up to this length is taken for a

@@ -14,13 +14,18 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shardwise._comm import Group, Source
-from shardwise._grads.checks import DeviceChecks
-from shardwise._optim.classes import shared_entries
+from shardwise._comm.group import Group
+from shardwise._grads.consistency import DeviceChecks
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
-from shardwise._params import Parameters, Slot, is_sharded, store_of, stores_of
-from shardwise._utils import CPU, cloned, is_wrapper
+from shardwise._optim.supported import shared_entries
+from shardwise._params.buckets import Slot
+from shardwise._params.parameters import Parameters
+from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.store import store_of, stores_of
+from shardwise._unshard.source import Source
+from shardwise._utils.devices import CPU
+from shardwise._utils.subclasses import cloned, is_wrapper
 
 MASTER_KEY = "master_weight"
 Entries = dict[int, dict[str, Any]]

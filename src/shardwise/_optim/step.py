@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm import Meeting, Route, Scheme, broadcast_object
+from shardwise._comm.router import Route
+from shardwise._comm.sync import Meeting, broadcast_object
+from shardwise._comm.topology import Scheme
 from shardwise._grads import calls
 from shardwise._grads.assigned import CLIPPED_APART
 from shardwise._grads.calls import Operation
 from shardwise._grads.norms import clip_factor
 from shardwise._optim.engine import Engine
-from shardwise._params import Bucket, hyperparameters
+from shardwise._params import hyperparameters
+from shardwise._params.buckets import Bucket
 from shardwise._utils.torch_private import profiler_label
 
 

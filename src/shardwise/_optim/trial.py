@@ -20,8 +20,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._optim.classes import CommunicationError, refusing_collectives, shared_entries
-from shardwise._utils import plain_parts, torch_private
+from shardwise._optim.supported import CommunicationError, refusing_collectives, shared_entries
+from shardwise._utils import torch_private
+from shardwise._utils.subclasses import plain_parts
 
 Group = dict[str, Any]
 # Is given the copy's groups and the small tensors, and changes the groups before it steps.

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._comm import FlatView
+from shardwise._comm.flat import FlatView
 from shardwise._params.layout import BucketLayout, Piece
 from shardwise._params.options import SIXTEEN_BIT, Options
-from shardwise._params.validation import memory_order
-from shardwise._params.weights.weight import WeightShard
-from shardwise._utils import host_memory
+from shardwise._stage3.weight import WeightShard
+from shardwise._utils.devices import host_memory
+from shardwise._utils.strides import memory_order
 
 # Elements compared at a time. Temporaries stay in a CPU's cache, and small beside a GPU's memory.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 23

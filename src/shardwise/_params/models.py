@@ -9,8 +9,9 @@ from itertools import groupby
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise._comm import Group, fingerprint, gather_objects, meet
-from shardwise._utils import Ignored, holders_of, submodules
+from shardwise._comm.group import Group
+from shardwise._comm.sync import fingerprint, gather_objects, meet
+from shardwise._utils.modules import Ignored, holders_of, submodules
 
 
 @dataclass

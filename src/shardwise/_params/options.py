@@ -7,8 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from shardwise._comm import TRANSPORTS, GroupOrMesh, Scheme
-from shardwise._utils import suggestion
+from shardwise._comm.group import GroupOrMesh
+from shardwise._comm.router import TRANSPORTS
+from shardwise._comm.topology import Scheme
+from shardwise._utils.messages import suggestion
 
 Stage = Literal[1, 2, 3, "auto"]
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)

@@ -11,20 +11,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._comm import OutOfStepError, Route, fingerprint
+from shardwise._comm.channel import OutOfStepError
+from shardwise._comm.router import Route
+from shardwise._comm.sync import fingerprint
 from shardwise._params.buckets import Bucket, Slot
 from shardwise._params.layout import BucketLayout, Entry, flat_layout, whole_layout
 from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._params.validation import check_parameters
-from shardwise._params.weights.parameter import is_sharded
-from shardwise._params.weights.store import (
+from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.store import (
     WeightStore,
     changing_shards,
     kind_of,
     store_of,
     stores_of,
 )
-from shardwise._params.weights.weight import WeightShard, weight_of
+from shardwise._stage3.weight import WeightShard, weight_of
 
 Groups = list[dict[str, Any]]
 State = dict[Any, Any]

@@ -1,12 +1,14 @@
 """Which parameters can be sharded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from shardwise._params.weights.parameter import is_sharded
-from shardwise._utils import is_wrapper, torch_private
+from shardwise._stage3.parameter import is_sharded
+from shardwise._utils import torch_private
+from shardwise._utils.strides import overlaps
+from shardwise._utils.subclasses import is_wrapper
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
@@ -20,23 +22,13 @@ def check_parameters(params: Sequence[Tensor], labels: Sequence[str]) -> None:
             f"Cannot shard parameters on several devices ({', '.join(sorted(map(str, devices)))}). "
             "Move the model to one device a rank, or build one optimizer for each device."
         )
-    for first, second in overlaps(params):
+    plain = [place for place, param in enumerate(params) if not is_sharded(param)]
+    for first, second in overlaps([params[place] for place in plain]):
         raise ValueError(
-            f"Cannot shard {labels[first]} and {labels[second]}: they overlap in memory, and "
-            "sharding would untie them. Tie weights by using one Parameter in both places, and "
-            "list it once."
+            f"Cannot shard {labels[plain[first]]} and {labels[plain[second]]}: they overlap in "
+            "memory, and sharding would untie them. Tie weights by using one Parameter in both "
+            "places, and list it once."
         )
-
-
-def overlaps(params: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """The places of tensors that surely share memory. One with gaps may interleave with another."""
-    reach, holder = 0, 0
-    whole = ((n, p) for n, p in enumerate(params) if not is_sharded(p) and p.numel())
-    for start, place in sorted((p.data_ptr(), n) for n, p in whole if torch_private.has_storage(p)):
-        if start < reach:
-            yield holder, place
-        length = params[place].nbytes if is_dense(params[place]) else 1
-        reach, holder = max((reach, holder), (start + length, place))
 
 
 def _obstacle(param: Tensor) -> str | None:
@@ -80,19 +72,3 @@ def can_be_copied(tensor: Tensor) -> bool:
             and tensor.layout == torch.strided
             and not (is_sharded(tensor) or type(tensor).__name__ == "DTensor")
         )
-
-
-def is_dense(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return True
-    layout = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")  # reads no values
-    return layout.permute(memory_order(tensor)).is_contiguous()
-
-
-def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    """The dimensions from the slowest to the fastest in memory."""
-    dims = range(tensor.dim())
-    if tensor.is_contiguous():
-        return tuple(dims)
-    strides = tensor.stride()
-    return tuple(sorted(dims, key=lambda dim: -strides[dim]))

@@ -1,0 +1,200 @@
+"""The fused step: the optimizer's own `step`, run on flat stand-ins for its parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shardwise._fusion import placement
+from shardwise._fusion.placement import Span
+from shardwise._fusion.state import ALONE, Entry, FlatState
+from shardwise._optim.supported import is_elementwise, may_choose_fused, shared_entries
+from shardwise._params.parameters import parameters_of
+from shardwise._utils import torch_private
+from shardwise._utils.strides import overlaps
+
+Group = dict[str, Any]
+# Fewer tensors are quicker left to the ordinary step than cut out of their span.
+_SHORTEST_RUN = 4
+
+
+class _Update:
+    """One update, made in several calls. Each call starts from the optimizer as it was, so that
+    a count which the class keeps for a whole group moves on once.
+    """
+
+    def __init__(self, optimizer: Optimizer, shared_state: dict[Any, Any]) -> None:
+        self.optimizer, self._shared_state = optimizer, shared_state
+        self._before = torch_private.bare_copy(optimizer)
+        self._groups = [dict(group) for group in optimizer.param_groups]
+
+    def run(self, params: dict[int, list[Tensor]], state: dict[Any, Any], is_flat: bool) -> None:
+        """Step `params`, which are listed by the number of their group."""
+        twin = torch_private.bare_copy(self._before)
+        twin.param_groups = [
+            {**self._groups[number], "params": members} for number, members in params.items()
+        ]
+        for group in twin.param_groups:
+            group.pop("param_names", None)
+            if is_flat and _gains_from_fused_kernel(twin, group):
+                group["fused"] = True
+        twin.state = defaultdict(dict, {**self._shared_state, **state})
+        before = dict(vars(twin))
+        torch_private.step_without_hooks(twin)  # the caller runs them, once
+        vars(self.optimizer).update(
+            (name, value) for name, value in vars(twin).items() if value is not before.get(name)
+        )
+        for number, group in zip(params, twin.param_groups, strict=True):
+            self.optimizer.param_groups[number].update(
+                item for item in group.items() if item[0] not in ("params", "param_names", "fused")
+            )
+        for key, value in twin.state.items():
+            (state if isinstance(key, Tensor) else self.optimizer.state)[key] = value
+
+
+def _gains_from_fused_kernel(optimizer: Optimizer, group: Group) -> bool:
+    # On a GPU that kernel keeps `step` on the device, where the plain step would not expect it.
+    weight = group["params"][0]
+    return (
+        type(optimizer) in (optim.Adam, optim.AdamW)
+        and weight.is_cpu
+        and weight.dtype in (torch.float32, torch.float64)
+        and may_choose_fused(group)
+    )
+
+
+class _Pack:
+    """A span, its state, and the views through which its gradients are gathered."""
+
+    def __init__(self, number: int, span: Span, staging: Tensor) -> None:
+        self.number, self._span, self._staging = number, span, staging
+        self.params = [slot.param for slot in span.slots]
+        self.state = FlatState(span)
+        self._addresses = list(map(Tensor.data_ptr, self.params))
+        self._targets = [
+            slot.unflatten(staging[slot.offset : slot.offset + slot.numel]) for slot in span.slots
+        ]
+
+    def is_intact(self) -> bool:
+        return list(map(Tensor.data_ptr, self.params)) == self._addresses
+
+    def step(self, update: _Update) -> list[Tensor]:
+        """Returns the parameters that it leaves to the ordinary step."""
+        grads: list[Any] = [param.grad for param in self.params]
+        labels = self.state.labels(update.optimizer.state)
+        is_dense = [grad is not None and not grad.is_sparse for grad in grads]
+        labels[~np.array(is_dense), 0] = ALONE
+        is_fused = np.zeros(len(grads), dtype=bool)
+        runs = list(_runs(labels))
+        for run in runs:
+            is_fused[run.start : run.stop] = True
+        if runs:
+            chosen = is_fused.tolist()
+            targets = list(compress(self._targets, chosen))
+            torch_private.foreach_copy_(targets, list(compress(grads, chosen)))
+            self._step_runs(update, runs)
+            # As after the plain step, autograd then refuses a graph that saved the old weights.
+            torch.autograd.graph.increment_version(list(compress(self.params, chosen)))
+        return [self.params[place] for place in np.flatnonzero(~is_fused)]
+
+    def _step_runs(self, update: _Update, runs: Sequence[range]) -> None:
+        state, slots = update.optimizer.state, self._span.slots
+        loans: dict[Tensor, tuple[range, slice, Entry]] = {}
+        for run in runs:
+            last = slots[run[-1]]
+            elements = slice(slots[run[0]].offset, last.offset + last.numel)
+            weight = self._span.flat[elements].detach().requires_grad_()
+            weight.grad = self._staging[elements]
+            loans[weight] = (run, elements, self.state.lend(state, run, elements))
+        flat_state = {weight: dict(lent) for weight, (_, _, lent) in loans.items()}
+        update.run({self.number: list(loans)}, flat_state, is_flat=True)
+        for weight, loan in loans.items():
+            self.state.take_back(state, *loan, flat_state[weight])
+
+
+def _runs(labels: np.ndarray[Any, Any]) -> Iterator[range]:
+    """Neighbours with equal labels."""
+    breaks = np.flatnonzero((labels[1:] != labels[:-1]).any(axis=1)) + 1
+    for start, stop in pairwise([0, *breaks.tolist(), len(labels)]):
+        if stop - start >= min(_SHORTEST_RUN, len(labels)) and labels[start, 0] != ALONE:
+            yield range(start, stop)
+
+
+class Fusion:
+    """Steps a plain optimizer's small tensors as a few flat ones, in one process.
+
+    With `may_move`, they move into flat buffers; without, only neighbours in memory are fused.
+    """
+
+    def __init__(self, optimizer: Optimizer, may_move: bool) -> None:
+        self._may_move = may_move
+        self._plan(optimizer)
+
+    @staticmethod
+    def applies_to(optimizer: Optimizer) -> bool:
+        """Whether it is element-wise, and has not been given to `shard_optimizer`."""
+        return is_elementwise(type(optimizer)) and "_sharded_as" not in vars(optimizer)
+
+    @torch.no_grad()
+    @torch.inference_mode(False)
+    def _plan(self, optimizer: Optimizer) -> None:
+        self._packs: list[_Pack] = []
+        self._identities = _identities(optimizer)
+        self._others: dict[int, list[Tensor]] = {}
+        self._frozen: list[Tensor] = []
+        groups = optimizer.param_groups
+        plain = [p for p in parameters_of(optimizer) if placement.is_plain(p)]
+        shared = {plain[place] for pair in overlaps(plain) for place in pair}  # moving unties them
+        spans: list[tuple[int, Span]] = []
+        for number, group in enumerate(groups):
+            small = [p for p in group["params"] if p not in shared and placement.can_fuse(p)]
+            self._frozen += [param for param in small if not param.requires_grad]
+            # A captured graph cannot wait for the step counts, and autograd cannot follow views.
+            is_off = group.get("capturable") or group.get("differentiable")
+            small = [] if is_off else [param for param in small if param.requires_grad]
+            moves = [self._may_move and placement.can_move(param) for param in small]
+            found = [
+                *placement.flatten(list(compress(small, moves))),
+                *placement.adjacent([p for p, move in zip(small, moves, strict=True) if not move]),
+            ]
+            spans += [(number, span) for span in found]
+            fused = {id(slot.param) for span in found for slot in span.slots}
+            self._others[number] = [param for param in group["params"] if id(param) not in fused]
+
+        # One buffer of each type gathers the gradients of every span in turn.
+        staging: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+        for _, span in sorted(spans, key=lambda pair: -len(pair[1].flat)):
+            if (kind := (span.flat.dtype, span.flat.device)) not in staging:
+                staging[kind] = torch.zeros_like(span.flat)
+        for number, span in spans:
+            self._packs.append(_Pack(number, span, staging[span.flat.dtype, span.flat.device]))
+            self._packs[-1].state.pack(optimizer.state)
+
+    def step(self, optimizer: Optimizer, on_scattered: Callable[[], None]) -> None:
+        """Runs no hooks. `on_scattered` is called if parameters have left their buffers."""
+        is_scattered = not all(pack.is_intact() for pack in self._packs)
+        if is_scattered:
+            on_scattered()
+        is_unfrozen = any(param.requires_grad for param in self._frozen)
+        if is_scattered or is_unfrozen or _identities(optimizer) != self._identities:
+            self._plan(optimizer)
+
+        state = optimizer.state
+        update = _Update(optimizer, shared_entries(state))
+        others = {number: list(params) for number, params in self._others.items()}
+        with torch.no_grad():
+            for pack in self._packs:
+                others[pack.number] += pack.step(update)
+        own = {p: state[p] for params in others.values() for p in params if p in state}
+        update.run(others, own, is_flat=False)
+        state.update(own)
+        torch_private.mark_stepped(optimizer)
+
+
+def _identities(optimizer: Optimizer) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in optimizer.param_groups]

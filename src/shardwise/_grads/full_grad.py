@@ -1,0 +1,132 @@
+"""The gradients that an operation has made whole on this rank.
+
+A whole gradient mirrors the shards and their notes until something writes to it. Its note is then
+WRITTEN, and at the next meeting the ranks average it, and each folds its slice into its shard. So a
+rank that only reads stays equal to one that does not.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.group import Group
+from shardwise._comm.replicated import average_tensors_
+from shardwise._grads.edits import WRITTEN
+from shardwise._grads.shards import GradientShards
+from shardwise._utils import torch_private
+from shardwise._utils.devices import digest
+
+_WRITTEN_TOO_EARLY = (
+    "A view of p.grad was written while part of that gradient had not been averaged, as inside "
+    "backward or after no_sync. Write through p.grad itself, after backward, or use stage=1 under "
+    "DistributedDataParallel."
+)
+
+
+class Use(Enum):
+    """What an operation does with a gradient. With SHARE, it may hand its memory on."""
+
+    READ, SHARE, WRITE = range(3)
+
+
+@dataclass
+class _Whole:
+    """An ordinary tensor, of which the gradient's handle is an alias."""
+
+    tensor: Tensor
+    # Set while others may hold its memory. Writes through numpy or `.data` show in nothing else.
+    digest: Tensor | None = None
+
+
+class Wholes:
+    """One is kept while it is written or viewed. Of those that were only read, the last is kept."""
+
+    def __init__(self, shards: GradientShards, unreduced: Collection[int]) -> None:
+        self._shards, self._unreduced = shards, unreduced
+        self.kept: dict[int, _Whole] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(whole.tensor.nbytes for whole in self.kept.values())
+
+    def keep(self, index: int, tensor: Tensor) -> None:
+        if self.kept:
+            self.look([next(reversed(self.kept))])
+        self.kept[index] = _Whole(tensor)
+
+    def use(self, index: int, use: Use) -> Tensor:
+        """A new alias, so that whoever keeps it counts as holding the memory."""
+        whole = self.kept[index]
+        if use is Use.WRITE:
+            self._shards.mark([index], WRITTEN)
+        elif use is Use.SHARE and whole.digest is None:
+            whole.digest = digest(whole.tensor)
+        return whole.tensor.detach()
+
+    def look(self, indices: Sequence[int] | None = None) -> None:
+        """Notice writes through views, and let go of mirrors that nobody views any more."""
+        for index in self._among(indices):
+            whole = self.kept[index]
+            is_viewed = torch_private.shares_memory(whole.tensor)
+            if (is_viewed or index not in self._unreduced) and self._has_changed(whole):
+                if index in self._unreduced:
+                    raise RuntimeError(_WRITTEN_TOO_EARLY)
+                self._shards.mark([index], WRITTEN)
+                whole.digest = digest(whole.tensor)
+            if not is_viewed:
+                whole.digest = None
+                if self._shards.notes[index] is not WRITTEN:
+                    del self.kept[index]
+
+    @contextmanager
+    def editing(self, indices: Sequence[int]) -> Iterator[list[Tensor]]:
+        """The block makes one edit to both the notes and these tensors."""
+        self.look(indices)
+        # One that is listed twice is edited twice.
+        wholes = [self.kept[index] for index in indices if index in self.kept] if self.kept else []
+        yield [whole.tensor for whole in wholes]
+        for whole in wholes:
+            if whole.digest is not None:
+                whole.digest = digest(whole.tensor)
+
+    def written(self) -> list[int]:
+        return [index for index in self.kept if self._shards.notes[index] is WRITTEN]
+
+    def fold(self, group: Group) -> None:
+        """Collective, after a meeting at which the ranks found that they wrote the same gradients.
+
+        Comparing what they wrote would make the host wait, and equal values average to themselves.
+        """
+        written = sorted(self.written())
+        average_tensors_(group, [self.kept[index].tensor for index in written], group.size)
+        for index in written:
+            whole = self.kept[index]
+            self._shards.overwrite(index, whole.tensor)
+            whole.digest = None if whole.digest is None else digest(whole.tensor)
+        self.look()
+
+    @torch.no_grad()
+    def refresh(self, indices: Sequence[int], read: Callable[[int], Tensor]) -> None:
+        """The shards of these have changed. Views that the script holds must show that."""
+        for index in self._among(indices):
+            whole = self.kept.pop(index)
+            if torch_private.shares_memory(whole.tensor):
+                if self._has_changed(whole):
+                    raise RuntimeError(_WRITTEN_TOO_EARLY)
+                whole.digest = digest(whole.tensor.copy_(read(index)))
+                self.kept[index] = whole
+
+    def _among(self, indices: Sequence[int] | None) -> list[int]:
+        return (
+            list(self.kept)
+            if indices is None or not self.kept
+            else sorted(self.kept.keys() & indices)
+        )
+
+    @staticmethod
+    def _has_changed(whole: _Whole) -> bool:
+        return whole.digest is not None and not torch.equal(whole.digest, digest(whole.tensor))

@@ -1,0 +1,105 @@
+"""Guards on parameters whose gather may be under way. The first use of one waits, and lifts it.
+
+The parameter's class shows any use from Python. A few constructors, such as `torch.tensor`, get
+past that, as TorchScript and C++ do. So it is also marked as lazily negated, which shows in torch's
+dispatcher. Its values are not negated: the mark is taken off before a kernel can act on it.
+"""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from shardwise._comm.side_stream import run_aside
+from shardwise._stage3.parameter import read_call
+from shardwise._utils import torch_private
+
+
+class Gathers(Protocol):
+    """One optimizer's. Waiting releases the parameters."""
+
+    def wait(self) -> None: ...
+    def wait_for(self, params: Sequence[Tensor]) -> None: ...
+
+
+_GRAD: Any = Tensor.grad
+gathers: "weakref.WeakSet[Gathers]" = weakref.WeakSet()
+
+
+def can_guard(param: Tensor) -> bool:
+    """A complex tensor has negated views of its own, which would pass for ours."""
+    return type(param) is nn.Parameter and not param.is_complex()
+
+
+def guard(params: Sequence[Tensor]) -> None:
+    torch_private.before_copying_negated(_before_kernel)
+    torch_private.before_aliasing_negated(_before_kernel, params[0].device.type)
+    for param in params:
+        # For good, since a view may take the mark with it.
+        vars(param.untyped_storage())["has_been_guarded"] = True
+        torch_private.mark_negated(param, True)
+        param.__class__ = _ArrivingParameter
+
+
+def release(tensors: Iterable[Any]) -> None:
+    for tensor in tensors:
+        torch_private.mark_negated(tensor, False)
+        if tensor.__class__ is _ArrivingParameter:
+            tensor.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
+def _wait_for_all() -> None:
+    for each in list(gathers):
+        each.wait()
+
+
+def _before_kernel(tensor: Tensor) -> None:
+    if hasattr(tensor.untyped_storage(), "has_been_guarded"):
+        _wait_for_all()
+        _release_orphans([tensor])
+
+
+def _release_orphans(tensors: Sequence[Tensor]) -> None:
+    """No optimizer knows of these, so they wait for all that is under way."""
+    for device in {tensor.device for tensor in tensors}:
+        run_aside(device, lambda: None)()
+    release(tensors)
+
+
+class _ArrivingParameter(nn.Parameter):
+    """A parameter while it is guarded."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # as in `type(p)(value)`
+
+    # A model's `zero_grad` uses these for every parameter, and dispatch costs five times as much.
+
+    @property
+    def grad(self) -> Any:
+        with torch_private.without_torch_function():
+            return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        with torch_private.without_torch_function():
+            _GRAD.__set__(self, value)
+
+    @classmethod
+    @torch_private.never_compiled
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        (name, needs_values), kwargs = read_call(func), kwargs or {}
+        if not (needs_values or name == "data") or torch_private.is_being_compiled():
+            with torch_private.without_torch_function():
+                return func(*args, **kwargs)
+        params = [each for each in torch_private.leaves((args, kwargs)) if type(each) is cls]
+        if not params:  # they are in an object that cannot be looked into
+            _wait_for_all()
+            with torch_private.without_torch_function():
+                return func(*args, **kwargs)
+        for each in list(gathers):
+            each.wait_for(params)
+        _release_orphans([param for param in params if type(param) is cls])
+        return func(*args, **kwargs)

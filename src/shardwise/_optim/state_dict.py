@@ -1,0 +1,235 @@
+"""The optimizer's state read whole, in plain torch format: by all ranks together, or by one."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.channel import named
+from shardwise._comm.flat import broadcast_bytes
+from shardwise._comm.group import Group
+from shardwise._comm.router import Route
+from shardwise._comm.sync import gather_objects
+from shardwise._optim.inner import InnerOptimizer
+from shardwise._optim.sequences import Item, with_items
+from shardwise._optim.state import ALL, MASTER_KEY, Entries, Region, ShardedState, is_bulk
+from shardwise._optim.supported import FUSED_ON
+from shardwise._params.parameters import Parameters
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU, on_device
+from shardwise._utils.subclasses import Outline, plain_parts
+
+# One rank's: each parameter's index, its region, and its entry.
+Pieces = list[tuple[int, Region, dict[str, Any]]]
+# Adam's, which is close enough to choose how long a reader waits for company.
+_STATE_BYTES_AN_ELEMENT = 8
+
+
+class WholeState:
+    """Copies on the CPU; on one rank, `plain` gives the tensors themselves, as torch does."""
+
+    def __init__(
+        self,
+        state: ShardedState,
+        parameters: Parameters,
+        inner: InnerOptimizer,
+        group: Group,
+        route: Route,
+    ) -> None:
+        self._state, self._parameters, self._inner = state, parameters, inner
+        self._group, self._route = group, route
+
+    def _own(self, index: int = ALL) -> Pieces:
+        """This rank's part of the state that the ranks share."""
+        pieces = ((self._parameters.index(p), *piece) for p, piece in self._state.local().items())
+        found = (piece for piece in pieces if piece[0] not in self._parameters.ignored)
+        if index == ALL:
+            return [*found, *self._state.used_shared()]
+        return [piece for piece in found if piece[0] == index]
+
+    def _of_ignored(self) -> Entries:
+        """Copies of the state of the parameters that are this rank's own."""
+        parameters = self._parameters
+        full: Entries = {}
+        local = self._state.local() if parameters.ignored else {}
+        pieces = ((parameters.index(param), *piece) for param, piece in local.items())
+        _copy_into(full, [piece for piece in pieces if piece[0] in parameters.ignored])
+        return full
+
+    def require_whole(self) -> None:
+        """On one rank the state is as readable as a plain optimizer's."""
+        if self._group.size > 1:
+            self._state.require_whole()
+
+    def consolidate(self, recipient: int | None) -> None:
+        """Collective."""
+        state = self._state
+        state.consolidated = None  # so that it is never held twice
+        state.consolidated = self._gather(recipient) if self._group.size > 1 else {}
+        state.is_touched = False
+
+    @torch.no_grad()
+    def read(self, index: int = ALL) -> Entries:
+        """Of one parameter, or of all."""
+        self.require_whole()
+        parameters, source = self._parameters, self._state.source
+        if index in parameters.ignored:
+            return self._of_ignored()
+        params = parameters.params if index == ALL else [parameters.params[index]]
+        nbytes = _STATE_BYTES_AN_ELEMENT * sum(param.numel() for param in params)
+        with on_device(parameters.device):
+            if self._group.size > 1 and not source.has_company(index, nbytes):
+                return self._read_alone(index)
+            with named("Reading the optimizer's state"):
+                return self._gather(None, index) or {}
+
+    def _gather(self, recipient: int | None, index: int = ALL) -> Entries | None:
+        """Collective. Full CPU tensors on `recipient`, or on all; other ranks stage one buffer."""
+        group, device, own = self._group, self._parameters.device or CPU, self._own(index)
+        own = own if 0 in self._route.holders else []  # the others hold replicas
+        pieces = _on_one_device(_bulk_of(own))
+        # Half a bucket, so that with the backend's own copy a rank holds at most one.
+        staged = max(int(min(self._parameters.bucket_bytes() / 2, 2**26)), 1024)
+        full: Entries | None = {} if recipient in (None, group.rank) else None
+        for source, theirs in enumerate(gather_objects(group, _outline(own))):
+            targets = [] if full is None else _make_room(full, theirs)
+            for target, piece in zip(targets, pieces, strict=False) if source == group.rank else ():
+                target.copy_(piece)
+            if source != recipient:
+                values = (value for _, _, entry in theirs for value in entry.values())
+                total = sum(value.nbytes for value in values if isinstance(value, Outline))
+                tensors = pieces if source == group.rank else targets
+                broadcast_bytes(group, tensors, total, source, device, staged)
+        return full
+
+    def _read_alone(self, index: int) -> Entries:
+        parameters, own = self._parameters, self._own(index)
+        full: Entries = {}
+        for rank in self._route.holders if index == ALL else self._holders(index):
+            theirs = own if rank == self._group.rank else self._state.source.ask(rank, index)
+            _copy_into(full, theirs)
+        for number, entry in full.items():
+            if number != ALL and (master := entry.get(MASTER_KEY)) is not None:
+                # As in a step, a weight that its master does not round to was written, and wins.
+                weight = parameters.params[number].detach().to(CPU)
+                rounded = master.to(parameters.bucket(number).wire_dtype)
+                torch.where(rounded == weight, master, weight.to(master.dtype), out=master)
+        return full
+
+    def _holders(self, index: int) -> list[int]:
+        if index not in self._parameters.slots:
+            return []
+        layout = self._parameters.bucket(index).layout
+        return [
+            rank
+            for rank in self._route.holders
+            if any(piece.index == index for piece in layout.pieces(self._route.positions[rank]))
+        ]
+
+    def _is_consolidated(self) -> bool:
+        """And not edited since. Of other ranks' pieces that is judged by this rank's script."""
+        state = self._state
+        if state.consolidated is None or state.is_touched:
+            return False
+        return all(
+            key in (whole := state.consolidated.get(index, {})) and _is_part(value, whole, key, at)
+            for index, at, entry in self._own()
+            for key, value in entry.items()
+        )
+
+    def plain(self) -> dict[str, Any]:
+        parameters, state = self._parameters, self._state
+        parameters.refresh()
+        if self._group.size == 1:
+            entries = {index: entry for index, _, entry in self._own()}
+        elif self._is_consolidated() or not state.exists:
+            entries = state.consolidated or {}
+        else:
+            entries = self.read()
+        entries = entries | self._of_ignored()
+        numbered: dict[Any, Any] = {}
+        groups, count = [], 0
+        for group, members in zip(parameters.groups, parameters.membership, strict=True):
+            numbers = list(range(count, count + len(members)))
+            count += len(members)
+            groups.append({**{k: v for k, v in group.items() if k != "params"}, "params": numbers})
+            for number, index in zip(numbers, members, strict=True):
+                if index in entries:
+                    numbered[number] = self._as_plain(entries[index], group)
+        numbered |= state.shared()
+        items: dict[tuple[int, str], dict[int, Any]] = {}
+        for key, (value,) in entries.get(ALL, {}).items():
+            if isinstance(key, Item):
+                items.setdefault((key.group, key.key), {})[key.place] = value
+            elif key not in self._inner.used_keys:  # no loader moves state that is no parameter's
+                numbered[key] = torch_private.map_tensors(
+                    lambda tensor: tensor.to(parameters.device) if tensor.dim() else tensor, value
+                )
+        for (number, name), values in items.items():
+            groups[number][name] = with_items(copy.deepcopy(groups[number][name]), values)
+        return {"state": numbered, "param_groups": groups, **state.extra()}
+
+    def _as_plain(self, entry: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+        """The fused kernel that we chose counts steps on the device; the user's own would not."""
+        is_ours = type(self._inner.optimizer) in FUSED_ON and "step" in entry
+        if is_ours and not (group.get("fused") or group.get("capturable")):
+            return {**entry, "step": entry["step"].cpu()}
+        return dict(entry)
+
+
+def _bulk_of(pieces: Pieces) -> list[Tensor]:
+    values = (value for _, _, entry in pieces for value in entry.values() if is_bulk(value))
+    return [part for value in values for part in plain_parts(value)]
+
+
+def _on_one_device(tensors: list[Tensor]) -> list[Tensor]:
+    """Where most of their bytes are: paged state counts as the CPU's, and may not fit on a GPU."""
+    held: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        held[tensor.device] += tensor.nbytes
+    return [tensor.to(max(held, key=held.__getitem__)) for tensor in tensors]
+
+
+def _outline(pieces: Pieces) -> Pieces:
+    """Without the bulk, which travels apart."""
+
+    def outlined(value: Any) -> Any:
+        if is_bulk(value):
+            return Outline.of(value)
+        return torch_private.map_tensors(lambda tensor: tensor.detach().to(CPU, copy=True), value)
+
+    return [(i, at, {key: outlined(v) for key, v in entry.items()}) for i, at, entry in pieces]
+
+
+def _make_room(full: Entries, outline: Pieces) -> list[Tensor]:
+    """Where one rank's tensors belong in `full`, which gets all else that its outline holds."""
+    targets = []
+    for index, region, entry in outline:
+        whole = full.setdefault(index, {})
+        for key, value in entry.items():
+            if not isinstance(value, Outline):
+                whole.setdefault(key, value)
+            elif region.whole and (value.wrapper or value.shape != region.shape):
+                whole[key] = value.empty()
+                targets += plain_parts(whole[key])
+            else:
+                targets.append(region.within(whole, key, value.dtype))
+    return targets
+
+
+def _copy_into(full: Entries, pieces: Pieces) -> None:
+    for target, piece in zip(_make_room(full, _outline(pieces)), _bulk_of(pieces), strict=True):
+        target.copy_(piece)
+
+
+def _is_part(value: Any, whole: dict[str, Any], key: str, region: Region) -> bool:
+    if not isinstance(value, Tensor):
+        return not isinstance(value, int | float) or value == whole[key]
+    part = region.within(whole, key, value.dtype) if is_bulk(value) else whole[key]
+    if not isinstance(part, Tensor) or (part.shape, part.dtype) != (value.shape, value.dtype):
+        return False
+    pairs = zip(plain_parts(part), (each.to(CPU) for each in plain_parts(value)), strict=True)
+    return all(torch.equal(*pair) or torch.allclose(*pair, 0, 0, equal_nan=True) for pair in pairs)

@@ -1,0 +1,368 @@
+"""The fast path: a block's weights are gathered together, for its forward and its backward pass."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._stage3.gather import Gatherer, Run
+from shardwise._stage3.lost_writes import LostWrites
+from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.saved import SavedWeights
+from shardwise._stage3.weight import Weight, WeightShard, require_eager, weight_of
+from shardwise._utils import torch_private
+from shardwise._utils.modules import is_callable
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+# A block that holds more than this share of the model, and this many bytes, is split if it can be.
+_LARGEST_SHARE, _SMALLEST_SPLIT_BYTES = 1 / 4, 16 << 20
+# Wishes are served lowest first. A single weight's is its number, and blocks' follow from here:
+# rising in a forward pass and falling in a backward one, so that a rank which is behind catches up.
+_FORWARD, _BACKWARD = 1 << 22, 3 << 22
+
+
+def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Parameter]]]:
+    """Each block's modules and sharded parameters. The call of any of the modules gathers them.
+
+    A block is a child of a list of modules. What lies outside all of those is one more.
+    """
+    limit = max(_LARGEST_SHARE * _bytes(model.parameters()), _SMALLEST_SPLIT_BYTES)
+    homes: dict[nn.Parameter, dict[nn.Module, None]] = {}
+    callers: dict[nn.Module, list[nn.Module]] = {}
+
+    def divide(home: nn.Module, may_split: bool) -> None:
+        inside = [home]
+        blocks: list[nn.Module] = []
+        for module in inside:
+            for child in module.children():
+                is_listed = isinstance(module, _CONTAINERS) and is_callable(child)
+                (blocks if is_listed and may_split else inside).append(child)
+        own = {m: [p for p in m.parameters(recurse=False) if is_sharded(p)] for m in inside}
+        is_split = _bytes({p for params in own.values() for p in params}) > limit
+        for module, params in own.items():
+            is_own = is_split and is_callable(module) and not any(module.children())
+            for param in params:
+                homes.setdefault(param, {})[module if is_own else home] = None
+        if home is model and not is_split:  # scripts call its parts directly, as `generate` does
+            rest = {p for params in own.values() for p in params}
+            callers[home] = [m for m in own if not rest.isdisjoint(m.parameters())]
+        for block in blocks:
+            divide(block, may_split=_bytes(block.parameters()) > limit)
+
+    divide(model, may_split=True)
+    found: dict[tuple[nn.Module, ...], list[nn.Parameter]] = {}
+    for param, modules in homes.items():
+        found.setdefault((model,) if model in modules else tuple(modules), []).append(param)
+    return [
+        (list(dict.fromkeys(m for home in modules for m in callers.get(home, [home]))), params)
+        for modules, params in found.items()
+    ]
+
+
+def _bytes(params: Any) -> int:
+    return sum(param.nbytes for param in params if is_sharded(param))
+
+
+class Block:
+    """Weights that are gathered together."""
+
+    def __init__(self, number: int, weights: list[Weight]) -> None:
+        self.number, self.weights = number, weights
+        # The block that came after it the last time, in a forward pass (False) and a backward one.
+        self.next: dict[bool, Block] = {}
+        self.uses = 0
+        # By `training`, how many weights its first pass wrote.
+        self._writes: dict[bool, int] = {}
+
+    def watch(self, is_training: bool, stack: ExitStack) -> None:
+        """A write through numpy, or a view's `.data`, shows only in a checksum.
+
+        Those are too slow for each pass of a block that has not written before. If such a block
+        begins to, `LostWrites` finds it.
+        """
+        if self._writes.get(is_training) != 0:
+            checks = [weight.watch() for weight in self.weights]
+            stack.callback(
+                lambda: self._writes.setdefault(is_training, sum(check() for check in checks))
+            )
+
+    def runs(self) -> list[Run]:
+        by_shard: dict[WeightShard | None, list[Weight]] = {}
+        for weight in self.weights:
+            by_shard.setdefault(weight.shard, []).append(weight)
+        return [
+            Run.of(weights, is_whole_bucket=True) for shard, weights in by_shard.items() if shard
+        ]
+
+
+class Blocks:
+    """The blocks of some models, and the few of them that are gathered just now."""
+
+    def __init__(self, gatherer: Gatherer, before_pass: Callable[[], None]) -> None:
+        self._gatherer, self._before_pass = gatherer, before_pass
+        self.blocks: list[Block] = []
+        self._hooks: dict[nn.Module, list[Any]] = {}
+        # The least recently used first; with the streams that may use each.
+        self._gathered: dict[Block, tuple[list[Run], set[Any]]] = {}
+        # Memory whose values are out of date, to use again; and memory that the script still views.
+        self._spare: list[Tensor] = []
+        self._viewed: dict[tuple[Any, ...], Run] = {}
+        self.lost_writes = LostWrites()
+        self._depth = 0
+        self._last: tuple[Block | None, bool] = (None, False)
+
+    def hook(self, model: nn.Module, store: object) -> None:
+        """For the weights of `store`. Those leave any block that they were in."""
+        self.forget()
+        self.unhook(model.modules())
+        hooks: dict[nn.Module, _Hook] = {}
+        for modules, params in find_blocks(model):
+            weights = [weight for weight in map(weight_of, params) if weight.store is store]
+            if not weights:
+                continue
+            if (block := weights[0].block) is None or block.weights != weights:
+                self.blocks.append(block := Block(len(self.blocks), weights))
+                for weight in weights:
+                    self.remove(weight)
+                    weight.block = block
+            for module in modules:
+                hooks.setdefault(module, _Hook(self)).blocks.append(block)
+        for module, hook in hooks.items():
+            self._hooks[module] = [
+                module.register_forward_pre_hook(hook, prepend=True),
+                module.register_forward_hook(hook, always_call=True),
+            ]
+
+    def remove(self, weight: Weight) -> None:
+        if weight.block is not None:
+            weight.block.weights = [each for each in weight.block.weights if each is not weight]
+            weight.block = None
+
+    def unhook(self, modules: Any = None) -> None:
+        for module in list(self._hooks) if modules is None else modules:
+            for handle in self._hooks.pop(module, ()):
+                handle.remove()
+
+    def runs_of(self, item: int) -> list[Run] | None:
+        if item < _FORWARD:
+            return None
+        return self.blocks[min(item - _FORWARD, _BACKWARD - item)].runs()
+
+    # Forward and backward.
+
+    def enter(self, blocks: Sequence[Block], is_training: bool, stack: ExitStack) -> None:
+        weights = [weight for block in blocks for weight in block.weights]
+        require_eager(weights)
+        if not self._depth and not torch_private.is_in_backward():
+            self._last = (None, False)
+            self._before_pass()
+        self._depth += 1
+        stack.callback(self._leave)
+        for block in blocks:
+            runs = self._fetch(block) if not block.uses else []
+            block.uses += 1
+            stack.callback(self._release, block, runs)
+            for run in runs:
+                self.lost_writes.prepare(run)
+            views = {weight: run.view(weight) for run in runs for weight in run.weights}
+            for weight in block.weights:
+                weight.bind(views.get(weight))
+                stack.callback(weight.unbind)
+            if runs:
+                block.watch(is_training, stack)
+        if torch_private.may_hook_saved_tensors():
+            stack.enter_context(
+                SavedWeights(weights, self._read_in_backward, defer=False).in_force()
+            )
+
+    def _leave(self) -> None:
+        self._depth -= 1
+
+    def _release(self, block: Block, runs: list[Run]) -> None:
+        block.uses -= 1
+        if not block.uses:
+            torch.clear_autocast_cache()  # which would keep a copy of every weight
+            # A pass that checkpointing repeats has been checked, and the room is saved tensors'.
+            for run in (
+                runs if block in self._gathered and not torch_private.is_in_backward() else ()
+            ):
+                self.lost_writes.check(run)
+                run.is_lent |= torch_private.shares_memory(run.room)
+            self._touch(block)
+            # Such mirrors come from `.data`, or a write, in its forward pass.
+            if done := [w for w in block.weights if w.mirror is not None and not w.is_viewed]:
+                done[0].store.look()
+
+    def _touch(self, block: Block) -> None:
+        if block in self._gathered:
+            self._gathered[block] = self._gathered.pop(block)
+
+    def _read_in_backward(self, weight: Weight) -> Tensor:
+        if weight.mirror is not None or weight.block is None:
+            return weight.read()
+        return _view(weight, self._fetch(weight.block))
+
+    def at_hand(self, weight: Weight) -> Tensor | None:
+        """Its memory, if its block is gathered."""
+        return _view(weight, self._ready(weight.block)) if weight.block in self._gathered else None
+
+    def _ready(self, block: Block) -> list[Run]:
+        """Its runs, for use on the current stream."""
+        runs, streams = self._gathered[block]
+        if runs[0] in self._gatherer.in_flight:
+            self._gatherer.finish()
+        for run in runs:  # the model may run a block on a stream of its own
+            if (stream := _current_stream(run)) not in streams:
+                self._gatherer.wait_on_this_stream(run.shard.device)
+                run.room.record_stream(stream)
+        streams.update(map(_current_stream, runs))
+        return runs
+
+    def _fetch(self, block: Block) -> list[Run]:
+        """Its runs, or none if every weight has a mirror. The next block's then follow."""
+        if not self._start(block):
+            return []
+        runs = self._ready(block)
+        self._touch(block)
+        (last, was_backward), is_backward = self._last, torch_private.is_in_backward()
+        if last is not block or was_backward != is_backward:
+            if last is not None and was_backward == is_backward:
+                last.next[is_backward] = block
+            self._last = (block, is_backward)
+            following = block.next.get(is_backward)
+            if following and self._gatherer.can_overlap(runs[0].shard.device):
+                self._start(following, current=block)
+        return runs
+
+    def _start(self, block: Block, current: Block | None = None) -> bool:
+        """Ahead of its time, if another block is `current`."""
+        if block in self._gathered:
+            return True
+        if all(weight.mirror is not None for weight in block.weights):
+            return False
+        idle = [each for each in self._gathered if not each.uses and each is not current]
+        # The one that ran last may still be running on a device, and backward will begin with it.
+        self._evict(idle[:-1] if current and not torch_private.is_in_backward() else idle)
+        # Views that have outlasted the last gather are then the block's own again.
+        runs = [self._viewed.get(_key(run)) or run.make_room(self._spare) for run in block.runs()]
+        self._spare.clear()
+        for run in runs:
+            self._check_lent(run)
+        item = (
+            _BACKWARD - block.number if torch_private.is_in_backward() else _FORWARD + block.number
+        )
+        if self._gatherer.start(item, runs, is_needed=current is None):
+            self._gathered[block] = runs, set(map(_current_stream, runs))
+        return block in self._gathered
+
+    def _evict(self, blocks: Collection[Block]) -> None:
+        for key, run in list(self._viewed.items()):
+            if not torch_private.shares_memory(run.room):
+                self._check_lent(self._viewed.pop(key))
+        for run in (run for block in blocks for run in self._gathered.pop(block)[0]):
+            if run in self._gatherer.in_flight:
+                self._gatherer.finish()
+            if torch_private.shares_memory(run.room):
+                self._viewed[_key(run)] = run
+                continue
+            self._check_lent(run)
+            if run.room.is_cpu:  # a device's allocator keeps such a pool itself
+                self._spare.append(run.room)
+
+    # Views that have outlasted their block's forward pass.
+
+    def _lent(self) -> list[Run]:
+        gathered = (run for runs, _ in self._gathered.values() for run in runs)
+        return [run for run in dict.fromkeys([*gathered, *self._viewed.values()]) if run.is_lent]
+
+    def lent_weights(self) -> list[Weight]:
+        return [weight for run in self._lent() for weight in run.weights if weight.mirror is None]
+
+    def _check_lent(self, run: Run) -> None:
+        if run.is_lent:
+            self._gatherer.wait_on_this_stream(run.shard.device)
+            self.lost_writes.check(run)
+            run.is_lent = torch_private.shares_memory(run.room)
+
+    def check_lent(self) -> None:
+        """Before the shards change."""
+        for run in self._lent():
+            self._check_lent(run)
+
+    def hand_over(self, used: Collection[Weight]) -> None:
+        """Between passes. A room that was written to, or whose weights are `used`, becomes mirrors.
+
+        A mirror is the weight's value, so the script's view and the parameter then agree at once.
+        """
+        for run in () if self._depth or torch_private.is_in_backward() else self._lent():
+            weights = run.weights
+            is_free = all(w.mirror is None and not w.uses and w.shard is run.shard for w in weights)
+            if is_free and any(weight in used or weight.has_new_version for weight in weights):
+                self._make_mirrors(run)
+                self._evict([block for block in self._gathered if run in self._gathered[block][0]])
+                self._viewed.pop(_key(run), None)
+
+    def _make_mirrors(self, run: Run) -> None:
+        for weight in (weight for weight in run.weights if weight.has_new_version):
+            weight.borrow(run.view(weight))
+        self._check_lent(run)  # which passes over those
+        for weight in (weight for weight in run.weights if weight.mirror is None):
+            weight.borrow(run.view(weight))
+        run.is_lent = False
+
+    # Changes to the shards.
+
+    def forget(self) -> None:
+        self._gatherer.finish()
+        self._evict(list(self._gathered))
+        self._spare.clear()
+
+    def viewed(self, changed: Collection[Weight]) -> Iterator[tuple[Weight, Tensor]]:
+        """Views of these that a module made in its forward pass, and that something has kept."""
+        self._evict(())
+        for run in self._viewed.values():
+            for weight in run.weights:
+                if weight in changed and weight.shard is run.shard:
+                    yield weight, run.view(weight)
+
+
+def _key(run: Run) -> tuple[Any, ...]:
+    return run.shard, *run.weights
+
+
+def _view(weight: Weight, runs: list[Run]) -> Tensor:
+    return next(run.view(weight) for run in runs if run.shard is weight.shard)
+
+
+def _current_stream(run: Run) -> Any:
+    return torch.get_device_module(run.shard.device).current_stream(run.shard.device)
+
+
+class _Hook:
+    """A module's hook before and after `forward`. In a copy of the module it does nothing."""
+
+    def __init__(self, owner: Blocks | None = None) -> None:
+        self._owner = owner
+        self.blocks: list[Block] = []
+        self._calls: list[ExitStack] = []
+
+    @torch_private.never_compiled
+    def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:
+        with torch_private.hidden_from_checkpointing():
+            if output and self._calls:
+                self._calls.pop().close()
+            elif not output and self._owner is not None:
+                self._calls.append(stack := ExitStack())
+                self._owner.enter(self.blocks, module.training, stack)
+
+    def __deepcopy__(self, memo: Any) -> Callable[..., None]:
+        return _do_nothing  # which, unlike this, the compiler can trace
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
+def _do_nothing(*_: Any) -> None:
+    pass

@@ -1,0 +1,204 @@
+"""Gathering weights: together with the ranks that come to a vote, and else by asking for pieces."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.channel import PeerError, named
+from shardwise._comm.cpu import speed_up_meetings
+from shardwise._comm.flat import FlatView
+from shardwise._comm.group import Group
+from shardwise._comm.router import Route, Transports
+from shardwise._comm.sync import WISHES, Meeting
+from shardwise._comm.topology import Partition, read_scheme
+from shardwise._stage3.weight import Weight, WeightShard
+from shardwise._unshard.source import Source
+from shardwise._utils.devices import on_device
+
+# How long a rank waits at a vote. Ranks in step come far sooner, and a lone one waits only once.
+VOTE_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class Run:
+    """Elements `start:stop` of a bucket, which hold these weights; and the room for them."""
+
+    shard: WeightShard
+    start: int
+    stop: int
+    weights: Sequence[Weight]
+    room: Tensor = field(init=False)
+    # A view of the room has outlasted the forward pass of its block.
+    is_lent: bool = False
+    # While its block runs, a copy of this rank's part of the room, if the shard is offloaded.
+    own_before: Tensor | None = None
+
+    @classmethod
+    def of(cls, weights: Sequence[Weight], is_whole_bucket: bool = False) -> "Run":
+        first, shard = weights[0], weights[0].shard
+        assert shard is not None
+        if is_whole_bucket:
+            return cls(shard, 0, shard.layout.numel, weights)
+        return cls(shard, first.offset, first.offset + first.kind_in_shard[0].numel(), weights)
+
+    def make_room(self, spare: list[Tensor] | None = None) -> "Run":
+        kind = (self.stop - self.start, self.shard.flat.dtype, self.shard.device)
+        for place, each in enumerate(spare or ()):
+            if spare and (len(each), each.dtype, each.device) == kind:
+                self.room = spare.pop(place)
+                return self
+        with torch.inference_mode(False):
+            self.room = torch.empty(kind[0], dtype=kind[1], device=kind[2])
+        return self
+
+    def own(self) -> tuple[Tensor, Tensor]:
+        """This rank's part of the room, and of the shard."""
+        shard = self.shard
+        start = max(self.start, shard.start)
+        count = max(min(self.stop, shard.start + len(shard.flat)) - start, 0)
+        here, there = start - self.start, start - shard.start
+        return self.room[here : here + count], shard.flat[there : there + count]
+
+    def view(self, weight: Weight) -> Tensor:
+        """No torch view, which would hold the room as its base."""
+        return self.room.as_strided(*weight.kind_in_shard[:2], weight.offset - self.start).data
+
+
+class Gatherer:
+    """All ranks launch the same gathers in the same order, each at the meeting that chose it."""
+
+    def __init__(
+        self,
+        group: Group,
+        shard_groups: Partition | None,
+        transport: str,
+        runs_of: Callable[[int], list[Run]],
+    ) -> None:
+        """Collective. `runs_of` gives what a wish's number stands for, if this rank has it."""
+        self._group, self._shard_groups, self._transport = group, shard_groups, transport
+        self._runs_of = runs_of
+        # This rank's piece of each weight, by number. Other ranks may ask after this has gone.
+        self.pieces: dict[int, Tensor] = {}
+        self.source = Source(group, "a sharded weight", "the same read", self.pieces.__getitem__)
+        self.close = weakref.finalize(self, self.source.release)
+        self.close.atexit = False
+        self._transports: Transports = {}
+        # By device. The stream is ours, so that copies from the host overlap the model's work.
+        self._ways: dict[torch.device, tuple[Route, Any]] = {}
+        self._wished: tuple[int, list[Run]] = (-1, [])
+        self.in_flight: list[Run] = []
+        if group.size > 1:
+            group.meetings.servers[self.source.key] = self
+            if transport == "auto":
+                speed_up_meetings(group)
+
+    def route(self, device: torch.device) -> Route:
+        """Collective the first time."""
+        if device not in self._ways:
+            self.source.expect(device)
+            levels, known = read_scheme(None, self._group), self._transports
+            with on_device(device):
+                route = Route(
+                    levels,
+                    self._group,
+                    known,
+                    self._transport,
+                    device,
+                    self._shard_groups,
+                    finishes_together=False,
+                )
+                self._ways[device] = route, torch.get_device_module(device).Stream()
+        return self._ways[device][0]
+
+    def devices(self) -> list[torch.device]:
+        return list(self._ways)
+
+    def can_overlap(self, device: torch.device) -> bool:
+        """Through shared memory, the cores that compute do the copying too."""
+        return all(each.name != "shared_memory" for each in self.route(device).transports)
+
+    @contextmanager
+    def _on_own_stream(self, device: torch.device) -> Iterator[Route]:
+        route, stream = self._ways[device]
+        with on_device(device), torch.get_device_module(device).stream(stream), torch.no_grad():
+            yield route
+
+    def start(self, item: int, runs: list[Run], is_needed: bool = True) -> bool:
+        """Begin to fill the runs' rooms. Unless that `is_needed`, only if all ranks come."""
+        if self._group.size == 1:
+            self.launch(runs)
+            return True
+        wish, self._wished = self.source.key * WISHES + item, (item, runs)
+        vote = Meeting(self._group, "a vote", {"wish": wish}, is_counted=False)
+        is_alone = self.source.allows_lone_reads
+        try:
+            # A rank that has ended closes the channel. Asking it then works, or says why not.
+            with named("Gathering weights"), suppress(*[PeerError] * is_alone):
+                if vote.wait(VOTE_SECONDS if is_alone else None):
+                    return True
+        finally:
+            self._wished = (-1, [])
+        if is_needed and not is_alone:
+            raise RuntimeError("Another rank has dropped or closed this sharded model.")
+        for run in runs if is_needed else ():
+            self._ask(run)
+        return is_needed
+
+    def can_serve(self, item: int) -> bool:
+        return bool(self._runs_of(item))
+
+    def serve(self, item: int) -> None:
+        if item == self._wished[0]:
+            self.launch(self._wished[1])
+        else:
+            self.launch([run.make_room() for run in self._runs_of(item)])
+            self.finish()
+
+    def launch(self, runs: list[Run]) -> None:
+        """Collective."""
+        for run in runs:
+            device = run.shard.device
+            self._ways[device][1].wait_stream(
+                torch.get_device_module(device).current_stream(device)
+            )
+            with self._on_own_stream(device) as route:
+                bounds = run.shard.layout.bounds
+                if (run.start, run.stop) != (bounds[0], bounds[-1]):
+                    bounds = [min(max(bound, run.start), run.stop) - run.start for bound in bounds]
+                _copy_own(run)
+                route.start_gather(FlatView.of([run.room]), bounds)
+            self.in_flight.append(run)
+
+    def finish(self) -> None:
+        """The current stream waits for all that was launched."""
+        for device in {run.shard.device for run in self.in_flight}:
+            with named("Gathering weights"), self._on_own_stream(device) as route:
+                route.finish()
+            self.wait_on_this_stream(device)
+        self.in_flight.clear()
+
+    def wait_on_this_stream(self, device: torch.device) -> None:
+        torch.get_device_module(device).current_stream(device).wait_stream(self._ways[device][1])
+
+    @torch.no_grad()
+    def _ask(self, run: Run) -> None:
+        route, bounds = self.route(run.shard.device), run.shard.layout.bounds
+        _copy_own(run)
+        for weight in run.weights:
+            first, last = weight.offset, weight.offset + weight.kind_in_shard[0].numel()
+            for position, rank in enumerate(route.holders):
+                start, stop = max(bounds[position], first), min(bounds[position + 1], last)
+                if start < stop and rank != self._group.rank:
+                    piece = self.source.ask(rank, weight.number)
+                    run.room[start - run.start : stop - run.start] = piece
+
+
+def _copy_own(run: Run) -> None:
+    gathered, stored = run.own()
+    if len(stored):
+        gathered.copy_(stored, non_blocking=True)

@@ -1,0 +1,127 @@
+"""What autograd saves for backward: in place of a weight, a note of how to gather it again."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from shardwise._stage3.parameter import is_sharded
+from shardwise._utils import torch_private
+
+
+class InUse(Protocol):
+    """A weight that is whole just now."""
+
+    param: Any
+    # The addresses of its memory.
+    span: range
+
+
+class _Reference(NamedTuple):
+    """A view of a weight, or of its conversion to `dtype`."""
+
+    weight: Any
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    version: int
+
+
+class SavedWeights:
+    """Other tensors go to the hooks that were in force, such as activation checkpointing's.
+
+    Checkpointing counts what it is given, in the forward pass and again when it recomputes. A block
+    is entered both times, but a weight that was whole the first time may be gathered for a single
+    operation the second. So these hooks `defer` for such an operation, and pass the weight on too.
+    """
+
+    def __init__(
+        self, weights: Sequence[InUse], read: Callable[[Any], Tensor], defer: bool
+    ) -> None:
+        self._outer, self._read = torch_private.saved_tensor_hooks(), read
+        outer = getattr(self._outer[0], "__self__", None) if self._outer else None
+        self._is_on_foreign = self._outer is not None and not isinstance(outer, SavedWeights)
+        self._has_foreign: bool = self._is_on_foreign or getattr(outer, "_has_foreign", False)
+        self._weights = () if defer and self._has_foreign else weights
+        self._casts = bool(weights) and _is_autocast(weights[0].param.device.type)
+
+    def in_force(self) -> saved_tensors_hooks:
+        return saved_tensors_hooks(self._pack, self._unpack)
+
+    def stand_in(self) -> None:
+        """Take the place of another's hooks, until that ends them.
+
+        An `autograd.Function` saves a parameter after its last operation on it, and hooks that kept
+        the parameter itself would give backward a placeholder.
+        """
+        if self._is_on_foreign:
+            hooks = self.in_force()
+            hooks.__exit__()
+            hooks.__enter__()
+
+    @torch_private.never_compiled
+    def _pack(self, tensor: Tensor) -> Any:
+        if is_sharded(tensor):  # itself, it would hold a placeholder by then
+            tensor = tensor.detach()
+        if type(tensor) is Tensor and (reference := self._refer_to(tensor)):
+            return reference
+        if self._outer is not None:
+            return (self._outer[0](tensor),)
+        # Detached, or an output would keep its own node alive.
+        kept = tensor if tensor.is_leaf else tensor.detach()
+        return kept, torch_private.write_count(tensor)
+
+    def _refer_to(self, tensor: Tensor) -> _Reference | None:
+        if not (self._weights and torch_private.has_storage(tensor)):
+            return None
+        if torch_private.is_unwritten(tensor):  # a buffer, whose address would count as a write
+            return None
+        address = tensor.data_ptr()
+        leaf: Any = None
+        if self._casts:
+            base = torch_private.view_base(tensor)
+            leaf = torch_private.cast_leaf(tensor if base is None else base)
+        for weight in self._weights:
+            param: Any = weight.param
+            if address in weight.span and tensor.dtype == param.dtype:
+                offset = (address - weight.span.start) // tensor.itemsize
+            elif leaf is param and tensor.device == param.device and _is_alike(tensor, param):
+                offset = int(tensor.storage_offset())
+            else:
+                continue
+            version = torch_private.write_count(param)
+            return _Reference(weight, tensor.dtype, tensor.shape, tensor.stride(), offset, version)
+        return None
+
+    @torch_private.never_compiled
+    def _unpack(self, saved: Any) -> Tensor:
+        if type(saved) is _Reference:
+            _require_unchanged(saved.weight.param, saved.version)
+            whole = self._read(saved.weight).to(saved.dtype)
+            offset = int(whole.storage_offset()) + saved.offset
+            return whole.as_strided(saved.shape, saved.strides, offset)
+        if self._outer is not None:
+            return self._outer[1](saved[0])
+        return _require_unchanged(*saved)
+
+
+def _is_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def _is_alike(cast: Tensor, param: Tensor) -> bool:
+    base = torch_private.view_base(cast)
+    return bool((cast if base is None else base).stride() == param.stride())
+
+
+def _require_unchanged(tensor: Tensor, version: int) -> Tensor:
+    """Autograd leaves this check to whoever hooks what it saves."""
+    if (now := torch_private.write_count(tensor)) != version:
+        raise RuntimeError(
+            "A tensor that backward needs has been modified by an inplace operation: one of shape "
+            f"{tuple(tensor.shape)} was saved at version {version}, and is now at version {now}."
+        )
+    return tensor

@@ -1,0 +1,1 @@
+"""Remote reads: one rank fetches the others' pieces, with no collective."""

@@ -1,0 +1,301 @@
+"""Requests for a rank's pieces, and the thread that answers them whatever the script is doing.
+
+They have a gloo group of their own. One timeout closes a whole gloo group, so limits are kept
+outside it. A request is a few integers: the thread unpickles nothing.
+"""
+
+import _thread
+import atexit
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm.group import Group
+from shardwise._unshard.message import Parcel, open_parcel
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU, on_device
+
+# How long a reader waits for a sign of life, and a rank that has ended waits for a request.
+SILENCE_SECONDS = 60.0
+_NEVER = timedelta(days=3650)
+# Large enough to hide a message's latency, and small enough to keep pinned.
+_CHUNK_BYTES = 4 << 20
+_REQUEST_TAG, _ANSWER_TAG, _UNUSED_TAG = range(3)
+# In place of an item: the sender will ask no more of this offer.
+_RELEASE = -2
+
+
+class Outcome(IntEnum):
+    """How a request ended."""
+
+    ANSWERED, BEHIND, PAST, FAILED, SILENT, GONE = range(6)
+
+
+@dataclass
+class Version:
+    """Of a rank's pieces."""
+
+    # Rises before a change and again after it, so an answer is whole if this has not moved.
+    count: int = 0
+    # On a device, the event that follows the last change.
+    written: Any = None
+
+
+@dataclass
+class Offer:
+    """Pieces that this rank serves. `answer` runs in the thread, and must only look at memory."""
+
+    answer: Callable[[int], Any]
+    version: Version
+    releases: int = 0
+
+
+@dataclass
+class _Conversation:
+    """One request, which its own thread sees through even if the reader has given up."""
+
+    outcome: Outcome = Outcome.SILENT
+    parcel: tuple[Tensor, int] | None = None
+    last_heard: float = field(default_factory=time.monotonic)
+
+
+class Answers:
+    """This rank's end of the requests in one process group."""
+
+    def __init__(self, group: Group) -> None:
+        """Collective."""
+        self._backend, self._pid = group.new_gloo(), os.getpid()
+        self._peers = [rank for rank in range(group.size) if rank != group.rank]
+        self._meetings = group.meetings
+        self._meetings.on_begin = weakref.WeakMethod(self._follow_releases)
+        # By key, until every other rank has released them. The thread runs while there are any.
+        self._offers: dict[int, Offer] = {}
+        # The keys that this rank has not released; and after which meeting another rank did.
+        self._held: set[int] = set()
+        self._released_after: dict[int, int] = {}
+        self._lock, self._asking = threading.RLock(), threading.Lock()
+        self._is_idle = threading.Event()
+        self._is_idle.set()
+        self._last_asked = 0.0
+        # One for each thread that is inside the backend.
+        self._calls: set[threading.Event] = set()
+        self._telling: list[threading.Event] = []
+        self._staging: dict[torch.device, tuple[Tensor, Any]] = {}
+        _open.add(self)
+        if multiprocessing.parent_process():  # such a process may never run `atexit`
+            multiprocessing.util.Finalize(None, _end, exitpriority=-1)
+
+    def offer(self, key: int, offer: Offer, device: torch.device) -> None:
+        self.expect(device)
+        with self._lock:
+            self._offers[key] = offer
+            self._held.add(key)
+            if self._is_idle.is_set():
+                self._is_idle.clear()
+                self._in_thread(self._serve)
+
+    def expect(self, device: torch.device) -> None:
+        """Ahead of any request for pieces there, as pinning memory may wait for the device."""
+        self._staging_for(device)
+
+    def holds(self, key: int) -> bool:
+        return key in self._held
+
+    def release(self, key: int) -> None:
+        """This rank will ask no more. Safe from the garbage collector, on any thread."""
+        if self._pid == os.getpid() and key in self._held:
+            self._held.discard(key)
+            count = self._meetings.count
+            told = self._in_thread(lambda: self._tell_released(key, count, _NEVER))
+            self._telling = [told, *(each for each in self._telling if not each.is_set())]
+
+    def _follow_releases(self) -> None:
+        """A rank that has gone on to a meeting will ask no more of one that has left."""
+        for key, count in list(self._released_after.items()):
+            if self._meetings.count > count:
+                self._released_after.pop(key, None)
+                self.release(key)
+
+    def _tell_released(self, key: int, count: int, limit: timedelta) -> None:
+        message, sends = _integers(key, _RELEASE, count), []
+        for peer in self._peers:
+            with suppress(RuntimeError):  # it has gone
+                sends.append(self._backend.send([message], peer, _REQUEST_TAG))
+        for send in sends:
+            with suppress(RuntimeError):
+                send.wait(limit)
+
+    def _in_thread(self, function: Callable[[], None]) -> threading.Event:
+        """Gives the event of its end. A finalizer must not take `threading.Thread`'s locks."""
+        ended = threading.Event()
+
+        def run() -> None:
+            try:
+                function()
+            finally:
+                self._calls.discard(ended)
+                ended.set()
+
+        self._calls.add(ended)
+        _thread.start_new_thread(run, ())
+        return ended
+
+    def _send(self, tensor: Tensor, peer: int, tag: int = _ANSWER_TAG) -> None:
+        self._backend.send([tensor], peer, tag).wait(_NEVER)
+
+    def _receive(self, tensor: Tensor, peer: int) -> Tensor:
+        self._backend.recv([tensor], peer, _ANSWER_TAG).wait(_NEVER)
+        return tensor
+
+    # Asking.
+
+    def ask(self, peer: int, key: int, item: int, version: int) -> tuple[Outcome, Any]:
+        talk, request = _Conversation(), _integers(key, item, version)
+        ended = self._in_thread(lambda: self._converse(talk, peer, request))
+        while not ended.wait(talk.last_heard + SILENCE_SECONDS - time.monotonic()):
+            if time.monotonic() >= talk.last_heard + SILENCE_SECONDS:
+                return Outcome.SILENT, None
+        is_whole = talk.outcome in (Outcome.ANSWERED, Outcome.FAILED)
+        return talk.outcome, open_parcel(*talk.parcel) if talk.parcel and is_whole else None
+
+    def _converse(self, talk: _Conversation, peer: int, request: Tensor) -> None:
+        try:
+            with self._asking:
+                self._send(request, peer, _REQUEST_TAG)
+                outline_bytes, total = self._receive(_integers(0, 0), peer).tolist()
+                received = torch.empty(total, dtype=torch.uint8, device=CPU)
+                for start in range(0, total, _CHUNK_BYTES):
+                    self._receive(received[start : start + _CHUNK_BYTES], peer)
+                    talk.last_heard = time.monotonic()
+                talk.parcel = received, outline_bytes
+                talk.outcome = Outcome(int(self._receive(_integers(0), peer)))
+        except RuntimeError:
+            talk.outcome = Outcome.GONE
+
+    # Answering.
+
+    def _serve(self) -> None:
+        request = _integers(0, 0, 0)
+        while True:
+            with self._lock:
+                if not self._offers:
+                    self._is_idle.set()
+                    return
+            try:
+                arrival = self._backend.recv_anysource([request], _REQUEST_TAG)
+                arrival.wait(_NEVER)
+            except RuntimeError:  # the group is closed
+                self._offers.clear()
+                continue
+            key, item, number = request.tolist()
+            if item == _RELEASE:
+                self._note_release(key, number)
+            else:
+                with suppress(RuntimeError):  # the reader has gone
+                    self._answer(torch_private.source_rank(arrival), key, item, number)
+
+    def _note_release(self, key: int, count: int) -> None:
+        self._offers[key].releases += 1
+        if self._offers[key].releases == len(self._peers):
+            del self._offers[key]
+        self._released_after.setdefault(key, count)
+        self._follow_releases()
+
+    def _answer(self, peer: int, key: int, item: int, wanted: int) -> None:
+        offer = self._offers[key]
+        count = offer.version.count
+        outcome = Outcome.ANSWERED if count == wanted else Outcome.BEHIND  # or past: see the end
+        try:
+            parcel = Parcel(offer.answer(item) if outcome is Outcome.ANSWERED else None)
+        except Exception as error:
+            outcome, parcel = Outcome.FAILED, Parcel(f"{type(error).__name__}: {error}")
+        self._send(_integers(parcel.outline_bytes, parcel.total_bytes), peer)
+        if offer.version.written is not None:  # the host waits, as offloaded pieces lie there
+            offer.version.written.synchronize()
+        staging, stream = self._staging_for(parcel.device)
+        module = torch.get_device_module(parcel.device)
+        with on_device(parcel.device), module.stream(stream) if stream else nullcontext():
+            if stream and offer.version.written is not None:
+                offer.version.written.wait(stream)
+            for chunk in parcel.chunks(staging):
+                if stream:
+                    stream.synchronize()
+                self._send(chunk, peer)
+                self._last_asked = time.monotonic()
+        self._send(_integers(Outcome.PAST if offer.version.count > wanted else outcome), peer)
+
+    def _staging_for(self, device: torch.device) -> tuple[Tensor, Any]:
+        if device not in self._staging:
+            is_pinned = device != CPU
+            with on_device(device), torch.inference_mode(False):
+                room = torch.empty(
+                    _CHUNK_BYTES, dtype=torch.uint8, device=CPU, pin_memory=is_pinned
+                )
+                stream = torch.get_device_module(device).Stream() if is_pinned else None
+            self._staging[device] = room, stream
+        return self._staging[device]
+
+    # Ending. No thread may be started any more.
+
+    def _release_all(self, seconds: float) -> None:
+        while self._held:
+            self._tell_released(self._held.pop(), self._meetings.count, timedelta(seconds=seconds))
+        for told in self._telling:
+            told.wait(seconds)
+
+    def _linger(self, since: float) -> None:
+        while (left := max(since, self._last_asked) + SILENCE_SECONDS - time.monotonic()) > 0:
+            if self._is_idle.wait(left):
+                return
+
+    def _close(self) -> None:
+        """A thread that woke inside gloo while the interpreter ends would abort the process."""
+        if self._have_threads_ended():
+            return
+        for peer in self._peers:  # a wait that times out closes every connection
+            with suppress(RuntimeError):
+                self._backend.recv([_integers(0)], peer, _UNUSED_TAG).wait(timedelta(seconds=1e-3))
+        self._have_threads_ended()  # all but one that waits for a request, which cannot come now
+
+    def _have_threads_ended(self) -> bool:
+        deadline = time.monotonic() + 0.1
+        while self._calls and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return not self._calls
+
+
+_open: "weakref.WeakSet[Answers]" = weakref.WeakSet()
+
+
+@atexit.register
+def _end() -> None:
+    """Go on answering until no rank will ask. After an exception, leave at once."""
+    error = sys.exc_info()[1]  # multiprocessing calls this while it is still on its way
+    has_failed = hasattr(sys, "last_value") or bool(getattr(error, "code", error is not None))
+    ours, now = [each for each in _open if each._pid == os.getpid()], time.monotonic()
+    _open.clear()
+    try:
+        for each in ours:
+            each._release_all(0.5 if has_failed else SILENCE_SECONDS)
+        for each in () if has_failed else ours:
+            each._linger(now)
+    finally:
+        for each in ours:
+            each._close()
+
+
+def _integers(*values: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.int64, device=CPU)
