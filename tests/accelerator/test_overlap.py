@@ -142,8 +142,10 @@ def test_two_hosts(four):
 
 
 def run_without_waiting():
-    ours, before, run_aside = with_module(), races(), overlap.run_aside
-    with mock.patch.object(overlap, "run_aside", lambda *args: run_aside(*args) and bool):
+    ours, before, run_on_side_stream = with_module(), races(), overlap.run_on_side_stream
+    with mock.patch.object(
+        overlap, "run_on_side_stream", lambda *args: run_on_side_stream(*args) and bool
+    ):
         for _ in range(3):
             step(ours)
     return races() - before

@@ -416,7 +416,7 @@ def run_whole_gradients(votes):
             model[2].weight.grad.add_(model[2].weight.detach(), alpha=0.1)
         ours.clip(0.1)
 
-    with mock.patch.object(reader, "VOTE_FROM_BYTES", 0 if votes else 1 << 30):
+    with mock.patch.object(reader, "NEGOTIATE_FROM_BYTES", 0 if votes else 1 << 30):
         ours.train(between=edit)
     assert races() == before
 

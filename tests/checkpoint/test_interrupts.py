@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
 from shardwise._checkpoint import load
 from shardwise._comm.group import Group
-from shardwise._comm.sync import meet
+from shardwise._comm.sync import sync_ranks
 from shardwise._optim.inner import InnerOptimizer
 from tests.checkpoint.runs import Run, assert_equal, optimizer_for
 from tests.support import launch
@@ -140,7 +140,7 @@ def leave_a_meeting(path, stage):
     if this_rank() == 1:
         stop = mock.patch("socket.socket.recv", side_effect=KeyboardInterrupt)
         with stop, pytest.raises(KeyboardInterrupt):
-            meet(Group(run.optimizer.process_group), "training")
+            sync_ranks(Group(run.optimizer.process_group), "training")
     run.save(path, extra={"rank": this_rank()})
     resumed = Run.build(seed=1)
     assert resumed.load(path) == {"rank": this_rank()}

@@ -21,7 +21,7 @@ def on_hosts(hosts):
 
 
 def transports(pair):
-    (transport,) = pair.optimizer._engine.route.transports
+    (transport,) = pair.optimizer._engine.router.transports
     return [each.name for each in getattr(transport, "transports", [transport])]
 
 
@@ -39,7 +39,7 @@ def run_on_hosts(hosts):
             pair.train(between=lambda pair=pair: (pair.backward(), pair.clip(0.1)))
             pair.check_state()
     # What a rank owns is what it saves, and a job may resume on other hosts.
-    assert pairs[0].optimizer._engine.route.positions == [0, 1, 2, 3]
+    assert pairs[0].optimizer._engine.router.positions == [0, 1, 2, 3]
     return transports(pairs[0])
 
 

@@ -20,7 +20,7 @@ from shardwise._comm.store_barrier import polls
 from shardwise._grads import reader
 from shardwise._optim.state import ShardedState
 from shardwise._unshard import server, source
-from shardwise._unshard.message import Parcel, open_parcel
+from shardwise._unshard.message import Message, open_message
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
 from tests.support.company import patient
@@ -91,11 +91,13 @@ def test_reads_where_a_scheme_has_reordered_the_shards(pool4):
 def run_together():
     pair = Pair(optim.Adam, options={"process_group": dist.new_group()}).train(1)
     with (
-        mock.patch.object(reader, "VOTE_FROM_BYTES", 0),
+        mock.patch.object(reader, "NEGOTIATE_FROM_BYTES", 0),
         patient(),
-        mock.patch.object(server.Answers, "ask", side_effect=AssertionError("read alone")),
+        mock.patch.object(
+            server.ShardServer, "read_from", side_effect=AssertionError("read alone")
+        ),
     ):
-        store, counts = pair.optimizer._engine.group.store, []
+        store, counts = pair.optimizer._engine.group.c10d_store, []
         for _ in range(2):
             check_everything(pair)
             counts.append(store.num_keys())
@@ -254,7 +256,7 @@ def test_a_dropped_optimizer_is_served_until_every_rank_has_dropped_it(pool):
 
 def run_nothing_is_unpickled():
     pair = Pair(optim.Adam).train(1)
-    with impatient(), mock.patch.object(server, "open_parcel", wraps=open_parcel) as opened:
+    with impatient(), mock.patch.object(server, "open_message", wraps=open_message) as opened:
         with mock.patch.object(pickle, "loads", side_effect=AssertionError("unpickled")):
             if this_rank() == 0:
                 check_everything(pair)
@@ -292,12 +294,12 @@ def test_a_parcel_keeps_any_layout_and_dtype():
         base[0].expand(2, 4, 5),
     ]
     value = {"nested": [each.to(kind) for each in tensors for kind in (torch.float32, torch.bool)]}
-    parcel = Parcel({**value, "count": 3})
+    parcel = Message({**value, "count": 3})
     received = torch.cat(
         [chunk.clone() for chunk in parcel.chunks(torch.empty(7, dtype=torch.uint8))]
     )
     assert len(received) == parcel.total_bytes
-    torch.testing.assert_close(open_parcel(received, parcel.outline_bytes), {**value, "count": 3})
+    torch.testing.assert_close(open_message(received, parcel.outline_bytes), {**value, "count": 3})
 
 
 # Real launches. Where a rank must not linger, its limit is far beyond the launch's own.

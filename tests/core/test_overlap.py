@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise._comm.channel import PeerError
-from shardwise._comm.router import Route
+from shardwise._comm.router import Router
 from tests.core.pair import Pair
 from tests.core.test_hosts import on_hosts
 from tests.core.test_optimizers import Lamb
@@ -39,14 +39,14 @@ def overlapping(*args, model=None, options=None, **kwargs):
 @contextmanager
 def slow_link(before=lambda: time.sleep(0.005)):
     """Only for gathers that go on beside the script, which it lists."""
-    start_gather, gathers = Route.start_gather, []
+    start_gather, gathers = Router.start_gather, []
 
     def delayed(*args):
         if threading.current_thread() is not threading.main_thread():
             gathers.append(before())
         start_gather(*args)
 
-    with mock.patch.object(Route, "start_gather", delayed):
+    with mock.patch.object(Router, "start_gather", delayed):
         yield gathers
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise._comm.store_barrier import polls
-from shardwise._comm.sync import Meeting
+from shardwise._comm.sync import SyncPoint
 from shardwise._grads.shards import GradientShards
 from tests.core.pair import Pair, clip_by_value
 from tests.core.test_optimizers import Lamb
@@ -386,10 +386,10 @@ def run_dropped_in_a_meeting(owner, method):
         pair.backward()
     pair.step()
     pair.train(1)
-    assert engine() is None or engine().member.closed_because
+    assert engine() is None or engine().reducer.closed_because
 
 
-@pytest.mark.parametrize("moment", [(GradientShards, "fingerprint"), (Meeting, "wait")])
+@pytest.mark.parametrize("moment", [(GradientShards, "fingerprint"), (SyncPoint, "wait")])
 def test_an_optimizer_dropped_on_one_rank_during_a_meeting(pool2, moment):
     pool2.run(run_dropped_in_a_meeting, *moment)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 import shardwise
-from shardwise._comm.router import Route
+from shardwise._comm.router import Router
 from shardwise._optim.inner import InnerOptimizer
 from tests.core.pair import Pair
 from tests.core.test_optimizers import TRANSPORTS, Lamb, Sign
@@ -31,7 +31,7 @@ def run_order(optimizer_class, calls):
         return mock.patch.object(cls, name, call)
 
     limit = mock.patch("shardwise._optim.inner._MOST_CPU_CALLS", calls)
-    with limit, spy(InnerOptimizer, "step", "u"), spy(Route, "start_gather", "g"):
+    with limit, spy(InnerOptimizer, "step", "u"), spy(Router, "start_gather", "g"):
         pair.train(1)
     return "".join(events), len(pair.optimizer._engine.parameters.buckets)
 

@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 
-from shardwise._params.layout import ALIGNMENT_BYTES, Entry, flat_layout, whole_layout
+from shardwise._params.layout import ALIGNMENT_BYTES, TensorSpec, flat_layout, whole_layout
 from tests.core.pair import Pair, clip_by_value
 from tests.core.test_parameters import Branches, routed
 
@@ -16,7 +16,9 @@ SEEDED = settings(
     derandomize=True, database=None, deadline=None, max_examples=100, phases=[Phase.generate]
 )
 ENTRIES = st.lists(st.tuples(st.integers(0, 300), st.sampled_from([2, 4, 8])), max_size=20).map(
-    lambda sizes: [Entry(index, numel, size, size) for index, (numel, size) in enumerate(sizes)]
+    lambda sizes: [
+        TensorSpec(index, numel, size, size) for index, (numel, size) in enumerate(sizes)
+    ]
 )
 RANKS, CAPS = st.integers(1, 9), st.floats(0.1, 4000)
 
@@ -26,9 +28,7 @@ def elements_held(layouts, entries, ranks):
     counts = [np.zeros(entry.numel, dtype=int) for entry in entries]
     held, owned = [0] * ranks, set()
     for layout in layouts:
-        offsets = {
-            entry.index: at for entry, at in zip(layout.entries, layout.offsets, strict=True)
-        }
+        offsets = {entry.index: at for entry, at in zip(layout.specs, layout.offsets, strict=True)}
         filled = np.zeros(layout.numel, dtype=int)
         for rank in range(ranks):
             for piece in layout.pieces(rank):
@@ -40,7 +40,7 @@ def elements_held(layouts, entries, ranks):
                 held[rank] += length
                 owned.add(piece.index)
         assert (filled <= 1).all()
-        assert len({entry.kind for entry in layout.entries}) == 1
+        assert len({entry.kind for entry in layout.specs}) == 1
     assert all((count == 1).all() for count in counts)
     assert len(owned) == len(entries)
     return held
@@ -55,7 +55,7 @@ def test_flat_shards_cover_everything_once_and_are_balanced(entries, ranks, cap)
     assert max(held) <= sum(held) / ranks + padding
     for layout in layouts:
         assert len(set(np.diff(layout.bounds))) == 1
-        assert len(layout.entries) == 1 or sum(e.numel * e.itemsize for e in layout.entries) <= cap
+        assert len(layout.specs) == 1 or sum(e.numel * e.itemsize for e in layout.specs) <= cap
 
 
 @SEEDED

@@ -17,7 +17,7 @@ from tests.support.reference import this_rank
 
 def chosen(**options):
     pair = Pair(options={"process_group": dist.new_group(), **options}).train(1)
-    return pair.optimizer._engine.route.transports[0].name
+    return pair.optimizer._engine.router.transports[0].name
 
 
 def run_with_free_space(megabytes):

@@ -116,7 +116,7 @@ def run_actions(actions, optimizer_class, votes):
     pair, kept = Pair(optimizer_class, model=model), ([], [])
     pair.backward()
     with (
-        mock.patch.object(reader, "VOTE_FROM_BYTES", 0 if votes else 1 << 30),
+        mock.patch.object(reader, "NEGOTIATE_FROM_BYTES", 0 if votes else 1 << 30),
         mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.02),
     ):
         for action, *arguments in actions:

@@ -67,7 +67,10 @@ def short_votes(seconds=0.05):
 def no_lone_reads():
     """Every gather inside must be served at a vote, however slow a rank is."""
     refuse = AssertionError("a rank read alone")
-    with short_votes(100.0), mock.patch.object(gather.Gatherer, "_ask", side_effect=refuse):
+    with (
+        short_votes(100.0),
+        mock.patch.object(gather.Gatherer, "_read_remotely", side_effect=refuse),
+    ):
         yield
 
 
@@ -81,6 +84,6 @@ def whole_weights(model):
             and (
                 not is_sharded(param)
                 or any(param.stride())
-                or param.sharded_weight.mirror is not None
+                or param.sharded_weight.full_copy is not None
             )
         ]

@@ -82,7 +82,9 @@ def test_an_alias_shows_each_step_and_its_writes_count(pool3, how, is_before):
 def _in_scope(how, is_before):
     def cost(pair):
         train_unread(pair, 2)
-        launch = mock.patch.object(Gatherer, "launch", autospec=True, side_effect=Gatherer.launch)
+        launch = mock.patch.object(
+            Gatherer, "all_gather", autospec=True, side_effect=Gatherer.all_gather
+        )
         with (
             launch as gathers,
             mock.patch.object(weight, "digest", side_effect=AssertionError),

@@ -61,7 +61,7 @@ def test_groups_that_run_different_layers(pool4):
 
 def _mesh(ranks, stage):
     pair = _pair("AdamW", stage, process_group=DeviceMesh("cpu", ranks)).train()
-    return pair.optimizer._engine.route.holders
+    return pair.optimizer._engine.router.holders
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -72,7 +72,7 @@ def test_a_mesh_is_read_as_fsdp2_reads_it(pool4, stage):
 
 def _crossing(stage):
     pair = _pair("AdamW", stage, shard_group_size=2, bucket_cap_mb=1).train(1)
-    across, sent = pair.optimizer._engine.route._to_replicas._channel, []
+    across, sent = pair.optimizer._engine.router._to_replicas._channel, []
     with mock.patch.object(
         across,
         "all_reduce",

@@ -10,7 +10,7 @@ from lightning.fabric.plugins import MixedPrecision
 from torch import nn
 
 from shardwise import CheckpointError
-from shardwise._optim.state_dict import WholeState
+from shardwise._optim.state_dict import FullState
 from shardwise.adapters.lightning.unified import FabricShardedStrategy
 from shardwise.integration import Controls
 from tests.lightning_adapter.support import (
@@ -293,7 +293,7 @@ def _save_gathers_to_the_writer(path):
     fabric, model = make_fabric("shardwise"), make_model()
     model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
     train(fabric, model, optimizer, range(1))
-    with mock.patch.object(WholeState, "read", side_effect=AssertionError("read by every rank")):
+    with mock.patch.object(FullState, "read", side_effect=AssertionError("read by every rank")):
         fabric.save(path, {"optimizer": optimizer})
     return Controls(optimizer.optimizer).is_consolidated
 

@@ -93,7 +93,7 @@ def in_shards(value: Any) -> Weight | None:
 def boxes_of_weight(weight: Weight, limit: int | None = None) -> list[Box]:
     """Views that tile this rank's piece."""
     start, flat = weight.piece
-    return boxes_of_range(flat, weight.twin.shape, memory_order(weight.twin), start, limit)
+    return boxes_of_range(flat, weight.meta.shape, memory_order(weight.meta), start, limit)
 
 
 class Piece(NamedTuple):

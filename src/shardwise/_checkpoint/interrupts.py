@@ -18,12 +18,12 @@ from .optimizers import engine_of, unwrapped
 _KEPT = "Nothing was saved, and an older checkpoint is as it was."
 
 
-def require_whole(model: Models, optimizers: Mapping[str, Optimizer]) -> None:
+def require_fully_updated(model: Models, optimizers: Mapping[str, Optimizer]) -> None:
     """On this rank. An optimizer that is not saved may have torn the weights too."""
     ids = set(map(id, parameters_in(model)))
     stepping = (each for each in live_engines if not ids.isdisjoint(each.parameters.index_of))
     for engine in (*filter(None, map(engine_of, optimizers.values())), *stepping):
-        engine.state.require_whole(CheckpointError)
+        engine.state.require_fully_updated(CheckpointError)
 
     # Plain optimizers and models keep no mark, so the exception that is being handled must tell.
     plain = {id(unwrapped(each)) for each in optimizers.values() if engine_of(each) is None}

@@ -117,7 +117,7 @@ def load_checkpoint(
             live.load_state_dict(checkpoint.state_for(live, state))
     with ranks.together(), torch.no_grad(), contextlib.ExitStack() as marks:
         for sharded in filter(None, map(sharded_state, optimizers.values())):
-            marks.enter_context(sharded.torn_until_done("load"))
+            marks.enter_context(sharded.partly_updated_until_done("load"))
         _load_model(checkpoint, models, names)
         for each in loads:
             each.run(with_model=set(names))

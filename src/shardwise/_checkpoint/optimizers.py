@@ -116,7 +116,7 @@ def begin(
     ranks = Ranks(operation, group, device, CheckpointError).rendezvous(timeout)
     for store in stores_of(params):  # so that the shards hold every write
         if not is_cut_short(ranks):
-            store.settle()
+            store.commit_writes()
         elif any(ranks.gather(store.has_writes())):
             raise CheckpointError(
                 f"{operation} cannot run: weights were written to, and an exception has cut short "

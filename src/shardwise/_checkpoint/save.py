@@ -101,7 +101,7 @@ class _Contents:
             if chunks.is_dense(value) and models.name_of(value) not in (name, None):
                 self.manifest["aliases"][name] = models.name_of(value)
             elif weight := chunks.in_shards(value):
-                if weight.is_blank:
+                if weight.is_uninitialised:
                     raise CheckpointError(
                         f"{name!r} was made on the meta device, and never filled."
                     )
@@ -242,7 +242,7 @@ def save_checkpoint(
     with ranks.together():
         background.finish()
         folder = locate(path)
-        interrupts.require_whole(model, optimizers)
+        interrupts.require_fully_updated(model, optimizers)
         moment = interrupts.moment_of(optimizers)
         contents = _Contents(model, optimizers, extra, exclude_frozen, ranks, device)
     mine = _divide(ranks, contents, _outline(contents, folder, async_save), moment)

@@ -70,11 +70,11 @@ class _Work:
             _thread.start_new_thread(self._block, ())  # `Thread.start` would wait for it to run
         return self._ended
 
-    def __call__(self, patience: float | None) -> bool:
-        """False if `patience` seconds ran out first, which is for CPU tensors only."""
-        if patience is None and self._ended is None:
+    def __call__(self, timeout: float | None) -> bool:
+        """False if `timeout` seconds ran out first, which is for CPU tensors only."""
+        if timeout is None and self._ended is None:
             self._block()
-        elif not self.watch().wait(patience):
+        elif not self.watch().wait(timeout):
             return False
         if self._error is not None:
             with peer_errors():
@@ -94,10 +94,10 @@ class _Work:
 class _Polled(_Work):
     """A wait that may be given up for good, and so must leave no thread inside gloo."""
 
-    def __call__(self, patience: float | None) -> bool:
+    def __call__(self, timeout: float | None) -> bool:
         start = time.monotonic()
-        while patience is not None and not all(w.get_future().done() for w in self._handles):
-            if (waited := time.monotonic() - start) >= patience:
+        while timeout is not None and not all(w.get_future().done() for w in self._handles):
+            if (waited := time.monotonic() - start) >= timeout:
                 return False
             time.sleep(min(waited / 8, 0.005))
         return super().__call__(None)
@@ -119,8 +119,8 @@ class Channel:
         self.unfinished.add(exchange := object())
         wait = launch(*arguments)
 
-        def finish(patience: float | None) -> bool:
-            if is_over := wait(patience):
+        def finish(timeout: float | None) -> bool:
+            if is_over := wait(timeout):
                 self.unfinished.discard(exchange)
             return is_over
 
@@ -136,13 +136,13 @@ class Channel:
         options.reduceOp = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
         return _Polled(partial(self._backend.allreduce, [as_real(tensor)], options))
 
-    def all_gather(self, whole: Tensor, own: Tensor) -> Wait:
+    def all_gather(self, full: Tensor, own: Tensor) -> Wait:
         launch = torch_private.all_gather_flat(self._backend)
-        return self._tracked(_Work, partial(launch, as_real(whole), as_real(own)))
+        return self._tracked(_Work, partial(launch, as_real(full), as_real(own)))
 
-    def reduce_scatter(self, own: Tensor, whole: Tensor) -> Wait:
+    def reduce_scatter(self, own: Tensor, full: Tensor) -> Wait:
         launch = torch_private.reduce_scatter_flat(self._backend)
-        return _Work(partial(launch, as_real(own), as_real(whole)))
+        return _Work(partial(launch, as_real(own), as_real(full)))
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Wait:
         options = dist.AllToAllOptions()

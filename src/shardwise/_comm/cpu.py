@@ -23,7 +23,7 @@ from torch import Tensor
 
 from shardwise._comm.channel import PeerError, ReduceOp, Wait
 from shardwise._comm.group import Group
-from shardwise._comm.sync import fingerprint, meet
+from shardwise._comm.sync import fingerprint, sync_ranks
 
 DIRECTORY = "/dev/shm"
 # All ranks have just met, so a longer silence means that one of them has failed.
@@ -61,16 +61,16 @@ class HostLinks:
         messages: dict[int, bytes],
         missing: list[int],
         read: Callable[[list[bytes]], None],
-        patience: float | None = None,
+        timeout: float | None = None,
     ) -> bool:
         while missing:
-            peer, seconds = missing[-1], self._timeout if patience is None else patience
+            peer, seconds = missing[-1], self._timeout if timeout is None else timeout
             try:
                 if self.peers[peer].gettimeout() != seconds:
                     self.peers[peer].settimeout(seconds)
                 messages[peer] = self.peers[peer].recv(len(messages[self._rank]))
             except (TimeoutError, BlockingIOError):
-                if patience is not None:
+                if timeout is not None:
                     return False
                 raise PeerError(f"rank {peer} was silent for {self._timeout:g} s") from None
             except OSError:
@@ -109,18 +109,25 @@ def connect(group: Group) -> HostLinks:
         raise Unavailable(f"there are more than {_MOST_RANKS} ranks")
     host = host_identity() if sys.platform == "linux" else 0  # only Linux has abstract sockets
     facts = {"host": host, "token": secrets.randbits(52), "rank": group.rank}
-    meeting = meet(group, "sharing memory", **facts)
+    sync_point = sync_ranks(group, "sharing memory", **facts)
     # The ranks of a simulated group are not there.
-    if meeting.differs("host") or not meeting.highest("host") or not meeting.differs("rank"):
+    if (
+        sync_point.differs("host")
+        or not sync_point.highest("host")
+        or not sync_point.differs("rank")
+    ):
         raise Unavailable("the ranks are not one user's processes on one Linux host")
-    prefix, unreachable = f"\0shardwise-{int(meeting.highest('token')):x}-", "their sockets failed"
+    prefix, unreachable = (
+        f"\0shardwise-{int(sync_point.highest('token')):x}-",
+        "their sockets failed",
+    )
     peers: dict[int, socket.socket] = {}
     with ExitStack() as temporary, ExitStack() as on_failure:
-        with _voting(group, unreachable):
+        with _failing_together(group, unreachable):
             listener = temporary.enter_context(_new_socket())
             listener.bind(f"{prefix}{group.rank}")
             listener.listen(group.size)
-        with _voting(group, unreachable):
+        with _failing_together(group, unreachable):
             for lower in range(group.rank):
                 peers[lower] = on_failure.enter_context(_new_socket())
                 peers[lower].connect(f"{prefix}{lower}")
@@ -135,7 +142,7 @@ def connect(group: Group) -> HostLinks:
         return HostLinks(group, peers, on_failure.pop_all())
 
 
-def speed_up_meetings(group: Group) -> None:
+def sync_over_local_sockets(group: Group) -> None:
     """Collective. On one host they then take sockets, which outlive a failure of the data's."""
     if group.is_joined_by_gloo and group.control.shortcut is None:
         with suppress(Unavailable):
@@ -145,11 +152,13 @@ def speed_up_meetings(group: Group) -> None:
 def share_memory(group: Group, links: HostLinks, nbytes: int) -> mmap.mmap:
     """Collective. Rank 0 makes the block, and passes it on over the sockets."""
     with ExitStack() as temporary:
-        with _voting(group, f"{DIRECTORY} is missing or has under {2 * nbytes >> 20} MiB free"):
+        with _failing_together(
+            group, f"{DIRECTORY} is missing or has under {2 * nbytes >> 20} MiB free"
+        ):
             block = _allocate(nbytes, temporary) if group.rank == 0 else -1
             for link in links.peers.values() if group.rank == 0 else ():
                 socket.send_fds(link, [b"\0"], [block])
-        with _voting(group, "the block could not be mapped"):
+        with _failing_together(group, "the block could not be mapped"):
             if group.rank != 0:
                 (block,) = socket.recv_fds(links.peers[0], 1, 1)[1]
                 temporary.callback(os.close, block)
@@ -158,12 +167,12 @@ def share_memory(group: Group, links: HostLinks, nbytes: int) -> mmap.mmap:
 
 
 @contextmanager
-def _voting(group: Group, reason: str) -> Iterator[None]:
+def _failing_together(group: Group, reason: str) -> Iterator[None]:
     has_failed = True
     with suppress(OSError, ValueError, struct.error):
         yield
         has_failed = False
-    if meet(group, "sharing memory", has_failed=has_failed).highest("has_failed"):
+    if sync_ranks(group, "sharing memory", has_failed=has_failed).highest("has_failed"):
         raise Unavailable(reason)
 
 

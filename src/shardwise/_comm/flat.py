@@ -45,14 +45,14 @@ class FlatView:
     def empty(self, start: int, stop: int) -> Tensor:
         return torch.empty(stop - start, dtype=self.dtype, device=self.device)
 
-    def read(self, start: int, stop: int, room: Tensor | None = None) -> Tensor:
+    def read(self, start: int, stop: int, buffer: Tensor | None = None) -> Tensor:
         """A view or a copy, so it must not be written."""
         found = self.view(start, stop)
-        return self.copy(start, stop, room) if found is None else found
+        return self.copy(start, stop, buffer) if found is None else found
 
-    def copy(self, start: int, stop: int, room: Tensor | None = None) -> Tensor:
-        """Into the first elements of `room`, which it gives."""
-        out = self.empty(start, stop) if room is None else room[: stop - start]
+    def copy(self, start: int, stop: int, buffer: Tensor | None = None) -> Tensor:
+        """Into the first elements of `buffer`, which it gives."""
+        out = self.empty(start, stop) if buffer is None else buffer[: stop - start]
         parts = self._cut(start, stop)
         if len(parts) > 1 and out.device == self.device:
             torch.cat(parts, out=out)
@@ -60,9 +60,9 @@ class FlatView:
             out.copy_(torch.cat(parts) if len(parts) > 1 else parts[0])
         return out if self.factor == 1 else out.mul_(self.factor)
 
-    def write(self, *runs: tuple[int, Tensor]) -> None:
+    def write(self, *segments: tuple[int, Tensor]) -> None:
         """Each is a start, and the values from there on."""
-        for start, values in runs:
+        for start, values in segments:
             parts = self._cut(start, start + values.numel())
             if len(parts) == 1:
                 parts[0].copy_(values)

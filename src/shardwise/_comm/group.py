@@ -36,13 +36,13 @@ class Server(Protocol):
 
 
 @dataclass
-class Meetings:
+class SyncState:
     """What lasts from one meeting of a group to the next."""
 
     # How many this rank has come to: a clock that the ranks share.
     count: int = 0
     # The exchanges of one that this rank has left, until the others have come to it.
-    left: deque[Wait] = field(default_factory=deque)
+    abandoned: deque[Wait] = field(default_factory=deque)
     servers: "weakref.WeakValueDictionary[int, Server]" = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -63,7 +63,7 @@ class _Channels:
     by_backend: dict[str, Channel] = field(default_factory=dict)
     is_abandoned: bool = False
     is_joined_by_gloo: bool = False
-    meetings: Meetings = field(default_factory=Meetings)
+    sync_state: SyncState = field(default_factory=SyncState)
     # Kept, since destroying a communicator waits for what is still under way on it.
     replaced: list[Channel] = field(default_factory=list)
 
@@ -152,7 +152,7 @@ class Group:
         return list(dist.get_process_group_ranks(self.process_group))
 
     @property
-    def store(self) -> Any:
+    def c10d_store(self) -> Any:
         assert self.process_group is not None
         return torch_private.group_store(self.process_group)
 
@@ -164,14 +164,14 @@ class Group:
         return self._channels.control
 
     @property
-    def meetings(self) -> Meetings:
-        return self._channels.meetings
+    def sync_state(self) -> SyncState:
+        return self._channels.sync_state
 
     @property
     def is_cut_short(self) -> bool:
         """Whether an exception has taken this rank out of an exchange on the control channel."""
         control = self._channels.control
-        return control is not None and len(control.unfinished) > len(self.meetings.left)
+        return control is not None and len(control.unfinished) > len(self.sync_state.abandoned)
 
     @property
     def is_fake(self) -> bool:
@@ -270,5 +270,5 @@ class Group:
 
     def _fresh_store(self) -> Any:
         """Every rank counts once for each communicator, so all get the same unused prefix."""
-        number = (self.store.add("shardwise/communicators", 1) - 1) // self.size
-        return dist.PrefixStore(f"shardwise/{number}", self.store)  # type: ignore[attr-defined]
+        number = (self.c10d_store.add("shardwise/communicators", 1) - 1) // self.size
+        return dist.PrefixStore(f"shardwise/{number}", self.c10d_store)  # type: ignore[attr-defined]

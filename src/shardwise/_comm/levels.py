@@ -10,11 +10,11 @@ from torch import Tensor
 
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
-from shardwise._comm.transport import Bounds, Sum, Transport, Waits, split
+from shardwise._comm.transport import Bounds, ReduceOutput, Transport, Waits, split
 from shardwise._utils.devices import upload
 
 
-class Levels(Transport):
+class MultiLevel(Transport):
     """Each level cuts up the part that the level before left to this rank.
 
     A bucket moves on by one level as the next bucket starts, so that all the links work at once.
@@ -36,13 +36,15 @@ class Levels(Transport):
             bounds = bounds[transport.group.rank * stride :][: stride + 1]
         return cuts
 
-    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         *earlier, (last, last_cuts) = self._cuts(bounds)
         launches = []
         for transport, cuts in earlier:
             start, stop = cuts[transport.group.rank], cuts[transport.group.rank + 1]
             partial_sum = total.out.new_empty(stop - start, dtype=total.dtype)
-            launches.append(transport.reduce_scatter(source, cuts, Sum(partial_sum, total.dtype)))
+            launches.append(
+                transport.reduce_scatter(source, cuts, ReduceOutput(partial_sum, total.dtype))
+            )
             source = FlatView.of([partial_sum], start)
         launches.append(last.reduce_scatter(source, last_cuts, total))
         return self._start(launches, self.transports)
@@ -76,7 +78,7 @@ class Levels(Transport):
         self._stages.clear()
 
 
-class HostsFirst(Levels):
+class Hierarchical(MultiLevel):
     """Within each host, then across the hosts, so that a host sends each sum only once.
 
     Rank i still gets shard i. Who owns what, and so what is saved, never depends on the hosts.
@@ -103,19 +105,19 @@ class HostsFirst(Levels):
             return range(0, bounds[-1] - bounds[0] + 1, bounds.step)
         return list(accumulate((bounds[r + 1] - bounds[r] for r in self._order), initial=0))
 
-    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         sent = self._there(source.read(bounds[0], bounds[-1]), bounds)
         return super().reduce_scatter(FlatView.of([sent]), self._travelling(bounds), total)
 
     def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
-        cuts, room = self._travelling(bounds), flat.empty(bounds[0], bounds[-1])
-        flat.copy(bounds[self.group.rank], bounds[self.group.rank + 1], room[cuts[self._place] :])
+        cuts, buffer = self._travelling(bounds), flat.empty(bounds[0], bounds[-1])
+        flat.copy(bounds[self.group.rank], bounds[self.group.rank + 1], buffer[cuts[self._place] :])
 
         def deliver() -> Waits:
-            flat.write((bounds[0], self._back(room, cuts)))
+            flat.write((bounds[0], self._back(buffer, cuts)))
             yield from ()
 
-        return self._gather(FlatView.of([room]), cuts, deliver())
+        return self._gather(FlatView.of([buffer]), cuts, deliver())
 
 
 @torch.inference_mode(False)

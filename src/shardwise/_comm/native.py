@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
-from shardwise._comm.transport import Bounds, Sum, Transport, Waits, split
+from shardwise._comm.transport import Bounds, ReduceOutput, Transport, Waits, split
 
 
 class NativeTransport(Transport):
@@ -20,7 +20,7 @@ class NativeTransport(Transport):
         super().__init__(group)
         self._channel, self._is_one_host = group.data(device), is_one_host
 
-    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         yield from self.drain(self.IN_FLIGHT)
         start, stop = bounds[0], bounds[-1]
         is_direct = total.dtype == total.out.dtype and not total.accumulates
@@ -49,7 +49,7 @@ class NativeTransport(Transport):
 
         self._in_flight.append((wait, finish))
 
-    def all_reduce(self, own: Tensor, total: Sum) -> None:
+    def all_reduce(self, own: Tensor, total: ReduceOutput) -> None:
         """Overwrites `own`. The caller drains, since this is called as another operation ends."""
         wait = self._channel.all_reduce(own, "sum")
         self._in_flight.append((wait, partial(total.deliver, 0, [own])))
@@ -59,13 +59,13 @@ class NativeTransport(Transport):
         start, stop = bounds[0], bounds[-1]
         low, high = bounds[self.group.rank], bounds[self.group.rank + 1]
         in_place = flat.view(start, stop)
-        whole = flat.empty(start, stop) if in_place is None else in_place
-        own = whole[low - start : high - start]
+        full = flat.empty(start, stop) if in_place is None else in_place
+        own = full[low - start : high - start]
         if in_place is None:
             flat.copy(low, high, own)
         if isinstance(bounds, range):
-            wait = self._channel.all_gather(whole, own)
+            wait = self._channel.all_gather(full, own)
         else:
-            wait = self._channel.broadcast(split(whole, bounds))
-        staged = [(start, whole)] if in_place is None else []
+            wait = self._channel.broadcast(split(full, bounds))
+        staged = [(start, full)] if in_place is None else []
         self._in_flight.append((wait, partial(flat.write, *staged)))

@@ -7,7 +7,7 @@ import torch
 
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
-from shardwise._comm.transport import Bounds, Sum, Transport, Waits, chunks
+from shardwise._comm.transport import Bounds, ReduceOutput, Transport, Waits, chunks
 from shardwise._utils.devices import CPU
 
 # For all ranks' messages of one operation: they then fit in the cache until they are summed.
@@ -34,7 +34,7 @@ class PointToPointTransport(Transport):
             shape = (self.IN_FLIGHT + 1, 2, group.size, self._row_bytes)
             self._staging = cycle(torch.empty(shape, dtype=torch.uint8, device=CPU).unbind())
 
-    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         for offset, ranges in chunks(bounds, self._row_bytes // source.dtype.itemsize):
             yield from self.drain(self.IN_FLIGHT)
             outgoing, incoming = next(self._staging).view(source.dtype)

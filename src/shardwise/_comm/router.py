@@ -12,12 +12,12 @@ import torch.distributed as dist
 from shardwise._comm import cpu
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
-from shardwise._comm.levels import HostsFirst, Levels
+from shardwise._comm.levels import Hierarchical, MultiLevel
 from shardwise._comm.native import NativeTransport
 from shardwise._comm.point_to_point import PointToPointTransport
 from shardwise._comm.shared_memory import SharedMemoryTransport
 from shardwise._comm.side_stream import wait_for_thread
-from shardwise._comm.sync import gather_objects, meet
+from shardwise._comm.sync import gather_objects, sync_ranks
 from shardwise._comm.topology import (
     Level,
     Partition,
@@ -27,7 +27,7 @@ from shardwise._comm.topology import (
     shard_positions,
     subgroup,
 )
-from shardwise._comm.transport import Bounds, Sum, Transport, Waits, run
+from shardwise._comm.transport import Bounds, ReduceOutput, Transport, Waits, wait_all
 
 TRANSPORTS = ("auto", "shared_memory", "point_to_point", "native")
 # Open transports, by process group, choice and device type. Optimizers on one group share them.
@@ -35,7 +35,7 @@ Transports = dict[tuple[dist.ProcessGroup | None, str, str], Transport]
 _log = logging.getLogger("shardwise")
 
 
-class Route:
+class Router:
     """One transport for each level that has more than one rank; none on a lone rank.
 
     With `shard_groups`, the one level is this rank's, and reduced shards cross to its replicas.
@@ -62,7 +62,7 @@ class Route:
         self._replica_group: Group | None = None
         if shard_groups is None:
             self.positions = shard_positions(levels, group)
-            self._groups = [group_of(level, group) for level in levels if len(level.members) > 1]
+            self._groups = [group_of(level, group) for level in levels if len(level.ranks) > 1]
         else:
             place = {rank: row.index(rank) for row in shard_groups for rank in row}
             self.positions = [place[rank] for rank in range(group.size)]
@@ -79,7 +79,7 @@ class Route:
         self.transports = [self._transport(group, self._choice) for group in self._groups]
         self._within: Transport | None = self.transports[0] if self.transports else None
         if len(self.transports) > 1:
-            self._within = Levels(self.shard_group, self.transports)
+            self._within = MultiLevel(self.shard_group, self.transports)
         across = self._replica_group and self._transport(self._replica_group, "native")
         self._to_replicas = cast(NativeTransport | None, across)
 
@@ -92,32 +92,34 @@ class Route:
     def _open(self, group: Group, choice: str) -> Transport:
         is_native = choice == "native" or not group.is_gloo_on_cpu(self.device)
         host = cpu.machine_identity() if is_native else cpu.host_identity()
-        meeting = meet(group, "connecting", host=host, abandoned=group.is_abandoned)
-        if meeting.highest("abandoned"):
+        sync_point = sync_ranks(group, "connecting", host=host, abandoned=group.is_abandoned)
+        if sync_point.highest("abandoned"):
             group.renew_data()
-        is_one_host = not meeting.differs("host")
+        is_one_host = not sync_point.differs("host")
         if not is_one_host and choice == "auto" and self._finishes_together and can_divide(group):
             rows = rows_by_host(gather_objects(group, host))
             if len(rows) < group.size:
                 columns = [sorted(column) for column in zip(*rows, strict=True)]
                 levels = [self._transport(Group(subgroup(x)), choice) for x in (rows, columns)]
-                return HostsFirst(group, levels, columns, self.device)
+                return Hierarchical(group, levels, columns, self.device)
         if is_native:
             return NativeTransport(group, self.device, is_one_host)
         return _open_on_cpu(group, choice)
 
-    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         wait_for_thread()
         if (replicas := self._to_replicas) is None:
             yield from self._reduce_within(source, bounds, total)
             return
         is_direct = total.dtype == total.out.dtype and not total.accumulates
         own = total.out if is_direct else torch.empty_like(total.out, dtype=total.dtype)
-        within = Sum(own, total.dtype, on_complete=partial(replicas.all_reduce, own, total))
+        within = ReduceOutput(
+            own, total.dtype, on_complete=partial(replicas.all_reduce, own, total)
+        )
         yield from self._reduce_within(source, bounds, within)
         yield from replicas.drain(replicas.IN_FLIGHT)
 
-    def _reduce_within(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
+    def _reduce_within(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         if self._within is None:
             total.deliver(0, [source.read(bounds[0], bounds[-1])])
         else:
@@ -126,13 +128,13 @@ class Route:
     def start_gather(self, flat: FlatView, bounds: Bounds) -> None:
         wait_for_thread()
         if self._within is not None:
-            run(self._within.all_gather(flat, bounds))
+            wait_all(self._within.all_gather(flat, bounds))
 
     def finish(self) -> None:
         """Complete every reduction and gather that has been started."""
         wait_for_thread()
         for transport in filter(None, (self._within, self._to_replicas)):
-            run(transport.drain())
+            wait_all(transport.drain())
 
 
 def _open_on_cpu(group: Group, choice: str) -> Transport:

@@ -10,7 +10,7 @@ from shardwise._comm import cpu
 from shardwise._comm.channel import PeerError
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
-from shardwise._comm.transport import Bounds, Sum, Transport, Waits, chunks
+from shardwise._comm.transport import Bounds, ReduceOutput, Transport, Waits, chunks
 
 # More would be no faster, since the same cores do the copying, and each takes two slots.
 _IN_FLIGHT = 1
@@ -38,7 +38,7 @@ class SharedMemoryTransport(Transport):
         self._links = cpu.connect(group)
         nbytes = _SLOTS * group.size * (group.size - 1) * self._row_bytes
         self._memory = cpu.share_memory(group, self._links, nbytes)
-        cpu.speed_up_meetings(group)
+        cpu.sync_over_local_sockets(group)
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
         self._launched = 0
         self._rings: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}
@@ -56,7 +56,7 @@ class SharedMemoryTransport(Transport):
         signature = f"{kind} {bounds[-1]:20}".encode()
         self._in_flight.append((self._links.exchange(signature, _require_equal), read_peers))
 
-    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits:
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         rank, width = self.group.rank, self._row_bytes // source.dtype.itemsize
         for offset, ranges in chunks(bounds, width):
             yield from self.drain(self.IN_FLIGHT)
@@ -73,8 +73,8 @@ class SharedMemoryTransport(Transport):
             slots = self._next_slots(flat.dtype)
             flat.copy(*ranges[self.group.rank], slots[self.group.rank])
             theirs = ((*ranges[peer], slots[peer]) for peer in self._peers)
-            runs = [(start, slot[: stop - start]) for start, stop, slot in theirs]
-            self._publish("gather", bounds, partial(flat.write, *runs))
+            segments = [(start, slot[: stop - start]) for start, stop, slot in theirs]
+            self._publish("gather", bounds, partial(flat.write, *segments))
 
     def abandon(self) -> None:
         super().abandon()

@@ -17,7 +17,7 @@ _THREAD = "shardwise-lane"
 _last: "Future[None] | None" = None
 
 
-def run_aside(device: torch.device, work: Callable[[], None]) -> Callable[[], None]:
+def run_on_side_stream(device: torch.device, work: Callable[[], None]) -> Callable[[], None]:
     """Start `work` after all that has been queued so far. Calling the result waits for it.
 
     On an accelerator, only streams wait: the caller's, and the one that is current now.
@@ -26,11 +26,11 @@ def run_aside(device: torch.device, work: Callable[[], None]) -> Callable[[], No
     if device.type == "cpu":
         _last = _thread().submit(work)
         return _last.result
-    module, lane = torch.get_device_module(device), _stream(device)
+    module, side = torch.get_device_module(device), _stream(device)
     with on_device(device):
         origin, done = module.current_stream(device), module.Event()
-        lane.wait_stream(origin)
-        with module.stream(lane):
+        side.wait_stream(origin)
+        with module.stream(side):
             work()
             done.record()
 
@@ -42,7 +42,7 @@ def run_aside(device: torch.device, work: Callable[[], None]) -> Callable[[], No
     return wait_on_streams
 
 
-def lend(tensors: Iterable[Tensor]) -> None:
+def record_side_stream(tensors: Iterable[Tensor]) -> None:
     """Once freed, their memory is not used again while work aside may still be writing it."""
     for tensor in tensors:
         if tensor.device.type != "cpu":  # whose work holds what it writes

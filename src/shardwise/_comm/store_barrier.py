@@ -77,7 +77,7 @@ class Ranks:
 
     def _use_store(self, name: str) -> None:
         self._store_prefixes = (f"shardwise/gather/{name}/{number}" for number in count())
-        self._store, self._timeout = self._group.store, self._group.timeout
+        self._store, self._timeout = self._group.c10d_store, self._group.timeout
 
     def gather(self, value: T) -> list[T]:
         with named(self.operation):
@@ -193,7 +193,7 @@ def _posted(store: Any) -> _Call:
 
 
 def _call(ranks: Group, operation: str, timeout: float) -> _Call | None:
-    store, token, signatures = ranks.store, secrets.token_hex(8), 0
+    store, token, signatures = ranks.c10d_store, secrets.token_hex(8), 0
     call = _posted(store)._replace(token=token)
     try:
         store.set(_CALL, json.dumps(call._replace(operation=operation)))
@@ -209,7 +209,7 @@ def _call(ranks: Group, operation: str, timeout: float) -> _Call | None:
 
 
 def _answer(ranks: Group, operation: str, timeout: float) -> _Call | None:
-    store, signed = ranks.store, None
+    store, signed = ranks.c10d_store, None
     signature = 1 + ranks.size * ranks.is_cut_short  # so one counter holds both sums
     for _ in polls(timeout):
         call = _posted(store)

@@ -1,6 +1,6 @@
 """What ranks tell one another on the control channel.
 
-Every conversation begins with a `Meeting`, which always has the same size. So ranks that are out of
+Every exchange begins with a `SyncPoint`, which always has the same size. So ranks that are out of
 step get an error, where they would have hung or read one message as another.
 """
 
@@ -32,7 +32,7 @@ def fingerprint(facts: object) -> int:
     return zlib.crc32(str(facts).encode())
 
 
-class Meeting:
+class SyncPoint:
     """The highest and lowest value of each field, over the ranks that gave one and not None.
 
     All ranks on a `topic` list the same fields. `caller` is this rank's call, for errors.
@@ -64,34 +64,34 @@ class Meeting:
         self._places = {name: place for place, name in enumerate(self._fields)}
         self._is_over = False
         if is_counted:
-            group.meetings.begin()
+            group.sync_state.begin()
 
-    def wait(self, patience: float | None = None, insists: bool = False) -> bool:
-        """False if the meeting is off, as when a rank has not come within `patience` seconds.
+    def wait(self, timeout: float | None = None, insists: bool = False) -> bool:
+        """False if the meeting is off, as when a rank has not come within `timeout` seconds.
 
         It can then be waited for again. Unless it `insists`, a rank does not wait for those who
         have not yet come to the last meeting that it left.
         """
         unfinished = self._group.control.unfinished
         unfinished.add(self)
-        has_met = self._wait(patience, insists)
-        if has_met:  # so the ranks are in step, whatever was interrupted before
+        all_present = self._wait(timeout, insists)
+        if all_present:  # so the ranks are in step, whatever was interrupted before
             unfinished.clear()
         unfinished.discard(self)
-        return has_met
+        return all_present
 
-    def _wait(self, patience: float | None, insists: bool) -> bool:
-        left, own_wish = self._group.meetings.left, self._fields["wish"]
-        patience = patience if self._group.control.device == CPU else None
+    def _wait(self, timeout: float | None, insists: bool) -> bool:
+        abandoned, own_wish = self._group.sync_state.abandoned, self._fields["wish"]
+        timeout = timeout if self._group.control.device == CPU else None
         while not self._is_over:
-            while left:
-                if not left[0](patience if insists or patience is None else 0):
+            while abandoned:
+                if not abandoned[0](timeout if insists or timeout is None else 0):
                     return False
-                left.popleft()
-            if not self._exchange(patience):
+                abandoned.popleft()
+            if not self._exchange(timeout):
                 return False
             wish = int(self.lowest("wish")) if self.has("wish") else None
-            server = None if wish is None else self._group.meetings.servers.get(wish // WISHES)
+            server = None if wish is None else self._group.sync_state.servers.get(wish // WISHES)
             is_able = wish is None or (server is not None and server.can_serve(wish % WISHES))
             verdict = _PRESENT if is_able else _UNABLE
             if wish is not None or self.highest("may_leave"):
@@ -113,16 +113,16 @@ class Meeting:
                 raise out_of_step((0, callers[0]), (rank, callers[rank]))
         return True
 
-    def _exchange(self, patience: float | None) -> bool:
-        control, self._fields["may_leave"] = self._group.control, patience is not None
+    def _exchange(self, timeout: float | None) -> bool:
+        control, self._fields["may_leave"] = self._group.control, timeout is not None
         # One maximum finds both extremes, as the second row is negated.
         extremes = np.full((2, _FIELDS), -math.inf)
         for place, value in enumerate(self._fields.values()):
             if value is not None:
                 extremes[:, place] = value, -value
         wait, result = _all_reduce(control, extremes)
-        if not wait(patience):
-            self._group.meetings.left += wait, _all_reduce(control, np.array([_LEFT]))[0]
+        if not wait(timeout):
+            self._group.sync_state.abandoned += wait, _all_reduce(control, np.array([_LEFT]))[0]
             return False
         self._extremes = extremes if control.device == CPU else result.cpu().numpy()
         return True
@@ -152,10 +152,10 @@ def _all_reduce(channel: Channel, values: np.ndarray) -> tuple[Wait, Tensor]:
     return channel.all_reduce(staged, "max"), staged
 
 
-def meet(group: Group, topic: str, **fields: float | None) -> Meeting:
-    meeting = Meeting(group, topic, fields)
-    meeting.wait()
-    return meeting
+def sync_ranks(group: Group, topic: str, **fields: float | None) -> SyncPoint:
+    sync_point = SyncPoint(group, topic, fields)
+    sync_point.wait()
+    return sync_point
 
 
 def out_of_step(first: tuple[int, str], second: tuple[int, str]) -> OutOfStepError:
@@ -185,7 +185,7 @@ def broadcast_object(group: Group, value: Any, source: int) -> Any:
 
 def _pickled(group: Group, topic: str, data: bytes) -> Tensor:
     """Padded to the longest of all ranks'. pickle ignores what follows its end."""
-    size = int(meet(group, topic, size=len(data)).highest("size"))
+    size = int(sync_ranks(group, topic, size=len(data)).highest("size"))
     padded = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
     return padded.to(group.control.device)
 
@@ -201,13 +201,13 @@ def comparing(group: Group, what: str) -> Iterator[list[str]]:
         problem = error
     if group.size > 1:
         fields = {"facts": fingerprint(facts), "problem": problem is not None}
-        meeting = Meeting(group, "comparing", fields, f"a comparison of {what}")
-        meeting.wait()
-        if meeting.highest("problem"):
+        sync_point = SyncPoint(group, "comparing", fields, f"a comparison of {what}")
+        sync_point.wait()
+        if sync_point.highest("problem"):
             problems = gather_objects(group, problem and f"{type(problem).__name__}: {problem}")
             rank, text = next(pair for pair in enumerate(problems) if pair[1])
             raise problem or ValueError(f"Rank {rank} failed with {text}")
-        if meeting.differs("facts"):
+        if sync_point.differs("facts"):
             raise _first_difference(gather_objects(group, facts), what)
     if problem:
         raise problem

@@ -30,7 +30,7 @@ class Level:
 
     scale_factor: float
     # This rank's companions, as global ranks in the order of their shards.
-    members: tuple[int, ...]
+    ranks: tuple[int, ...]
     # Where their process group comes from; None is the optimizer's own.
     origin: Partition | dist.ProcessGroup | None
 
@@ -51,7 +51,7 @@ def read_scheme(scheme: Scheme | None, group: Group) -> tuple[Level, ...]:
         _read_level(level, f"sharding_scheme[{number}]", group)
         for number, level in enumerate(scheme)
     )
-    sizes = [len(level.members) for level in levels]
+    sizes = [len(level.ranks) for level in levels]
     if math.prod(sizes) != group.size:
         raise ValueError(
             f"sharding_scheme does not fit the shards: its group sizes {sizes} must multiply to "
@@ -184,10 +184,10 @@ def position_of(rank: int, companions: Iterable[tuple[int, ...]]) -> int:
 
 def shard_positions(levels: Sequence[Level], group: Group) -> list[int]:
     """Each rank's shard. Collective; refuses, on every rank, groups that do not form a grid."""
-    if len(levels) == 1 and levels[0].members == tuple(group.global_ranks):
+    if len(levels) == 1 and levels[0].ranks == tuple(group.global_ranks):
         return list(range(group.size))
     members = dict(
-        zip(group.global_ranks, gather_objects(group, [lv.members for lv in levels]), strict=True)
+        zip(group.global_ranks, gather_objects(group, [lv.ranks for lv in levels]), strict=True)
     )
     place = {rank: [ranks.index(rank) for ranks in mine] for rank, mine in members.items()}
     is_grid = all(

@@ -23,13 +23,13 @@ Waits = Iterator[Wait]
 Bounds = Sequence[int]
 
 
-def run(waits: Waits) -> None:
+def wait_all(waits: Waits) -> None:
     for wait in waits:
         wait(None)
 
 
 @dataclass
-class Sum:
+class ReduceOutput:
     """Where a reduce-scatter puts this rank's shard of the sum over the ranks."""
 
     out: Tensor
@@ -81,7 +81,7 @@ class Transport(ABC):
         self._in_flight: deque[tuple[Wait, Callable[[], None]]] = deque()
 
     @abstractmethod
-    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: Sum) -> Waits: ...
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits: ...
 
     @abstractmethod
     def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
@@ -99,9 +99,9 @@ class Transport(ABC):
         self.group.abandon()
 
 
-def split(whole: Tensor, bounds: Bounds) -> dict[int, Tensor]:
+def split(full: Tensor, bounds: Bounds) -> dict[int, Tensor]:
     """Views of the shards, by rank."""
-    return dict(enumerate(whole.split([stop - start for start, stop in pairwise(bounds)])))
+    return dict(enumerate(full.split([stop - start for start, stop in pairwise(bounds)])))
 
 
 def chunks(bounds: Bounds, width: int) -> Iterator[tuple[int, list[tuple[int, int]]]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._params.buckets import Slot
-from shardwise._params.layout import Entry, flat_layout
+from shardwise._params.layout import TensorSpec, flat_layout
 from shardwise._utils.strides import is_dense
 
 # A span's gradients are copied into one buffer, which should fit in a CPU's cache, and be small
@@ -47,17 +47,17 @@ def can_move(param: Tensor) -> bool:
 def flatten(params: Sequence[Tensor]) -> Iterator[Span]:
     """A span at a time, so that the old tensors are freed as the new ones fill."""
     for device in dict.fromkeys(param.device for param in params):
-        entries = [
-            Entry(index, param.numel(), param.itemsize, param.dtype)
+        specs = [
+            TensorSpec(index, param.numel(), param.itemsize, param.dtype)
             for index, param in enumerate(params)
             if param.device == device
         ]
-        for layout in flat_layout(entries, 1, _span_bytes(device)):
-            if len(layout.entries) > 1:
-                flat = params[layout.entries[0].index].data.new_zeros(layout.numel)
+        for layout in flat_layout(specs, 1, _span_bytes(device)):
+            if len(layout.specs) > 1:
+                flat = params[layout.specs[0].index].data.new_zeros(layout.numel)
                 slots = [
-                    Slot(entry.index, params[entry.index], offset, None, sliced=True)
-                    for entry, offset in zip(layout.entries, layout.offsets, strict=True)
+                    Slot(spec.index, params[spec.index], offset, None, sliced=True)
+                    for spec, offset in zip(layout.specs, layout.offsets, strict=True)
                 ]
                 for slot in slots:
                     view = slot.unflatten(own_storage(flat, slot.offset, slot.numel))

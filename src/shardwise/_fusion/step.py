@@ -35,25 +35,25 @@ class _Update:
 
     def run(self, params: dict[int, list[Tensor]], state: dict[Any, Any], is_flat: bool) -> None:
         """Step `params`, which are listed by the number of their group."""
-        twin = torch_private.bare_copy(self._before)
-        twin.param_groups = [
+        clone = torch_private.bare_copy(self._before)
+        clone.param_groups = [
             {**self._groups[number], "params": members} for number, members in params.items()
         ]
-        for group in twin.param_groups:
+        for group in clone.param_groups:
             group.pop("param_names", None)
-            if is_flat and _gains_from_fused_kernel(twin, group):
+            if is_flat and _gains_from_fused_kernel(clone, group):
                 group["fused"] = True
-        twin.state = defaultdict(dict, {**self._shared_state, **state})
-        before = dict(vars(twin))
-        torch_private.step_without_hooks(twin)  # the caller runs them, once
+        clone.state = defaultdict(dict, {**self._shared_state, **state})
+        before = dict(vars(clone))
+        torch_private.step_without_hooks(clone)  # the caller runs them, once
         vars(self.optimizer).update(
-            (name, value) for name, value in vars(twin).items() if value is not before.get(name)
+            (name, value) for name, value in vars(clone).items() if value is not before.get(name)
         )
-        for number, group in zip(params, twin.param_groups, strict=True):
+        for number, group in zip(params, clone.param_groups, strict=True):
             self.optimizer.param_groups[number].update(
                 item for item in group.items() if item[0] not in ("params", "param_names", "fused")
             )
-        for key, value in twin.state.items():
+        for key, value in clone.state.items():
             (state if isinstance(key, Tensor) else self.optimizer.state)[key] = value
 
 

@@ -40,7 +40,7 @@ class AssignedGradients:
         self._parameters = parameters
         self._copied: dict[int, _Copied] = {}
         # Since the last step, of those that were edited in place: the powers of orders 2 and 1.
-        self.powers: Tensor | None = None
+        self.partial_norms: Tensor | None = None
 
     def watch(self, index: int, grad: Tensor) -> None:
         if grad.layout != torch.strided or grad.is_inference() or not grad.numel():
@@ -49,8 +49,10 @@ class AssignedGradients:
         is_part = tensor.untyped_storage().nbytes() > tensor.nbytes
         self._copied[index] = _Copied(tensor, writes, digest(tensor) if is_part else None)
         if writes:
-            powers = torch.cat([norms.powers([tensor], order) for order in (2, 1)])
-            self.powers = powers if self.powers is None else self.powers + powers
+            partial_norms = torch.cat([norms.partial_norms([tensor], order) for order in (2, 1)])
+            self.partial_norms = (
+                partial_norms if self.partial_norms is None else self.partial_norms + partial_norms
+            )
 
     def forget(self, indices: Iterable[int]) -> None:
         for index in indices if self._copied else ():
@@ -74,7 +76,7 @@ class AssignedGradients:
 
     def were_clipped_apart(self, group: Group, device: torch.device) -> Tensor:
         """Collective. A flag on the device."""
-        own, self.powers = self.powers, None
+        own, self.partial_norms = self.partial_norms, None
         if own is None:
             own = torch.zeros(2, dtype=widest_float(device), device=device)
         highest, spread = group.highest_and_spread(own)

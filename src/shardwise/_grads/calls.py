@@ -9,11 +9,11 @@ import torch
 from shardwise._comm.channel import OutOfStepError
 from shardwise._comm.flat import broadcast_tensors
 from shardwise._comm.group import Group
-from shardwise._comm.sync import Meeting, gather_objects, out_of_step
+from shardwise._comm.sync import SyncPoint, gather_objects, out_of_step
 from shardwise._grads import edits
-from shardwise._grads.edits import ABSENT, WRITTEN, ZERO, Note
-from shardwise._grads.full_grad import Use
-from shardwise._grads.member import Member
+from shardwise._grads.edits import ABSENT, WRITTEN, ZERO, PendingOps
+from shardwise._grads.full_grad import Access
+from shardwise._grads.member import Reducer
 from shardwise._params import hyperparameters
 
 NOT_AVERAGED = (
@@ -65,17 +65,17 @@ class Operation(Enum):
 
 
 # The argument of a reduction, of which the ranks' highest counts.
-ONLY_PENDING, SCHEDULED, WIDENED = -1, 0, 1
+WITHOUT_BACKWARD, SCHEDULED, WIDENED = -1, 0, 1
 _OPERATIONS = list(Operation)
-_FIELDS = [f"{kind}_{part}" for kind in ("backward", "other") for part in ("serial", "argument")]
+_FIELDS = [f"{kind}_{part}" for kind in ("backward", "other") for part in ("id", "argument")]
 
 
 @dataclass(frozen=True)
 class Call:
-    """An operation of the optimizer with that `serial` number."""
+    """An operation of the optimizer with that `optimizer_id` number."""
 
     operation: Operation
-    serial: int
+    optimizer_id: int
     argument: float = 0.0
 
 
@@ -85,26 +85,26 @@ def fields_of(call: Call | None, rank: int) -> dict[str, float | None]:
     fields |= {"joined": None if call else rank, "active_rank": rank if call else None}
     if call is not None:
         kind = "backward" if call.operation is Operation.BACKWARD else "other"
-        fields |= {f"{kind}_serial": call.serial, f"{kind}_argument": call.argument}
+        fields |= {f"{kind}_id": call.optimizer_id, f"{kind}_argument": call.argument}
         if kind == "other":
             fields["other_operation"] = _OPERATIONS.index(call.operation)
     return fields
 
 
-def first_to_serve(meeting: Meeting) -> Call | None:
+def first_to_serve(sync_point: SyncPoint) -> Call | None:
     """None if the ranks' calls cannot be reconciled.
 
     A reduction goes first, and a rank that came for something else takes part in it. That serves a
     rank whose backward pass reached no parameter.
     """
-    if meeting.has("backward_serial"):
+    if sync_point.has("backward_id"):
         operation, kind = Operation.BACKWARD, "backward"
-    elif meeting.differs("other_operation", "other_serial", "other_argument"):
+    elif sync_point.differs("other_operation", "other_id", "other_argument"):
         return None
     else:
-        operation, kind = _OPERATIONS[int(meeting.lowest("other_operation"))], "other"
+        operation, kind = _OPERATIONS[int(sync_point.lowest("other_operation"))], "other"
     return Call(
-        operation, int(meeting.lowest(f"{kind}_serial")), meeting.highest(f"{kind}_argument")
+        operation, int(sync_point.lowest(f"{kind}_id")), sync_point.highest(f"{kind}_argument")
     )
 
 
@@ -120,7 +120,7 @@ def mismatch(group: Group, own: Call | None) -> OutOfStepError:
     first_rank, first = calls[0]
     rank, other = next(pair for pair in calls if pair[1] != first)
     theirs = other.operation.value
-    if other.operation is first.operation and other.serial != first.serial:
+    if other.operation is first.operation and other.optimizer_id != first.optimizer_id:
         theirs += " of another optimizer"
     elif other.operation is first.operation is Operation.STEP:
         return OutOfStepError(
@@ -132,8 +132,8 @@ def mismatch(group: Group, own: Call | None) -> OutOfStepError:
     return out_of_step((first_rank, first.operation.value), (rank, theirs))
 
 
-def hyperparameter_mismatch(group: Group, member: Member, joined: bool) -> OutOfStepError:
-    own = None if joined else hyperparameters.read(member.parameters)
+def hyperparameter_mismatch(group: Group, reducer: Reducer, joined: bool) -> OutOfStepError:
+    own = None if joined else hyperparameters.read(reducer.parameters)
     (first_rank, first), *others = (
         pair for pair in enumerate(gather_objects(group, own)) if pair[1] is not None
     )
@@ -149,47 +149,62 @@ def hyperparameter_mismatch(group: Group, member: Member, joined: bool) -> OutOf
     return OutOfStepError(f"In step, {first_difference}, {_EDIT_ALIKE}")
 
 
-def reconcile_notes(
-    group: Group, members: Mapping[int, Member], lateness: int, joined: bool
+def reconcile_pending_ops(
+    group: Group, reducers: Mapping[int, Reducer], lateness: int, joined: bool
 ) -> None:
     """Ranks that came late to a reduction copy the others' edits. Any other difference raises.
 
     This waits for the device, and so is for steps that are out of the ordinary.
     """
-    own = {serial: member.local.shards.notes_on_host() for serial, member in members.items()}
+    own = {
+        optimizer_id: reducer.local.shards.ops_on_host()
+        for optimizer_id, reducer in reducers.items()
+    }
     everyone = gather_objects(group, (lateness, joined, own))
     leader = min(range(group.size), key=lambda rank: everyone[rank][0])
     least, _, agreed = everyone[leader]
-    for rank, (late, has_joined, notes) in enumerate(everyone):
-        for serial, member in () if has_joined else members.items():
+    for rank, (late, has_joined, pending_ops) in enumerate(everyone):
+        for optimizer_id, reducer in () if has_joined else reducers.items():
             ranks = f"Ranks {leader} and {rank}"
-            _require_equal(member, agreed[serial], notes[serial], ranks, with_edits=late == least)
-    for serial, member in members.items():
-        member.local.copy_notes(agreed[serial], member.has_handles)
-        for index in (index for index, note in enumerate(agreed[serial]) if note is WRITTEN):
-            have_written = [notes[serial][index] is WRITTEN for _, _, notes in everyone]
+            _require_equal(
+                reducer,
+                agreed[optimizer_id],
+                pending_ops[optimizer_id],
+                ranks,
+                with_edits=late == least,
+            )
+    for optimizer_id, reducer in reducers.items():
+        reducer.local.copy_pending_ops(agreed[optimizer_id], reducer.has_grad_tensors)
+        for index in (index for index, ops in enumerate(agreed[optimizer_id]) if ops is WRITTEN):
+            have_written = [
+                pending_ops[optimizer_id][index] is WRITTEN for _, _, pending_ops in everyone
+            ]
             if not all(have_written):
-                _copy_whole(group, member, index, leader, not have_written[group.rank])
+                _copy_full_grad(group, reducer, index, leader, not have_written[group.rank])
 
 
-def _copy_whole(group: Group, member: Member, index: int, leader: int, is_late: bool) -> None:
+def _copy_full_grad(group: Group, reducer: Reducer, index: int, leader: int, is_late: bool) -> None:
     """Collective. A write cannot be noted, so a rank that missed it takes the result."""
-    wholes, whole = member.local.wholes, torch.empty_like(member.parameters.params[index])
+    full_grads, full = reducer.local.full_grads, torch.empty_like(reducer.parameters.params[index])
     if group.rank == leader:
-        whole.copy_(wholes.use(index, Use.READ))
-    broadcast_tensors(group, [whole], leader)
+        full.copy_(full_grads.access(index, Access.READ))
+    broadcast_tensors(group, [full], leader)
     if is_late:
-        wholes.keep(index, whole)
+        full_grads.keep(index, full)
 
 
 def _require_equal(
-    member: Member, ours: Sequence[Note], theirs: Sequence[Note], ranks: str, with_edits: bool
+    reducer: Reducer,
+    ours: Sequence[PendingOps],
+    theirs: Sequence[PendingOps],
+    ranks: str,
+    with_edits: bool,
 ) -> None:
     for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
         have_data = one not in (ABSENT, ZERO) and other not in (ABSENT, ZERO)
         if (have_data and not with_edits) or edits.outline(one) == edits.outline(other):
             continue
-        gradient = f"the gradient of {member.parameters.label(index)}"
+        gradient = f"the gradient of {reducer.parameters.label(index)}"
         if WRITTEN in (one, other):
             raise OutOfStepError(
                 f"{ranks} have not both written to {gradient}. What the ranks write is averaged, "

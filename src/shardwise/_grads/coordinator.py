@@ -17,12 +17,12 @@ import torch.distributed as dist
 from shardwise._comm.channel import OutOfStepError, named
 from shardwise._comm.group import Group
 from shardwise._comm.router import Transports
-from shardwise._comm.sync import Meeting, fingerprint, gather_objects, meet
+from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
 from shardwise._grads import calls
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.edits import ABSENT, ZERO
 from shardwise._grads.grad_tensor import refuse_in_backward
-from shardwise._grads.member import Member
+from shardwise._grads.member import Reducer
 from shardwise._grads.reduce_scatter import Reduction
 from shardwise._grads.replica_sync import ReplicaSync
 from shardwise._params import hyperparameters
@@ -41,12 +41,15 @@ _by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" 
 def coordinator_for(group: Group) -> "Coordinator":
     """Collective. A rank may have collected the last one already; then all start afresh."""
     known = _by_group.get(group.process_group)
-    serial = known.next_serial if known and known.members and not known.failure else -1
-    if not meet(group, "a new optimizer", serial=serial).differs("serial") and serial >= 0:
+    optimizer_id = known.next_id if known and known.reducers and not known.failure else -1
+    if (
+        not sync_ranks(group, "a new optimizer", id=optimizer_id).differs("id")
+        and optimizer_id >= 0
+    ):
         assert known is not None
         return known
-    for member in list(known.members.values()) if known else ():
-        member.close("was dropped, or failed, on another rank")
+    for reducer in list(known.reducers.values()) if known else ():
+        reducer.close("was dropped, or failed, on another rank")
     fresh = _by_group[group.process_group] = Coordinator(group)
     return fresh
 
@@ -56,8 +59,8 @@ class BackwardPass:
     """A backward pass that has reached one of our hooks, until its reduction ends."""
 
     call: Call
-    meeting: Meeting
-    patience: float | None
+    sync_point: SyncPoint
+    timeout: float | None
     # Its callback, which autograd frees if the pass raises.
     end: Callable[[], object] = lambda: None
     # None while some rank has not come to the meeting.
@@ -70,8 +73,8 @@ class Coordinator:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.transports: Transports = {}
-        self._members: dict[int, Member] = {}
-        self.next_serial = 0
+        self._reducers: dict[int, Reducer] = {}
+        self.next_id = 0
         self.failure: str | None = None
         # Autograd has a thread for each device.
         self.lock = threading.RLock()
@@ -84,19 +87,19 @@ class Coordinator:
         # The script has called `full_grad` since its last collective call.
         self.has_read = False
         self._meetings_under_way = 0
-        self._dropped: list[Member] = []
+        self._dropped: list[Reducer] = []
 
-    def enrol(self, member: Member) -> None:
-        member.serial, self._members[self.next_serial] = self.next_serial, member
-        self.next_serial += 1
+    def enrol(self, reducer: Reducer) -> None:
+        reducer.optimizer_id, self._reducers[self.next_id] = self.next_id, reducer
+        self.next_id += 1
 
-    def close(self, member: Member, reason: str) -> None:
-        self._members.pop(member.serial, None)
-        member.close(reason)
+    def close(self, reducer: Reducer, reason: str) -> None:
+        self._reducers.pop(reducer.optimizer_id, None)
+        reducer.close(reason)
 
-    def drop(self, member: Member) -> None:
+    def drop(self, reducer: Reducer) -> None:
         """From the collector, at any time and on any thread."""
-        self._dropped.append(member)
+        self._dropped.append(reducer)
         if self.lock.acquire(blocking=False):
             try:
                 self._close_dropped()
@@ -109,7 +112,7 @@ class Coordinator:
             self.close(self._dropped.pop(), "was dropped")
 
     @contextmanager
-    def _keeping_members(self) -> Iterator[None]:
+    def _keeping_reducers(self) -> Iterator[None]:
         """What a rank announces at a meeting must hold until it has acted on it."""
         with self.lock:
             self._meetings_under_way += 1
@@ -120,9 +123,9 @@ class Coordinator:
                 self._close_dropped()
 
     @property
-    def members(self) -> dict[int, Member]:
+    def reducers(self) -> dict[int, Reducer]:
         """A copy, since the collector may drop an optimizer at any time."""
-        return dict(self._members)
+        return dict(self._reducers)
 
     @contextmanager
     def exchanging(self, operation: Operation) -> Iterator[None]:
@@ -145,33 +148,33 @@ class Coordinator:
 
     # Meetings.
 
-    def meet(self, call: Call, is_fresh: bool = False, skips: bool = False) -> Meeting:
+    def sync_ranks(self, call: Call, is_fresh: bool = False, skips: bool = False) -> SyncPoint:
         """Return once all ranks have come for `call`. Meanwhile, serve the others' calls.
 
         `is_fresh` spares the caller's optimizer a second look at its parameters. `skips` says that
         this rank's step has a flag which may cancel it.
         """
         self.require_idle(call.operation.value)
-        self._refresh(but=call.serial if is_fresh else None)
-        with self._keeping_members():
+        self._refresh(but=call.optimizer_id if is_fresh else None)
+        with self._keeping_reducers():
             return self._see_through(call, self._open(call, skips), skips)
 
-    def serve(self, follow: Callable[[Meeting, Call], None]) -> None:
+    def serve(self, follow: Callable[[SyncPoint, Call], None]) -> None:
         """One meeting, for a rank that has run out of inputs in Join."""
         self._refresh()
-        with self._keeping_members():
-            meeting = self._open(None)
+        with self._keeping_reducers():
+            sync_point = self._open(None)
             with self.exchanging(Operation.IDLE):
-                meeting, first = self._agree(None, meeting)
-                if not self._take_part(meeting, first, joined=True):
-                    follow(meeting, first)
+                sync_point, first = self._agree(None, sync_point)
+                if not self._take_part(sync_point, first, joined=True):
+                    follow(sync_point, first)
 
     def _refresh(self, but: int | None = None) -> None:
-        for serial, member in self.members.items():
-            if serial != but:
-                member.refresh()
+        for optimizer_id, reducer in self.reducers.items():
+            if optimizer_id != but:
+                reducer.refresh()
 
-    def _open(self, call: Call | None, skips: bool = False) -> Meeting:
+    def _open(self, call: Call | None, skips: bool = False) -> SyncPoint:
         notices = [notice for notice in (each() for each in self.join_notices) if notice]
         if call and notices and not any(notice() for notice in notices):
             raise RuntimeError(
@@ -181,97 +184,101 @@ class Coordinator:
         with self.exchanging(call.operation if call else Operation.IDLE):
             return self._announce(call, skips)
 
-    def _announce(self, call: Call | None, skips: bool) -> Meeting:
-        members, operation = self.members, call.operation if call else Operation.IDLE
-        shards = [member.local.shards for member in members.values()]
-        notes: list[object] = [each.fingerprint() for each in shards]
+    def _announce(self, call: Call | None, skips: bool) -> SyncPoint:
+        reducers, operation = self.reducers, call.operation if call else Operation.IDLE
+        shards = [reducer.local.shards for reducer in reducers.values()]
+        pending_ops: list[object] = [each.fingerprint() for each in shards]
         if any(each.has_device_factors() for each in shards):
             # A late rank's factors are wrong, though the host cannot see that.
-            notes += [self._came_late, operation]
-        is_step = call is not None and operation is Operation.STEP and call.serial in members
-        stepping = call and is_step and hyperparameters.read(members[call.serial].parameters)
+            pending_ops += [self._came_late, operation]
+        is_step = call is not None and operation is Operation.STEP and call.optimizer_id in reducers
+        stepping = call and is_step and hyperparameters.read(reducers[call.optimizer_id].parameters)
         layouts = [
-            (each.parameters.signature, len(each.parameters.params)) for each in members.values()
+            (each.parameters.signature, len(each.parameters.params)) for each in reducers.values()
         ]
         fields = {
             **calls.fields_of(call, self.group.rank),
-            "members": fingerprint(list(members)),
+            "optimizers": fingerprint(list(reducers)),
             "layouts": fingerprint(layouts),
-            "notes": fingerprint(notes),
+            "notes": fingerprint(pending_ops),
             "hyperparameters": fingerprint(stepping) if is_step else None,
             "skips": skips,
             "replicas": self._replicas().checksum if operation in _STEPS else None,
-            "has_weights": bool(self.group.meetings.servers),
-            "assigned": any(each.local.assigned.powers is not None for each in members.values()),
+            "has_weights": bool(self.group.sync_state.servers),
+            "assigned": any(
+                each.local.assigned.partial_norms is not None for each in reducers.values()
+            ),
         }
-        return Meeting(self.group, "training", fields, operation.value)
+        return SyncPoint(self.group, "training", fields, operation.value)
 
-    def _see_through(self, call: Call, meeting: Meeting, skips: bool = False) -> Meeting:
+    def _see_through(self, call: Call, sync_point: SyncPoint, skips: bool = False) -> SyncPoint:
         while True:
             with self.exchanging(call.operation):
-                meeting, first = self._agree(call, meeting, skips)
+                sync_point, first = self._agree(call, sync_point, skips)
                 if first.operation is call.operation:
                     self.has_read = False
-                    return meeting
-                self._take_part(meeting, first, joined=False)
-            meeting = self._open(call, skips)
+                    return sync_point
+                self._take_part(sync_point, first, joined=False)
+            sync_point = self._open(call, skips)
 
     def _agree(
-        self, call: Call | None, meeting: Meeting, skips: bool = False
-    ) -> tuple[Meeting, Call]:
+        self, call: Call | None, sync_point: SyncPoint, skips: bool = False
+    ) -> tuple[SyncPoint, Call]:
         """The call that all ranks serve now. Raises on all if they differ in anything else."""
-        while meeting.wait() and meeting.differs("members"):
-            lists = gather_objects(self.group, list(self._members))
-            for serial in self._members.keys() - set.intersection(*map(set, lists)):
-                self.close(self._members[serial], "was dropped or closed on another rank")
-            if not self._members:
+        while sync_point.wait() and sync_point.differs("optimizers"):
+            lists = gather_objects(self.group, list(self._reducers))
+            for optimizer_id in self._reducers.keys() - set.intersection(*map(set, lists)):
+                self.close(self._reducers[optimizer_id], "was dropped or closed on another rank")
+            if not self._reducers:
                 raise OutOfStepError(calls.DROPPED)
-            meeting = self._announce(call, skips)
-        first, members = calls.first_to_serve(meeting), self.members
+            sync_point = self._announce(call, skips)
+        first, reducers = calls.first_to_serve(sync_point), self.reducers
         if first is None:
             raise calls.mismatch(self.group, call)
-        if meeting.differs("layouts"):
+        if sync_point.differs("layouts"):
             raise OutOfStepError(calls.LAYOUTS)
-        if first.serial not in members:
+        if first.optimizer_id not in reducers:
             raise OutOfStepError(calls.DROPPED)
         if first.operation in _STEPS:
-            self._sync_for_step(meeting, joined=call is None)
-        if first.operation is Operation.STEP and meeting.differs("hyperparameters"):
-            raise calls.hyperparameter_mismatch(self.group, members[first.serial], call is None)
-        if meeting.differs("notes"):
+            self._sync_for_step(sync_point, joined=call is None)
+        if first.operation is Operation.STEP and sync_point.differs("hyperparameters"):
+            raise calls.hyperparameter_mismatch(
+                self.group, reducers[first.optimizer_id], call is None
+            )
+        if sync_point.differs("notes"):
             is_waiting = call is not None and call.operation is not first.operation
             lateness = 3 if call is None else 2 if is_waiting else int(self._came_late)
-            calls.reconcile_notes(self.group, members, lateness, joined=call is None)
+            calls.reconcile_pending_ops(self.group, reducers, lateness, joined=call is None)
         self._came_late = False
-        for member in members.values():
-            if (device := member.parameters.device) not in (None, member.route.device):
-                member.route.connect(device)
-            if member.local.wholes.written():
-                with member.source.changing(device, is_collective=True):
-                    member.local.wholes.fold(self.group)
-        return meeting, first
+        for reducer in reducers.values():
+            if (device := reducer.parameters.device) not in (None, reducer.router.device):
+                reducer.router.connect(device)
+            if reducer.local.full_grads.written():
+                with reducer.source.changing(device, is_collective=True):
+                    reducer.local.full_grads.reshard_writes(self.group)
+        return sync_point, first
 
     def _replicas(self) -> ReplicaSync:
-        return ReplicaSync(self.group, self.members, after_backward=False)
+        return ReplicaSync(self.group, self.reducers, after_backward=False)
 
-    def _sync_for_step(self, meeting: Meeting, joined: bool) -> None:
+    def _sync_for_step(self, sync_point: SyncPoint, joined: bool) -> None:
         """What has changed in the rest of the models since the last reduction."""
-        if meeting.highest("replicas") > 0:
-            is_agreed = not (meeting.differs("replicas") or meeting.has("joined"))
-            ranks = self._active_ranks(meeting, joined)
-            self._replicas().run(is_agreed, ranks, self._source(meeting), joined)
-        for member in self.members.values():
-            if member.replica.refusal:
-                raise OutOfStepError(member.replica.refusal)
+        if sync_point.highest("replicas") > 0:
+            is_agreed = not (sync_point.differs("replicas") or sync_point.has("joined"))
+            ranks = self._active_ranks(sync_point, joined)
+            self._replicas().run(is_agreed, ranks, self._source(sync_point), joined)
+        for reducer in self.reducers.values():
+            if reducer.replica.refusal:
+                raise OutOfStepError(reducer.replica.refusal)
 
-    def _source(self, meeting: Meeting) -> int:
+    def _source(self, sync_point: SyncPoint) -> int:
         """Whose buffers all ranks take. As under DDP, in Join it is the last that has inputs."""
         is_in_join = any(notice() for notice in self.join_notices)
-        return int(meeting.highest("active_rank")) if is_in_join else 0
+        return int(sync_point.highest("active_rank")) if is_in_join else 0
 
-    def _active_ranks(self, meeting: Meeting, joined: bool) -> int:
+    def _active_ranks(self, sync_point: SyncPoint, joined: bool) -> int:
         """Collective in Join. What a sum of gradients is divided by."""
-        if self.counts_joined_ranks or not meeting.has("joined"):
+        if self.counts_joined_ranks or not sync_point.has("joined"):
             return self.group.size
         count = self.group.all_reduce_(torch.tensor([int(joined)], device="cpu"), "sum")
         return self.group.size - int(count)
@@ -279,18 +286,18 @@ class Coordinator:
     def has_gradients(self) -> bool:
         """Whether any backward pass has reached this rank since they were cleared."""
         return any(
-            member.local.pending
-            or member.local.sparse
-            or member.local.shards.by_note().keys() - {ABSENT, ZERO}
-            for member in self.members.values()
+            reducer.local.unreduced
+            or reducer.local.sparse
+            or reducer.local.shards.group_by_ops().keys() - {ABSENT, ZERO}
+            for reducer in self.reducers.values()
         )
 
-    def _take_part(self, meeting: Meeting, first: Call, joined: bool) -> bool:
+    def _take_part(self, sync_point: SyncPoint, first: Call, joined: bool) -> bool:
         """In a reduction that other ranks have begun. False for any other call."""
         if first.operation is not Operation.BACKWARD:
             return False
         has_read, self.has_read = self.has_read, False
-        self._finish(self._start_reduction(meeting, joined))
+        self._finish(self._start_reduction(sync_point, joined))
         self._came_late = True
         if has_read and not joined:
             warnings.warn(calls.READ_TOO_EARLY, stacklevel=2)
@@ -299,26 +306,26 @@ class Coordinator:
     # Reductions.
 
     def reduce_now(
-        self, member: Member, kind: int = calls.SCHEDULED, is_late: bool = False
+        self, reducer: Reducer, kind: int = calls.SCHEDULED, is_late: bool = False
     ) -> None:
         """A rank that `is_late` may miss the others' edits, and then copies them."""
-        with self._keeping_members():
-            meeting = self.meet(Call(Operation.BACKWARD, member.serial, kind))
+        with self._keeping_reducers():
+            sync_point = self.sync_ranks(Call(Operation.BACKWARD, reducer.optimizer_id, kind))
             with self.exchanging(Operation.BACKWARD):
-                self._finish(self._start_reduction(meeting))
+                self._finish(self._start_reduction(sync_point))
             self._came_late |= is_late
 
-    def begin_backward(self, member: Member) -> BackwardPass:
+    def begin_backward(self, reducer: Reducer) -> BackwardPass:
         """From the first hook of a backward pass."""
-        member.warn_if_compiled_whole()
+        reducer.warn_if_compiled_whole()
         self._refresh()
-        member.local.make_room(member.parameters)
-        call = Call(Operation.BACKWARD, member.serial)
-        blocks = self.group.is_gloo_on_cpu(member.route.device)
-        with self._keeping_members():
+        reducer.local.make_room(reducer.parameters)
+        call = Call(Operation.BACKWARD, reducer.optimizer_id)
+        blocks = self.group.is_gloo_on_cpu(reducer.router.device)
+        with self._keeping_reducers():
             backward = BackwardPass(call, self._open(call), PATIENCE_SECONDS if blocks else None)
             with self.exchanging(Operation.BACKWARD):
-                have_all_come = backward.meeting.wait(backward.patience, insists=True)
+                have_all_come = backward.sync_point.wait(backward.timeout, insists=True)
             if have_all_come:
                 self._reduction_of(backward)
             self.backward = backward
@@ -345,7 +352,7 @@ class Coordinator:
             refuse_in_backward(what)
 
     def _end_backward(self, backward: BackwardPass, has_raised: bool) -> None:
-        with self._keeping_members():
+        with self._keeping_reducers():
             self.backward = None
             reduction = self._reduction_of(backward)
         with self.exchanging(Operation.BACKWARD):
@@ -353,37 +360,39 @@ class Coordinator:
 
     def _reduction_of(self, backward: BackwardPass) -> Reduction:
         if backward.reduction is None:
-            meeting = self._see_through(backward.call, backward.meeting)
+            sync_point = self._see_through(backward.call, backward.sync_point)
             with self.exchanging(Operation.BACKWARD):
-                backward.reduction = self._start_reduction(meeting)
+                backward.reduction = self._start_reduction(sync_point)
         return backward.reduction
 
-    def _start_reduction(self, meeting: Meeting, joined: bool = False) -> Reduction:
-        ranks, source = self._active_ranks(meeting, joined), self._source(meeting)
+    def _start_reduction(self, sync_point: SyncPoint, joined: bool = False) -> Reduction:
+        ranks, source = self._active_ranks(sync_point, joined), self._source(sync_point)
 
         def sync(replicas: ReplicaSync, is_agreed: bool, idle: list[int]) -> None:
-            replicas.run(is_agreed and not meeting.has("joined"), ranks, source, joined, idle)
+            replicas.run(is_agreed and not sync_point.has("joined"), ranks, source, joined, idle)
 
-        lead = int(meeting.lowest("backward_serial"))
-        kind = int(meeting.highest("backward_argument"))
-        patience = PATIENCE_SECONDS if meeting.highest("has_weights") else None
-        return Reduction(self.group, self.members, lead, ranks, kind, patience, sync)
+        lead = int(sync_point.lowest("backward_id"))
+        kind = int(sync_point.highest("backward_argument"))
+        timeout = PATIENCE_SECONDS if sync_point.highest("has_weights") else None
+        return Reduction(self.group, self.reducers, lead, ranks, kind, timeout, sync)
 
     def _finish(self, reduction: Reduction, has_raised: bool = False) -> None:
-        for serial, used in reduction.finish().items():
-            member = reduction.members[serial]
-            local = member.local
-            if member.is_syncing:
+        for optimizer_id, used in reduction.finish().items():
+            reducer = reduction.reducers[optimizer_id]
+            local = reducer.local
+            if reducer.is_syncing:
                 local.withdraw_absent()
-            if not used or member.parameters.options.reduce_in_step:
+            if not used or reducer.parameters.options.reduce_in_step:
                 continue
-            if not member.choice.is_decided:
-                member.choice.stage, member.choice.is_decided = 2, True
-            if member.closed_because:
+            if not reducer.choice.is_decided:
+                reducer.choice.stage, reducer.choice.is_decided = 2, True
+            if reducer.closed_because:
                 local.clear()
             elif has_raised:  # the user may have cleared the gradients since
-                local.shards.mark([index for index in used if local.handles[index] is None], ABSENT)
+                local.shards.mark(
+                    [index for index in used if local.grad_tensors[index] is None], ABSENT
+                )
             else:
                 local.show(used)
-            if local.wholes.kept and local.owner is not None:
+            if local.full_grads.kept and local.owner is not None:
                 local.owner.refresh_views(used)

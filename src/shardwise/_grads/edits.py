@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 
-class Empty(Enum):
+class NoData(Enum):
     """A gradient whose shards mean nothing."""
 
     ABSENT = "absent"
@@ -38,19 +38,19 @@ class Clamp(NamedTuple):
 
 Factor = float | DeviceFactor
 # In order; no two factors and no two clamps follow one another.
-Edits = tuple[Factor | Clamp, ...]
-Note = Empty | Edits
-ABSENT, ZERO, WRITTEN = Empty.ABSENT, Empty.ZERO, Empty.WRITTEN
+Ops = tuple[Factor | Clamp, ...]
+PendingOps = NoData | Ops
+ABSENT, ZERO, WRITTEN = NoData.ABSENT, NoData.ZERO, NoData.WRITTEN
 
 
-def scaled(edits: Edits, factor: Factor) -> Edits:
+def scaled(edits: Ops, factor: Factor) -> Ops:
     if edits and not isinstance(last := edits[-1], Clamp):
         product = value_of(last) * value_of(factor)
         return scaled(edits[:-1], DeviceFactor(product) if isinstance(product, Tensor) else product)
     return edits if factor == 1 else (*edits, factor)
 
 
-def clamped(edits: Edits, low: float, high: float) -> Edits:
+def clamped(edits: Ops, low: float, high: float) -> Ops:
     if edits and isinstance(last := edits[-1], Clamp):
         edits, low, high = edits[:-1], max(low, last.low), min(high, last.high)
     return (*edits, Clamp(low, high))
@@ -60,40 +60,40 @@ def value_of(factor: Factor) -> float | Tensor:
     return factor.tensor if isinstance(factor, DeviceFactor) else factor
 
 
-def is_clamped(note: Note) -> bool:
-    return isinstance(note, tuple) and any(isinstance(edit, Clamp) for edit in note)
+def is_clamped(ops: PendingOps) -> bool:
+    return isinstance(ops, tuple) and any(isinstance(edit, Clamp) for edit in ops)
 
 
-def scale_of(note: Note) -> float | Tensor:
+def scale_of(ops: PendingOps) -> float | Tensor:
     """The product of its factors."""
-    edits = note if isinstance(note, tuple) else (0.0,)
+    edits = ops if isinstance(ops, tuple) else (0.0,)
     return math.prod((value_of(e) for e in edits if not isinstance(e, Clamp)), start=1.0)
 
 
-def device_factors(note: Note) -> list[Tensor]:
-    edits = note if isinstance(note, tuple) else ()
+def device_factors(ops: PendingOps) -> list[Tensor]:
+    edits = ops if isinstance(ops, tuple) else ()
     return [edit.tensor for edit in edits if isinstance(edit, DeviceFactor)]
 
 
-def outline(note: Note) -> str:
+def outline(ops: PendingOps) -> str:
     """All that the host knows of it."""
-    if isinstance(note, Empty):
-        return note.name
-    return str(["?" if isinstance(edit, DeviceFactor) else edit for edit in note])
+    if isinstance(ops, NoData):
+        return ops.name
+    return str(["?" if isinstance(edit, DeviceFactor) else edit for edit in ops])
 
 
-def read_on_host(note: Note) -> Note:
+def read_on_host(ops: PendingOps) -> PendingOps:
     """Waits for the device."""
-    if isinstance(note, Empty):
-        return note
-    return tuple(float(edit.tensor) if isinstance(edit, DeviceFactor) else edit for edit in note)
+    if isinstance(ops, NoData):
+        return ops
+    return tuple(float(edit.tensor) if isinstance(edit, DeviceFactor) else edit for edit in ops)
 
 
 @torch.no_grad()
-def carry_out_(flat: Tensor, note: Note) -> Tensor:
-    if isinstance(note, Empty):
+def apply_ops_(flat: Tensor, ops: PendingOps) -> Tensor:
+    if isinstance(ops, NoData):
         return flat.zero_()
-    for edit in note:
+    for edit in ops:
         if isinstance(edit, Clamp):
             flat.clamp_(*edit)
         else:

@@ -12,38 +12,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._grads.full_grad import Use
-from shardwise._grads.grad_tensor import GradientHandle, Owner, blank_like
+from shardwise._grads.full_grad import Access
+from shardwise._grads.grad_tensor import GradTensor, ReducerLike, empty_like
 from shardwise._utils import torch_private
 
 # A larger factor could bring back what has underflowed in the sums of squares, even in float64.
 _LARGEST_FACTOR = 1e30
 
 
-def _by_owner(tensors: Sequence[Tensor], use: Use) -> dict[Owner | None, list[Any]]:
+def _by_reducer(tensors: Sequence[Tensor], access: Access) -> dict[ReducerLike | None, list[Any]]:
     """The indices of present handles under their owners, and all else, ordinary, under None."""
-    found: dict[Owner | None, list[Any]] = {None: []}
+    found: dict[ReducerLike | None, list[Any]] = {None: []}
     for tensor in tensors:
-        if type(tensor) is not GradientHandle:
+        if type(tensor) is not GradTensor:
             found[None].append(tensor)
             continue
-        owner, index = tensor.owner, tensor.param_index
-        if tensor is owner.handles[index] or tensor.is_current:
-            (found.get(owner) or found.setdefault(owner, [])).append(index)
+        reducer, index = tensor.reducer, tensor.param_index
+        if tensor is reducer.grad_tensors[index] or tensor.is_current:
+            (found.get(reducer) or found.setdefault(reducer, [])).append(index)
         else:
-            found[None].append(tensor.whole(use))
+            found[None].append(tensor.full(access))
     return found
 
 
 def _write(tensors: Sequence[Tensor], method: str, plain: Callable[..., Any], *args: Any) -> None:
     """Call that method of each owner for its handles, and `plain` for the ordinary tensors."""
-    for owner, members in _by_owner(tensors, Use.WRITE).items():
-        if members:
-            (plain if owner is None else getattr(owner, method))(members, *args)
+    for reducer, operands in _by_reducer(tensors, Access.WRITE).items():
+        if operands:
+            (plain if reducer is None else getattr(reducer, method))(operands, *args)
 
 
 def _is_one_number(value: Any) -> bool:
-    if type(value) is GradientHandle:
+    if type(value) is GradTensor:
         return False
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_complex()
@@ -53,40 +53,40 @@ def _is_one_number(value: Any) -> bool:
 def _norms(tensors: Sequence[Tensor], ord: Any = 2, dtype: torch.dtype | None = None) -> Any:
     if isinstance(ord, complex) or not ord > 0:
         return NotImplemented
-    results: dict[Owner | None, Sequence[Tensor]] = {}
-    found = _by_owner(tensors, Use.READ)
+    results: dict[ReducerLike | None, Sequence[Tensor]] = {}
+    found = _by_reducer(tensors, Access.READ)
     # Now, since a reduction may change which handles are current.
-    owners = [
-        t.owner if type(t) is GradientHandle and (not found[None] or t.is_current) else None
+    reducers = [
+        t.reducer if type(t) is GradTensor and (not found[None] or t.is_current) else None
         for t in tensors
     ]
-    for owner, members in found.items():
-        if owner is None:
-            results[None] = [torch.linalg.vector_norm(each, ord, dtype=dtype) for each in members]
+    for reducer, operands in found.items():
+        if reducer is None:
+            results[None] = [torch.linalg.vector_norm(each, ord, dtype=dtype) for each in operands]
         else:
-            first = tensors[owners.index(owner)]
-            kind = dtype or torch.promote_types(first.dtype, owner.norm_dtype(members[0]))
-            values = owner.norms(members, float(ord)).to(first.device, kind.to_real())
-            results[owner] = values.unbind()
-    if len(whole := max(results.values(), key=len)) == len(tensors):
-        return list(whole)
-    remaining = {owner: iter(values) for owner, values in results.items()}
-    return [next(remaining[owner]) for owner in owners]
+            first = tensors[reducers.index(reducer)]
+            kind = dtype or torch.promote_types(first.dtype, reducer.norm_dtype(operands[0]))
+            values = reducer.norms(operands, float(ord)).to(first.device, kind.to_real())
+            results[reducer] = values.unbind()
+    if len(longest := max(results.values(), key=len)) == len(tensors):
+        return list(longest)
+    remaining = {reducer: iter(values) for reducer, values in results.items()}
+    return [next(remaining[reducer]) for reducer in reducers]
 
 
 def _norm(
-    handle: Tensor,
+    grad: Tensor,
     ord: Any = 2,
     dim: Sequence[int] | None = None,
     keepdim: bool = False,
     **options: Any,
 ) -> Any:
-    if (dim and len(dim) < handle.dim()) or "out" in options or not handle.numel():
+    if (dim and len(dim) < grad.dim()) or "out" in options or not grad.numel():
         return NotImplemented
-    norms = _norms([handle], 2 if ord is None else ord, options.get("dtype"))
+    norms = _norms([grad], 2 if ord is None else ord, options.get("dtype"))
     if norms is NotImplemented:
         return norms
-    return norms[0].reshape([1] * handle.dim()) if keepdim else norms[0]
+    return norms[0].reshape([1] * grad.dim()) if keepdim else norms[0]
 
 
 def _multiply(tensors: Sequence[Tensor], factor: Any) -> Any:
@@ -127,47 +127,47 @@ def _unscale(tensors: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor
     _write(tensors, "unscale", torch_private.check_and_unscale_, found_inf, inverse_scale)
 
 
-def _is_autograd_adding(handle: Any, gradient: Any, options: dict[str, Any]) -> bool:
+def _is_autograd_adding(grad: Any, gradient: Any, options: dict[str, Any]) -> bool:
     """Or a hook of the script's, which runs inside the same node."""
     return (
         torch_private.is_accumulating_gradient()
-        and type(handle) is GradientHandle
-        and handle.is_current
+        and type(grad) is GradTensor
+        and grad.is_current
         and isinstance(gradient, Tensor)
-        and type(gradient) is not GradientHandle
-        and gradient.shape == handle.shape
+        and type(gradient) is not GradTensor
+        and gradient.shape == grad.shape
         and not options
     )
 
 
-def _add_in_place(handle: Any, gradient: Any, *rest: Any, **options: Any) -> Any:
-    if rest or not _is_autograd_adding(handle, gradient, options):
+def _add_in_place(grad: Any, gradient: Any, *rest: Any, **options: Any) -> Any:
+    if rest or not _is_autograd_adding(grad, gradient, options):
         return NotImplemented
-    handle.owner.accumulate(handle.param_index, gradient)
-    return handle
+    grad.reducer.accumulate(grad.param_index, gradient)
+    return grad
 
 
-def _add(handle: Any, gradient: Any, *rest: Any, **options: Any) -> Any:
+def _add(grad: Any, gradient: Any, *rest: Any, **options: Any) -> Any:
     """It takes effect only if autograd puts the result in `p.grad`, where our hook finds it."""
-    if rest or not _is_autograd_adding(handle, gradient, options):
+    if rest or not _is_autograd_adding(grad, gradient, options):
         return NotImplemented
-    total = handle.alias()
+    total = grad.alias()
     total.addend = gradient
     return total
 
 
-def _alias(handle: GradientHandle) -> Any:
-    if not handle.is_current:
+def _alias(grad: GradTensor) -> Any:
+    if not grad.is_current:
         return NotImplemented
-    handle.owner.on_alias(alias := handle.alias())
+    grad.reducer.on_alias(alias := grad.alias())
     return alias
 
 
-def _convert(handle: GradientHandle, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+def _convert(grad: GradTensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     """So `model.to(...)` needs no other rank, which may have ended long ago."""
-    kind = dtype or handle.dtype, device or handle.device
-    param = handle.owner.converted(handle.param_index, *kind) if handle.is_current else None
-    return NotImplemented if param is None else handle.alias(like=param)
+    kind = dtype or grad.dtype, device or grad.device
+    param = grad.reducer.converted(grad.param_index, *kind) if grad.is_current else None
+    return NotImplemented if param is None else grad.alias(like=param)
 
 
 def _on_one(operation: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +175,7 @@ def _on_one(operation: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs:
 
 
 def _without_values(factory: Callable[..., Tensor], like: Tensor, **options: Any) -> Any:
-    return NotImplemented if "out" in options else factory(blank_like(like), **options)
+    return NotImplemented if "out" in options else factory(empty_like(like), **options)
 
 
 def _as_clip(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -195,7 +195,7 @@ _IN_PLACE: dict[str, Callable[..., Any]] = {
     "clamp_max_": _clamp_max,
     "zero_": _zero,
 }
-GradientHandle.fast_paths = {
+GradTensor.fast_paths = {
     **{name: partial(_on_one, operation) for name, operation in _IN_PLACE.items()},
     "_foreach_norm": partial(_as_clip, _norms),
     "_foreach_mul_": partial(_as_clip, _multiply),

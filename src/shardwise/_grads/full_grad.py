@@ -27,14 +27,14 @@ _WRITTEN_TOO_EARLY = (
 )
 
 
-class Use(Enum):
+class Access(Enum):
     """What an operation does with a gradient. With SHARE, it may hand its memory on."""
 
     READ, SHARE, WRITE = range(3)
 
 
 @dataclass
-class _Whole:
+class _FullGrad:
     """An ordinary tensor, of which the gradient's handle is an alias."""
 
     tensor: Tensor
@@ -42,61 +42,63 @@ class _Whole:
     digest: Tensor | None = None
 
 
-class Wholes:
+class FullGrads:
     """One is kept while it is written or viewed. Of those that were only read, the last is kept."""
 
     def __init__(self, shards: GradientShards, unreduced: Collection[int]) -> None:
         self._shards, self._unreduced = shards, unreduced
-        self.kept: dict[int, _Whole] = {}
+        self.kept: dict[int, _FullGrad] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(whole.tensor.nbytes for whole in self.kept.values())
+        return sum(full.tensor.nbytes for full in self.kept.values())
 
     def keep(self, index: int, tensor: Tensor) -> None:
         if self.kept:
-            self.look([next(reversed(self.kept))])
-        self.kept[index] = _Whole(tensor)
+            self.detect_writes([next(reversed(self.kept))])
+        self.kept[index] = _FullGrad(tensor)
 
-    def use(self, index: int, use: Use) -> Tensor:
+    def access(self, index: int, access: Access) -> Tensor:
         """A new alias, so that whoever keeps it counts as holding the memory."""
-        whole = self.kept[index]
-        if use is Use.WRITE:
+        full = self.kept[index]
+        if access is Access.WRITE:
             self._shards.mark([index], WRITTEN)
-        elif use is Use.SHARE and whole.digest is None:
-            whole.digest = digest(whole.tensor)
-        return whole.tensor.detach()
+        elif access is Access.SHARE and full.digest is None:
+            full.digest = digest(full.tensor)
+        return full.tensor.detach()
 
-    def look(self, indices: Sequence[int] | None = None) -> None:
+    def detect_writes(self, indices: Sequence[int] | None = None) -> None:
         """Notice writes through views, and let go of mirrors that nobody views any more."""
         for index in self._among(indices):
-            whole = self.kept[index]
-            is_viewed = torch_private.shares_memory(whole.tensor)
-            if (is_viewed or index not in self._unreduced) and self._has_changed(whole):
+            full = self.kept[index]
+            is_viewed = torch_private.shares_memory(full.tensor)
+            if (is_viewed or index not in self._unreduced) and self._has_changed(full):
                 if index in self._unreduced:
                     raise RuntimeError(_WRITTEN_TOO_EARLY)
                 self._shards.mark([index], WRITTEN)
-                whole.digest = digest(whole.tensor)
+                full.digest = digest(full.tensor)
             if not is_viewed:
-                whole.digest = None
-                if self._shards.notes[index] is not WRITTEN:
+                full.digest = None
+                if self._shards.pending_ops[index] is not WRITTEN:
                     del self.kept[index]
 
     @contextmanager
     def editing(self, indices: Sequence[int]) -> Iterator[list[Tensor]]:
         """The block makes one edit to both the notes and these tensors."""
-        self.look(indices)
+        self.detect_writes(indices)
         # One that is listed twice is edited twice.
-        wholes = [self.kept[index] for index in indices if index in self.kept] if self.kept else []
-        yield [whole.tensor for whole in wholes]
-        for whole in wholes:
-            if whole.digest is not None:
-                whole.digest = digest(whole.tensor)
+        full_grads = (
+            [self.kept[index] for index in indices if index in self.kept] if self.kept else []
+        )
+        yield [full.tensor for full in full_grads]
+        for full in full_grads:
+            if full.digest is not None:
+                full.digest = digest(full.tensor)
 
     def written(self) -> list[int]:
-        return [index for index in self.kept if self._shards.notes[index] is WRITTEN]
+        return [index for index in self.kept if self._shards.pending_ops[index] is WRITTEN]
 
-    def fold(self, group: Group) -> None:
+    def reshard_writes(self, group: Group) -> None:
         """Collective, after a meeting at which the ranks found that they wrote the same gradients.
 
         Comparing what they wrote would make the host wait, and equal values average to themselves.
@@ -104,21 +106,21 @@ class Wholes:
         written = sorted(self.written())
         average_tensors_(group, [self.kept[index].tensor for index in written], group.size)
         for index in written:
-            whole = self.kept[index]
-            self._shards.overwrite(index, whole.tensor)
-            whole.digest = None if whole.digest is None else digest(whole.tensor)
-        self.look()
+            full = self.kept[index]
+            self._shards.overwrite(index, full.tensor)
+            full.digest = None if full.digest is None else digest(full.tensor)
+        self.detect_writes()
 
     @torch.no_grad()
     def refresh(self, indices: Sequence[int], read: Callable[[int], Tensor]) -> None:
         """The shards of these have changed. Views that the script holds must show that."""
         for index in self._among(indices):
-            whole = self.kept.pop(index)
-            if torch_private.shares_memory(whole.tensor):
-                if self._has_changed(whole):
+            full = self.kept.pop(index)
+            if torch_private.shares_memory(full.tensor):
+                if self._has_changed(full):
                     raise RuntimeError(_WRITTEN_TOO_EARLY)
-                whole.digest = digest(whole.tensor.copy_(read(index)))
-                self.kept[index] = whole
+                full.digest = digest(full.tensor.copy_(read(index)))
+                self.kept[index] = full
 
     def _among(self, indices: Sequence[int] | None) -> list[int]:
         return (
@@ -128,5 +130,5 @@ class Wholes:
         )
 
     @staticmethod
-    def _has_changed(whole: _Whole) -> bool:
-        return whole.digest is not None and not torch.equal(whole.digest, digest(whole.tensor))
+    def _has_changed(full: _FullGrad) -> bool:
+        return full.digest is not None and not torch.equal(full.digest, digest(full.tensor))

@@ -32,7 +32,9 @@ class IgnoredGradients:
     def add_to_norm(self, norm: Tensor, order: float) -> Tensor:
         """Collective. From the norm of the averaged gradients to that with every rank's own."""
         grads = [g.coalesce().values() if g.is_sparse else g for g in self.present().values()]
-        own = norms.over_ranks_(norms.total_power(grads, order, norm.device), order, self._group)
+        own = norms.all_reduce_norms_(
+            norms.total_partial_norm(grads, order, norm.device), order, self._group
+        )
         if order == math.inf:
             return torch.maximum(own, norm)
         return norms.root(own + norm.to(own.dtype) ** order, order)

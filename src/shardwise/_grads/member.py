@@ -12,14 +12,14 @@ import numpy.typing as npt
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._comm.router import Route
+from shardwise._comm.router import Router
 from shardwise._grads import stock_hooks
 from shardwise._grads.consistency import DeviceChecks
 from shardwise._grads.local import LocalGradients
 from shardwise._grads.replica import Replica
 from shardwise._params.options import Stage
 from shardwise._params.parameters import Parameters
-from shardwise._unshard.source import Source
+from shardwise._unshard.source import ShardSource
 from shardwise._utils import torch_private
 from shardwise._utils.modules import hook_gradient
 
@@ -97,27 +97,27 @@ class Schedule:
     # Two passes, so that a loop which alternates between two heads waits for both.
     used: deque[dict[int, Flags]] = field(default_factory=lambda: deque(maxlen=2))
 
-    def expected(self, serial: int, count: int) -> Flags:
+    def expected(self, optimizer_id: int, count: int) -> Flags:
         flags = np.zeros(count, dtype=bool)
-        for used in (each[serial] for each in self.used if serial in each):
+        for used in (each[optimizer_id] for each in self.used if optimizer_id in each):
             flags[: len(used)] |= used
         return flags
 
 
 @dataclass(eq=False)
-class Member:
+class Reducer:
     """An optimizer on a process group. At stage 1 it has no gradients of ours, and only meets."""
 
     parameters: Parameters
     local: LocalGradients
-    route: Route
+    router: Router
     choice: StageChoice
     checks: DeviceChecks
     # Serves the raw shards to other ranks.
-    source: Source
+    source: ShardSource
     replica: Replica
     # Tells the optimizers of a process group apart.
-    serial: int = -1
+    optimizer_id: int = -1
     schedule: Schedule = field(default_factory=Schedule)
     is_syncing: bool = True
     closed_because: str | None = None
@@ -127,7 +127,7 @@ class Member:
     _hooks: list[RemovableHandle] = field(default_factory=list)
 
     @property
-    def has_handles(self) -> bool:
+    def has_grad_tensors(self) -> bool:
         is_hooked = self.local.owner is not None and not self.parameters.options.reduce_in_step
         return is_hooked and self.choice.stage == 2
 
@@ -178,10 +178,10 @@ class Member:
         """Catch up with what the user has done to the groups, the weights and the gradients."""
         self.parameters.refresh(rebind)
         self.replica.refresh()
-        if (known := len(self.local.handles)) < len(self.parameters.params):
+        if (known := len(self.local.grad_tensors)) < len(self.parameters.params):
             self.local.grow()
             self.watch(known)
-        if self.has_handles:
+        if self.has_grad_tensors:
             self.local.notice_changes()
 
     def close(self, reason: str) -> None:

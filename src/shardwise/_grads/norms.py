@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise._comm.channel import named
 from shardwise._comm.group import Group
-from shardwise._comm.sync import meet
+from shardwise._comm.sync import sync_ranks
 from shardwise._utils import torch_private
 from shardwise._utils.devices import as_real, on_device, widest_float
 
@@ -24,7 +24,7 @@ def check_order(order: Any) -> float:
     return float(order)
 
 
-def powers(tensors: Sequence[Tensor], order: float = 2.0, exact: bool = False) -> Tensor:
+def partial_norms(tensors: Sequence[Tensor], order: float = 2.0, exact: bool = False) -> Tensor:
     """Each tensor's sum of |x| ** order, or its largest |x|. They share a dtype; none is empty.
 
     `exact` works in float64, where no square of a float32 overflows.
@@ -40,8 +40,8 @@ def powers(tensors: Sequence[Tensor], order: float = 2.0, exact: bool = False) -
     return norms if order == math.inf else norms.pow_(order)
 
 
-def over_ranks_(own: Tensor, order: float, group: Group) -> Tensor:
-    """Collective. From this rank's `powers` to all ranks' together."""
+def all_reduce_norms_(own: Tensor, order: float, group: Group) -> Tensor:
+    """Collective. From this rank's `partial_norms` to all ranks' together."""
     if order != math.inf:
         return group.all_reduce_(own, "sum")
     # Backends differ on the maximum of a NaN.
@@ -54,14 +54,14 @@ def root(sums: Tensor, order: float) -> Tensor:
     return sums if order == math.inf else sums ** (1 / order)
 
 
-def total_power(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
+def total_partial_norm(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
     """Of tensors of any dtypes and sizes, as if they were one."""
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel():
             by_dtype.setdefault(tensor.dtype, []).append(tensor)
     nothing = torch.zeros(1, dtype=widest_float(device), device=device)
-    parts = torch.cat([nothing, *(powers(alike, order) for alike in by_dtype.values())])
+    parts = torch.cat([nothing, *(partial_norms(alike, order) for alike in by_dtype.values())])
     return parts.max() if order == math.inf else parts.sum()
 
 
@@ -77,8 +77,8 @@ def combine_norms(
         return norm
     own = norm.to(widest_float(norm.device), copy=True)
     with named("Combining the gradient norms"), on_device(norm.device):
-        meet(group, "a norm over several groups")
-        total = over_ranks_(own if order == math.inf else own**order / replicas, order, group)
+        sync_ranks(group, "a norm over several groups")
+        total = all_reduce_norms_(own if order == math.inf else own**order / replicas, order, group)
     return root(total, order).to(norm.dtype)
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from shardwise._comm.flat import broadcast_tensors
 from shardwise._comm.group import Group
 from shardwise._comm.replicated import average_sparse, average_tensors_
-from shardwise._comm.sync import fingerprint, gather_objects, meet
+from shardwise._comm.sync import fingerprint, gather_objects, sync_ranks
 from shardwise._grads.buffers import mark_equal
-from shardwise._grads.member import Member, live_ddp
+from shardwise._grads.member import Reducer, live_ddp
 from shardwise._grads.replica import Fact, Replica
 from shardwise._params.validation import can_be_copied
 from shardwise._utils import torch_private
@@ -34,8 +34,8 @@ _FIX = (
 class ReplicaSync:
     """What is due on this rank, for all the optimizers of a process group."""
 
-    def __init__(self, group: Group, members: Mapping[int, Member], after_backward: bool) -> None:
-        self._group, self._members, self._after_backward = group, members, after_backward
+    def __init__(self, group: Group, reducers: Mapping[int, Reducer], after_backward: bool) -> None:
+        self._group, self._reducers, self._after_backward = group, reducers, after_backward
         self._list()
 
     def _list(self) -> None:
@@ -44,19 +44,19 @@ class ReplicaSync:
         self._buffers: dict[Key, Tensor] = {}
         # Several optimizers may share a model.
         seen: set[int] = set()
-        for serial, member in self._members.items():
-            replica = member.replica
-            if not member.stands_in_for_ddp or replica.refusal:
+        for optimizer_id, reducer in self._reducers.items():
+            replica = reducer.replica
+            if not reducer.stands_in_for_ddp or replica.refusal:
                 continue
-            if self._after_backward and not member.is_syncing:
+            if self._after_backward and not reducer.is_syncing:
                 continue
-            self._new += [serial] * replica.is_new
+            self._new += [optimizer_id] * replica.is_new
             due = replica.unaveraged(), replica.buffers.due(self._after_backward)
             for found, tensors in zip((self._params, self._buffers), due, strict=True):
                 for name, tensor in tensors.items():
                     if id(tensor) not in seen:
                         seen.add(id(tensor))
-                        found[serial, name] = tensor
+                        found[optimizer_id, name] = tensor
 
     @property
     def checksum(self) -> int:
@@ -88,8 +88,12 @@ class ReplicaSync:
         if not is_agreed:
             is_sparse = self._take_union(is_joined)
         self._average(is_sparse, ranks, is_joined)
-        idle = set(idle) - {serial for serial, _ in self._params}
-        buffers = [buffer for (serial, _), buffer in self._buffers.items() if serial not in idle]
+        idle = set(idle) - {optimizer_id for optimizer_id, _ in self._params}
+        buffers = [
+            buffer
+            for (optimizer_id, _), buffer in self._buffers.items()
+            if optimizer_id not in idle
+        ]
         broadcast_tensors(self._group, buffers, source)
         for buffer in buffers:
             mark_equal(buffer)
@@ -99,20 +103,20 @@ class ReplicaSync:
         new = self._new if is_agreed else _union(gather_objects(self._group, self._new))
         if not new:
             return False
-        for serial in new:
-            self._members[serial].choice.decide()
-            _compare(self._group, self._members[serial])
+        for optimizer_id in new:
+            self._reducers[optimizer_id].choice.decide()
+            _compare(self._group, self._reducers[optimizer_id])
         self._list()
-        return not meet(self._group, "replicas", due=self.checksum).differs("due")
+        return not sync_ranks(self._group, "replicas", due=self.checksum).differs("due")
 
     def _take_union(self, is_joined: bool) -> dict[Key, bool]:
         """Of what all ranks have, in one shape. Gives whether each gradient is sparse on all."""
         everyone = gather_objects(self._group, (list(self._params), list(self._buffers)))
         params: dict[Key, Tensor] = {}
         buffers: dict[Key, Tensor] = {}
-        for serial, member in self._members.items():
-            params |= {(serial, name): param for name, param in member.replica.parameters()}
-            buffers |= {(serial, name): buffer for name, buffer in member.replica.buffers}
+        for optimizer_id, reducer in self._reducers.items():
+            params |= {(optimizer_id, name): param for name, param in reducer.replica.parameters()}
+            buffers |= {(optimizer_id, name): buffer for name, buffer in reducer.replica.buffers}
         param_keys, buffer_keys = (_union(lists) for lists in zip(*everyone, strict=True))
         grads = {key: None if is_joined else params[key].grad for key in params.keys() & param_keys}
         own = (
@@ -143,10 +147,10 @@ class ReplicaSync:
                 dense.append(grad.detach())
         average_tensors_(self._group, dense, ranks)
         averaged = set(map(id, self._params.values()))
-        for member in self._members.values() if averaged else ():
-            for name, param in member.replica.parameters():
+        for reducer in self._reducers.values() if averaged else ():
+            for name, param in reducer.replica.parameters():
                 if id(param) in averaged and param.grad is not None:
-                    member.replica.mark_averaged(name, param.grad)
+                    reducer.replica.mark_averaged(name, param.grad)
 
 
 def copy_parameters(group: Group, replica: Replica, source: int) -> None:
@@ -164,9 +168,9 @@ def _union(lists: Any) -> list[Any]:
     return sorted({item for each in lists for item in each})
 
 
-def _compare(group: Group, member: Member) -> None:
+def _compare(group: Group, reducer: Reducer) -> None:
     """Collective. The optimizer turns out to stand in for DDP, so the models must be equal."""
-    replica, parameters = member.replica, member.parameters
+    replica, parameters = reducer.replica, reducer.parameters
     holders = [module for module, _ in holders_of(parameters.params, with_frozen=False)]
     ignored = Ignored([*holders, *replica.modules().values()])
     replica.follow(ignored, live_ddp())
@@ -175,7 +179,7 @@ def _compare(group: Group, member: Member) -> None:
         late += [parameters.label(index)] * (param in ignored and index not in parameters.ignored)
     facts = replica.facts()
     everyone = [(late, facts)]
-    if meet(group, "a new replica", facts=fingerprint([late, facts])).differs("facts"):
+    if sync_ranks(group, "a new replica", facts=fingerprint([late, facts])).differs("facts"):
         everyone = gather_objects(group, (late, facts))
     for name in _union(each for each, _ in everyone)[:1]:
         replica.refusal = (

@@ -11,11 +11,11 @@ from torch import Tensor
 from shardwise._comm.channel import OutOfStepError
 from shardwise._comm.flat import broadcast_tensors
 from shardwise._comm.group import Group
-from shardwise._comm.sync import Meeting, broadcast_object, fingerprint, meet
+from shardwise._comm.sync import SyncPoint, broadcast_object, fingerprint, sync_ranks
 from shardwise._grads import norms
 from shardwise._grads.calls import NOT_AVERAGED, Call, Operation, sparse_message
 from shardwise._grads.coordinator import Coordinator
-from shardwise._grads.member import Member
+from shardwise._grads.member import Reducer
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, as_real, widest_float
 
@@ -28,8 +28,8 @@ _TOLERANCES = np.array([1e-3, 1e-6])
 class Gradients(ABC):
     """One optimizer's gradients. On several ranks, all but `multiply` may be collective."""
 
-    def __init__(self, member: Member, coordinator: Coordinator) -> None:
-        self.parameters, self._member, self._coordinator = member.parameters, member, coordinator
+    def __init__(self, reducer: Reducer, coordinator: Coordinator) -> None:
+        self.parameters, self._reducer, self._coordinator = reducer.parameters, reducer, coordinator
         # While a subclass may edit them: each piece, and the gradient that it was given.
         self.exposed: list[tuple[Tensor, Tensor | None]] | None = None
 
@@ -48,12 +48,12 @@ class Gradients(ABC):
         self.multiply(factor)
 
     @abstractmethod
-    def meet_for_update(self, skips: bool) -> Meeting | None:
+    def sync_for_update(self, skips: bool) -> SyncPoint | None:
         """See that all ranks make the same update. None on one rank."""
 
     @abstractmethod
     @contextmanager
-    def updating(self, meeting: Meeting | None) -> Iterator[Collection[int]]:
+    def updating(self, sync_point: SyncPoint | None) -> Iterator[Collection[int]]:
         """Gives the parameters that have a gradient. Inside, `attach` works."""
 
     @abstractmethod
@@ -83,7 +83,7 @@ class Gradients(ABC):
             piece.grad = None
         self.exposed = None
 
-    def _note_exposed(self) -> None:
+    def _record_exposed(self) -> None:
         buckets = self.parameters.buckets
         self.exposed = [(piece, piece.grad) for bucket in buckets for piece in bucket.pieces]
 
@@ -117,8 +117,8 @@ class Gradients(ABC):
 class ReplicatedGradients(Gradients):
     """DDP, or the user, has averaged them. A piece's gradient is a slice of `p.grad`."""
 
-    def __init__(self, member: Member, coordinator: Coordinator) -> None:
-        super().__init__(member, coordinator)
+    def __init__(self, reducer: Reducer, coordinator: Coordinator) -> None:
+        super().__init__(reducer, coordinator)
         self._group: Group = coordinator.group
         self._stepping: dict[int, Tensor] = {}
         self._due: float | Tensor | None = None
@@ -133,11 +133,13 @@ class ReplicatedGradients(Gradients):
         return [grad for _, grad in self.exposed if grad is not None]
 
     def norm(self, order: float) -> Tensor:
-        power = norms.total_power(self._current(), order, self._device)
+        partial_norm = norms.total_partial_norm(self._current(), order, self._device)
         if self.exposed is not None and self._group.size > 1:
-            meet(self._group, Operation.NORM.value)
-            power = norms.over_ranks_(power, order, self._member.route.shard_group)
-        return norms.root(power, order)
+            sync_ranks(self._group, Operation.NORM.value)
+            partial_norm = norms.all_reduce_norms_(
+                partial_norm, order, self._reducer.router.shard_group
+            )
+        return norms.root(partial_norm, order)
 
     def multiply(self, factor: float | Tensor) -> None:
         multiply_(self._current(), factor)
@@ -159,24 +161,24 @@ class ReplicatedGradients(Gradients):
                 # Edits must stay out of `p.grad`, which is the same on all ranks.
                 for piece in bucket.pieces:
                     piece.grad = None if piece.grad is None else piece.grad.clone()
-        self._note_exposed()
+        self._record_exposed()
 
-    def meet_for_update(self, skips: bool) -> Meeting | None:
-        self._member.refresh(rebind=True)
+    def sync_for_update(self, skips: bool) -> SyncPoint | None:
+        self._reducer.refresh(rebind=True)
         self._keep_assignments()
         self._stepping = self._ordinary()
         if self._group.size == 1:
             return None
         facts = fingerprint(hash((*self._stepping, *self.parameters.trainable())))
-        call = Call(Operation.STEP, self._member.serial, facts)
-        return self._coordinator.meet(call, is_fresh=True, skips=skips)
+        call = Call(Operation.STEP, self._reducer.optimizer_id, facts)
+        return self._coordinator.sync_ranks(call, is_fresh=True, skips=skips)
 
     @contextmanager
-    def updating(self, meeting: Meeting | None) -> Iterator[Collection[int]]:
+    def updating(self, sync_point: SyncPoint | None) -> Iterator[Collection[int]]:
         grads, self._stepping = self._stepping, {}
-        if meeting is not None and meeting.has("joined"):
-            grads = self._borrowed_from(int(meeting.lowest("active_rank")))
-        elif meeting is not None:
+        if sync_point is not None and sync_point.has("joined"):
+            grads = self._borrowed_from(int(sync_point.lowest("active_rank")))
+        elif sync_point is not None:
             self._require_averaged(grads)
         with self._attaching(grads):
             yield grads.keys()
@@ -242,4 +244,4 @@ def _checksums(grad: Tensor) -> Tensor:
         return flat.new_zeros(2, dtype=wide)
     sample = flat[:: -(-len(flat) // _SAMPLES)].to(wide)
     weights = torch.arange(len(sample), dtype=wide, device=flat.device).cos()
-    return torch.stack([norms.powers([flat])[0].sqrt(), sample.dot(weights)])
+    return torch.stack([norms.partial_norms([flat])[0].sqrt(), sample.dot(weights)])

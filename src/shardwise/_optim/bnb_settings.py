@@ -11,17 +11,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._params.buckets import Slot
-from shardwise._params.parameters import Groups
+from shardwise._params.parameters import ParamGroups
 
 
-class Overrides:
+class BnbSettings:
     """Gives the inner optimizer a manager of its own, which knows the settings by piece."""
 
     def __init__(self, inner: Optimizer) -> None:
         self._inner = inner
         self._manager: Any = vars(inner).get("mng")
 
-    def follow(self, groups: Groups, pieces: Callable[[], list[tuple[Slot, Tensor]]]) -> None:
+    def follow(self, groups: ParamGroups, pieces: Callable[[], list[tuple[Slot, Tensor]]]) -> None:
         if not hasattr(manager := self._manager, "pid2config"):
             return
         by_place = {

@@ -136,7 +136,7 @@ def _settings_of(built: Optimizer, options: Options, group: Group) -> list[str]:
         **vars(options),
         "process_group": read_shard_groups(options.process_group, options.shard_group_size, group),
         "module": options.module is not None and options.stage != 3,
-        "sharding_scheme": [(level.scale_factor, len(level.members)) for level in levels],
+        "sharding_scheme": [(level.scale_factor, len(level.ranks)) for level in levels],
     }
     return [
         f"{type(built).__name__}, element-wise: {is_elementwise(type(built))}",

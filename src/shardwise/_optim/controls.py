@@ -31,12 +31,12 @@ class Controls:
     @property
     def is_closed(self) -> bool:
         """Also true once a newer optimizer has taken any of its parameters."""
-        return self._engine.member.closed_because is not None
+        return self._engine.reducer.closed_because is not None
 
     def close(self) -> None:
         """As the optimizer's own `close`, but sharded weights stay so. It communicates nothing."""
         self._engine.close("was closed")
-        self._engine.member.checks.finish()
+        self._engine.reducer.checks.finish()
 
     def decline_loss_scale(self) -> None:
         """Have `GradScaler` unscale before `step`, as it otherwise does not for `fused=True`."""
@@ -59,7 +59,7 @@ class Controls:
                 for each in layouts
                 for piece in each.pieces(position)
             }
-            for position in self._engine.route.positions
+            for position in self._engine.router.positions
         ]
 
     # Gradients.
@@ -72,8 +72,8 @@ class Controls:
             self.options, stage=3 if self.options.stage == 3 else 2, reduce_dtype=reduce_dtype
         )
         engine.choice.stage, engine.choice.is_decided = 2, False
-        engine.member.unwatch()
-        engine.member.watch()
+        engine.reducer.unwatch()
+        engine.reducer.watch()
 
     def reduce(self) -> None:
         """Collective. Average what has accumulated inside `no_sync`."""
@@ -173,7 +173,7 @@ class Controls:
         `read` gives one parameter's whole state, with any master as "master_weight". It is called
         only for those that this rank holds a piece of. `groups` are the hyperparameters.
         """
-        self._engine.state.load_whole(params, read, groups, {}, {})
+        self._engine.state.load_full(params, read, groups, {}, {})
 
     def unshard(self) -> Optimizer:
         """A plain optimizer with no state, which shares the groups and takes over the hooks."""

@@ -15,16 +15,16 @@ from torch.optim import Optimizer
 from shardwise._comm.channel import named
 from shardwise._comm.flat import broadcast_tensors
 from shardwise._comm.group import Group
-from shardwise._comm.router import Route
+from shardwise._comm.router import Router
 from shardwise._comm.store_barrier import rendezvous
-from shardwise._comm.sync import comparing, describe, meet
+from shardwise._comm.sync import comparing, describe, sync_ranks
 from shardwise._comm.topology import Level, Scheme, position_of, read_scheme, read_shard_groups
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.consistency import DeviceChecks
 from shardwise._grads.coordinator import Coordinator, coordinator_for
 from shardwise._grads.ignored import IgnoredGradients
 from shardwise._grads.local import LocalGradients
-from shardwise._grads.member import Member, StageChoice, find_ddp
+from shardwise._grads.member import Reducer, StageChoice, find_ddp
 from shardwise._grads.reducer import HandleOwner
 from shardwise._grads.replica import Replica, follow_optimizers, restore_own_values
 from shardwise._grads.sharded import ShardedGradients, ShardedInStep
@@ -33,7 +33,7 @@ from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
 from shardwise._optim.overlap import Overlap
 from shardwise._optim.state import ShardedState
-from shardwise._optim.state_dict import WholeState
+from shardwise._optim.state_dict import FullState
 from shardwise._optim.supported import is_elementwise
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
@@ -41,7 +41,7 @@ from shardwise._params.parameters import Parameters, listed
 from shardwise._stage3 import api
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import sharded_models, stores_of
-from shardwise._unshard.source import Source
+from shardwise._unshard.source import ShardSource
 from shardwise._utils.devices import CPU, on_device, wait_for
 from shardwise._utils.strides import memory_order
 
@@ -70,9 +70,11 @@ class Engine:
         device = group.device or CPU
         transports = self.coordinator.transports
         shard_groups = read_shard_groups(options.process_group, options.shard_group_size, group)
-        self.route = Route(self._levels, group, transports, options.transport, device, shard_groups)
+        self.router = Router(
+            self._levels, group, transports, options.transport, device, shard_groups
+        )
         sliced = is_elementwise(type(built))
-        self.parameters = Parameters(outer, options, self.route, group.rank, sliced)
+        self.parameters = Parameters(outer, options, self.router, group.rank, sliced)
         self.choice, checks = StageChoice(self.parameters), DeviceChecks(group)
         self.replica = Replica(self.parameters)
         try:
@@ -82,20 +84,20 @@ class Engine:
             raise
 
         local = LocalGradients(self.parameters)
-        source = Source(group, "p.grad", "the same read", local.shards.raw_run)
-        self.member = Member(
-            self.parameters, local, self.route, self.choice, checks, source, self.replica
+        source = ShardSource(group, "p.grad", "the same read", local.shards.raw_piece)
+        self.reducer = Reducer(
+            self.parameters, local, self.router, self.choice, checks, source, self.replica
         )
-        self.owner = HandleOwner(self.member, self.coordinator)
+        self.owner = HandleOwner(self.reducer, self.coordinator)
         local.owner = self.owner if group.size > 1 else None
-        self._replicated = ReplicatedGradients(self.member, self.coordinator)
+        self._replicated = ReplicatedGradients(self.reducer, self.coordinator)
         sharded = ShardedInStep if options.reduce_in_step else ShardedGradients
-        self.sharded = sharded(self.member, self.coordinator, self.owner)
+        self.sharded = sharded(self.reducer, self.coordinator, self.owner)
         self.ignored = IgnoredGradients(self.parameters, group)
         self.inner = InnerOptimizer(built, self.parameters, group.size > 1, with_neighbours)
         self.offload = Offload(self.parameters, self.inner)
         self.state = ShardedState(self.parameters, self.inner, self.offload, group, checks)
-        self.whole_state = WholeState(self.state, self.parameters, self.inner, group, self.route)
+        self.full_state = FullState(self.state, self.parameters, self.inner, group, self.router)
 
         self.overlap = Overlap(self.parameters, self._fail_last_step)
 
@@ -108,10 +110,10 @@ class Engine:
         # Weakly, since Join skips its last hook when it is disabled or left by an exception.
         self.joins: weakref.WeakSet[object] = weakref.WeakSet()
         self._fitting_schemes: set[tuple[Level, ...]] = set()
-        self.coordinator.enrol(self.member)
-        self.member.refresh()
+        self.coordinator.enrol(self.reducer)
+        self.reducer.refresh()
         if not params:
-            self.member.watch()
+            self.reducer.watch()
         live_engines.add(self)
 
     @property
@@ -160,14 +162,14 @@ class Engine:
 
     def close(self, reason: str) -> None:
         live_engines.discard(self)
-        self.coordinator.close(self.member, reason)
+        self.coordinator.close(self.reducer, reason)
         follow_optimizers()
         for shard in self.parameters.weight_shards:
             shard.is_trained = False
         self.overlap.close()
 
     def _fail_last_step(self, error: Exception) -> None:
-        with self.state.torn_until_done("step"), self.exchanging(Operation.STEP):
+        with self.state.partly_updated_until_done("step"), self.exchanging(Operation.STEP):
             raise error
 
     def models(self) -> list[nn.Module]:
@@ -179,17 +181,17 @@ class Engine:
     def drop(self) -> None:
         """The optimizer is gone. Other ranks may read its pieces until they drop theirs."""
         live_engines.discard(self)
-        self.coordinator.drop(self.member)
+        self.coordinator.drop(self.reducer)
         for shard in self.parameters.weight_shards:
             shard.is_orphan = True
-        self.member.source.release()
+        self.reducer.source.release()
         self.state.source.release()
 
     def overlaps_gather(self) -> bool:
         """By default not on a CPU, where the cores that compute would do the gather too."""
-        is_asked, route = self.options.overlap_gather, self.route
-        can_be = self.module is not None and self.options.stage != 3 and bool(route.transports)
-        return can_be and (route.device.type != "cpu" if is_asked is None else is_asked)
+        is_asked, router = self.options.overlap_gather, self.router
+        can_be = self.module is not None and self.options.stage != 3 and bool(router.transports)
+        return can_be and (router.device.type != "cpu" if is_asked is None else is_asked)
 
     def replicas(self) -> int:
         """How many ranks have these same gradients. DDP may span more than the optimizer's."""
@@ -210,7 +212,7 @@ class Engine:
             )
 
     def require_open(self) -> None:
-        if reason := self.member.closed_because:
+        if reason := self.reducer.closed_because:
             raise RuntimeError(f"This optimizer {reason}, and cannot be used any more.")
 
     @contextmanager
@@ -224,13 +226,13 @@ class Engine:
         """Of the stage in force. Asking decides "auto"."""
         if self.group.size > 1 and self.choice.decide() == 2:
             return self.sharded
-        self.member.unwatch()
+        self.reducer.unwatch()
         self.parameters.follow_groups()
         return self._replicated
 
-    def meet(self, operation: Operation, argument: float = 0.0) -> None:
+    def sync_ranks(self, operation: Operation, argument: float = 0.0) -> None:
         if self.group.size > 1:
-            self.coordinator.meet(Call(operation, self.member.serial, argument))
+            self.coordinator.sync_ranks(Call(operation, self.reducer.optimizer_id, argument))
 
     def exchanging(self, operation: Operation) -> AbstractContextManager[None]:
         return self.coordinator.exchanging(operation) if self.group.size > 1 else nullcontext()
@@ -249,16 +251,16 @@ class Engine:
             self._require_same_shards(levels)
         factor = math.prod(level.scale_factor for level in levels)
         is_applied = self.group.size > 1 and self.choice.stage != 1
-        return factor / self.route.scale_factor if is_applied else factor
+        return factor / self.router.scale_factor if is_applied else factor
 
     def _require_same_shards(self, levels: tuple[Level, ...]) -> None:
         """Collective. The state has its owners, whatever the scheme says now."""
-        self.meet(Operation.SCHEME)
-        rank, members = self.group.rank, [level.members for level in levels]
-        differs = position_of(self.group.global_ranks[rank], members) != self.route.positions[rank]
+        self.sync_ranks(Operation.SCHEME)
+        rank, members = self.group.rank, [level.ranks for level in levels]
+        differs = position_of(self.group.global_ranks[rank], members) != self.router.positions[rank]
         with self.exchanging(Operation.SCHEME):
-            meeting = meet(self.group, Operation.SCHEME.value, differs=differs)
-        if meeting.highest("differs"):
+            sync_point = sync_ranks(self.group, Operation.SCHEME.value, differs=differs)
+        if sync_point.highest("differs"):
             raise ValueError(
                 "This sharding_scheme does not fit the shards: it would give ranks other shards "
                 "than they hold. Give the scheme to the constructor."

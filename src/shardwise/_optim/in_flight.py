@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from shardwise._comm.side_stream import run_aside
+from shardwise._comm.side_stream import run_on_side_stream
 from shardwise._stage3.parameter import read_call
 from shardwise._utils import torch_private
 
@@ -39,13 +39,13 @@ def guard(params: Sequence[Tensor]) -> None:
         # For good, since a view may take the mark with it.
         vars(param.untyped_storage())["has_been_guarded"] = True
         torch_private.mark_negated(param, True)
-        param.__class__ = _ArrivingParameter
+        param.__class__ = _InFlightParameter
 
 
 def release(tensors: Iterable[Any]) -> None:
     for tensor in tensors:
         torch_private.mark_negated(tensor, False)
-        if tensor.__class__ is _ArrivingParameter:
+        if tensor.__class__ is _InFlightParameter:
             tensor.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
@@ -63,11 +63,11 @@ def _before_kernel(tensor: Tensor) -> None:
 def _release_orphans(tensors: Sequence[Tensor]) -> None:
     """No optimizer knows of these, so they wait for all that is under way."""
     for device in {tensor.device for tensor in tensors}:
-        run_aside(device, lambda: None)()
+        run_on_side_stream(device, lambda: None)()
     release(tensors)
 
 
-class _ArrivingParameter(nn.Parameter):
+class _InFlightParameter(nn.Parameter):
     """A parameter while it is guarded."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:

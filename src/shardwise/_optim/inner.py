@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from shardwise._optim.bnb_settings import Overrides
+from shardwise._optim.bnb_settings import BnbSettings
 from shardwise._optim.rewind import Rewind
 from shardwise._optim.sequences import Item, PerParameterKeys, select, with_items
 from shardwise._optim.supported import (
@@ -20,7 +20,7 @@ from shardwise._optim.supported import (
     refusing_collectives,
 )
 from shardwise._params.buckets import Slot
-from shardwise._params.parameters import Groups, Parameters, State
+from shardwise._params.parameters import Parameters, ParamGroups, State
 from shardwise._stage3.api import full_parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._utils import torch_private
@@ -103,7 +103,7 @@ class InnerOptimizer:
         self._aliases: dict[int, Tensor] = {}
         self.optimizer = torch_private.bare_copy(built)
         self.optimizer.param_groups = []
-        self._overrides = Overrides(self.optimizer)
+        self._overrides = BnbSettings(self.optimizer)
         self.is_fused_by_user = type(built) in FUSED_ON and bool(built.defaults.get("fused"))
         # Any other class may count its calls.
         self._is_pipelined = is_shared and type(built) in STOCK_ELEMENTWISE
@@ -191,10 +191,10 @@ class InnerOptimizer:
         ]
         self._view_state()
 
-    def follow_outer(self, groups: Groups | None = None) -> Optimizer:
+    def follow_outer(self, groups: ParamGroups | None = None) -> Optimizer:
         """Give the inner optimizer the present hyperparameters, or those of `groups`."""
         self._arrange()
-        inner, groups = self.optimizer, self._parameters.groups if groups is None else groups
+        inner, groups = self.optimizer, self._parameters.param_groups if groups is None else groups
         del inner.param_groups[len(groups) :]
         inner.param_groups.extend({} for _ in groups[len(inner.param_groups) :])
         for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
@@ -224,9 +224,9 @@ class InnerOptimizer:
         alias.data = data
         return alias.requires_grad_(param.requires_grad)
 
-    def update_outer(self, groups: Groups | None = None) -> None:
+    def update_outer(self, groups: ParamGroups | None = None) -> None:
         """Keep what the inner optimizer wrote into its groups, and a state that it replaced."""
-        inner, groups = self.optimizer, self._parameters.groups if groups is None else groups
+        inner, groups = self.optimizer, self._parameters.param_groups if groups is None else groups
         for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
             beside, places = self._per_parameter.of(inner, number, outer), self._places[number]
             outer.update(
@@ -242,7 +242,7 @@ class InnerOptimizer:
             return {}
         found: dict[Item, tuple[Any]] = {}
         groups = zip(
-            self._parameters.groups, self._parameters.membership, self._slots, strict=False
+            self._parameters.param_groups, self._parameters.membership, self._slots, strict=False
         )
         for number, (group, members, slots) in enumerate(groups):
             own = {slot.index for slot in slots} - self._parameters.ignored
@@ -254,7 +254,7 @@ class InnerOptimizer:
     def begin_step(self, numbers: Collection[int], kwargs: Mapping[str, Any]) -> list[list[int]]:
         """Over these buckets. Gives those of each call to `step`, in forward order."""
         inner = self.follow_outer()
-        self._overrides.follow(self._parameters.groups, self._arranged)
+        self._overrides.follow(self._parameters.param_groups, self._arranged)
         if not self._parameters.options.is_offloaded:
             start_missing_state(inner)
         hooks = (torch_private.optimizer_hooks(inner, kind) for kind in ("step_pre", "step_post"))
@@ -274,11 +274,11 @@ class InnerOptimizer:
         order = self._parameters.sharded_among(order)
         calls = _MOST_CPU_CALLS if self._parameters.device == CPU else _MOST_GPU_CALLS
         width = max(1, -(-len(order) // calls))
-        runs = [order[start : start + width] for start in range(0, len(order), width)]
-        return [*runs, own] if own else runs
+        batches = [order[start : start + width] for start in range(0, len(order), width)]
+        return [*batches, own] if own else batches
 
     @contextmanager
-    def whole_neighbours(self) -> Iterator[None]:
+    def unsharded_neighbours(self) -> Iterator[None]:
         """Around a step, since the class reads them."""
         if not (self._with_neighbours and any(map(is_sharded, self._parameters.params))):
             yield
@@ -373,7 +373,7 @@ class InnerOptimizer:
         piece.data = home.copy_(piece.data)
 
     def load(
-        self, groups: Groups, entries: Mapping[int, dict[str, Any]], extra: Mapping[str, Any]
+        self, groups: ParamGroups, entries: Mapping[int, dict[str, Any]], extra: Mapping[str, Any]
     ) -> None:
         """Replace the state by what the class's own loader, which casts and migrates, makes."""
         inner = self.follow_outer(groups)

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._comm.sync import Meeting
+from shardwise._comm.sync import SyncPoint
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.member import find_ddp
 from shardwise._grads.replica_sync import copy_parameters
@@ -48,7 +48,7 @@ class ShardJoinHook(JoinHook):
     def _before_forward(self) -> None:
         is_enabled = torch_private.is_join_enabled(self._joinable)
         if is_enabled and self._steps_at_forward == self._engine.steps:
-            self._engine.meet(Operation.IDLE)
+            self._engine.sync_ranks(Operation.IDLE)
         self._steps_at_forward = self._engine.steps
 
     def main_hook(self) -> None:
@@ -66,37 +66,37 @@ class ShardJoinHook(JoinHook):
         self._coordinator.join_notices.clear()
         engine.joins.discard(self)
         if is_last_joiner:
-            call = Call(Operation.END_JOIN, engine.member.serial)
-            meeting = self._coordinator.meet(call)
+            call = Call(Operation.END_JOIN, engine.reducer.optimizer_id)
+            sync_point = self._coordinator.sync_ranks(call)
             with engine.exchanging(Operation.END_JOIN):
-                self._follow(meeting, call)
+                self._follow(sync_point, call)
         else:
             self._coordinator.serve(self._follow)
 
-    def _follow(self, meeting: Meeting, call: Call) -> None:
+    def _follow(self, sync_point: SyncPoint, call: Call) -> None:
         """This rank's part in another rank's call, to any optimizer of the process group."""
-        member, operation = self._coordinator.members[call.serial], call.operation
-        engine = next(each for each in live_engines if each.member is member)
+        reducer, operation = self._coordinator.reducers[call.optimizer_id], call.operation
+        engine = next(each for each in live_engines if each.reducer is reducer)
         with engine.working():
             is_sharded = engine.gradients() is engine.sharded
             if operation is Operation.STEP:
                 engine.parameters.refresh(rebind=True)
                 engine.ignored.clear()
-                step.update_and_gather(engine, meeting, {}, None)
+                step.update_and_gather(engine, sync_point, {}, None)
             elif operation is Operation.END_JOIN:
-                step.copy_hyperparameters(engine, meeting)
-                if member.stands_in_for_ddp:
-                    last = int(meeting.highest("active_rank"))
+                step.copy_hyperparameters(engine, sync_point)
+                if reducer.stands_in_for_ddp:
+                    last = int(sync_point.highest("active_rank"))
                     copy_parameters(engine.group, engine.replica, source=last)
             elif operation is Operation.OWN_NORM and is_sharded:
                 engine.ignored.clear()
                 engine.ignored.add_to_norm(
-                    torch.zeros((), device=engine.route.device), call.argument
+                    torch.zeros((), device=engine.router.device), call.argument
                 )
             elif operation is Operation.FULL_GRAD and is_sharded:
                 engine.sharded.gather(int(call.argument))
             elif operation is Operation.EXPOSE and is_sharded:
-                engine.sharded.carry_out_edits()
+                engine.sharded.apply_pending_ops()
             elif operation not in (Operation.CLIP, Operation.IDLE, Operation.PLAIN_STEP):
                 raise RuntimeError(
                     f"Another rank called {operation.value} after this one ran out of inputs. "

@@ -19,7 +19,7 @@ Pieces = dict[int, tuple[Region, dict[str, Any]]]
 
 
 def save(engine: Engine, with_weights: bool) -> dict[str, Any]:
-    engine.whole_state.require_whole()
+    engine.full_state.require_fully_updated()
     local, params = engine.state.local(), _listed(engine)
     number_of = {param: number for number, param in enumerate(params)}
     pieces = [(s, piece) for s, piece in engine.inner.pieces() if with_weights or s.param in local]
@@ -31,7 +31,7 @@ def save(engine: Engine, with_weights: bool) -> dict[str, Any]:
         "state": {**{n: entry for n, entry in state.items() if entry}, **engine.state.shared()},
         "param_groups": [
             {**group, "params": [number_of[param] for param in group["params"]]}
-            for group in engine.parameters.groups
+            for group in engine.parameters.param_groups
         ],
         "shapes": {number: param.shape for number, param in enumerate(params)},
         "shard_info": {
@@ -60,7 +60,7 @@ def load(engine: Engine, saved: Mapping[str, Any]) -> None:
             own = _cut_anew(engine, pieces)
     shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
     rest = copy.deepcopy((saved["param_groups"], shared, info.get("extra")))
-    with engine.state.changing(), engine.state.torn_until_done("load"):
+    with engine.state.changing(), engine.state.partly_updated_until_done("load"):
         engine.state.install(own, *rest)
         engine.state.mark_stepped()  # other ranks may hold state, even if this one has none
 
@@ -76,26 +76,26 @@ def _cut_anew(engine: Engine, pieces: Pieces) -> dict[Tensor, dict[str, Any]]:
     )
     for number in keys:
         is_own = engine.parameters.index(param := params[number]) in engine.parameters.ignored
-        whole = _whole_entry(Group(None) if is_own else engine.group, pieces.get(number))
-        if MASTER_KEY in whole:
-            param.detach().copy_(whole[MASTER_KEY])
-        if param in regions and whole:
-            own[param] = engine.state.own_copy(param, whole)
+        full = _full_entry(Group(None) if is_own else engine.group, pieces.get(number))
+        if MASTER_KEY in full:
+            param.detach().copy_(full[MASTER_KEY])
+        if param in regions and full:
+            own[param] = engine.state.own_copy(param, full)
     return own
 
 
-def _whole_entry(group: Group, piece: tuple[Region, dict[str, Any]] | None) -> dict[str, Any]:
+def _full_entry(group: Group, piece: tuple[Region, dict[str, Any]] | None) -> dict[str, Any]:
     if piece is not None:  # copies, since pickling a view would send its whole storage
         on_cpu = {k: v.to("cpu", copy=True) for k, v in piece[1].items() if torch.is_tensor(v)}
         piece = piece[0], {**piece[1], **on_cpu}
-    whole: dict[str, Any] = {}
+    full: dict[str, Any] = {}
     for region, entry in filter(None, gather_objects(group, piece)):
         for key, value in entry.items():
             if region.whole or not is_bulk(value):
-                whole.setdefault(key, value)
+                full.setdefault(key, value)
             else:
-                region.within(whole, key, value.dtype).copy_(value)
-    return whole
+                region.within(full, key, value.dtype).copy_(value)
+    return full
 
 
 def _checked_pieces(engine: Engine, saved: Mapping[str, Any]) -> Pieces:
@@ -148,7 +148,7 @@ def _layout(engine: Engine) -> int:
         for bucket in engine.parameters.buckets
         if not bucket.is_ignored
     ]
-    return fingerprint([engine.route.positions, engine.parameters.membership, facts])
+    return fingerprint([engine.router.positions, engine.parameters.membership, facts])
 
 
 def _listed(engine: Engine) -> list[Tensor]:

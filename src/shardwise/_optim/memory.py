@@ -124,11 +124,11 @@ def measure_memory(engine: Engine) -> MemoryReport:
     params = list({*params, *(param for model in engine.models() for param in model.parameters())})
     sharded = [weight_of(param) for param in params if is_sharded(param)]
     shards = sum(shard.flat.nbytes for shard in {weight.shard for weight in sharded} if shard)
-    whole = [param for param in params if not is_sharded(param)]
-    whole_bytes = sum(map(bytes_of, whole))
-    weights = shards + whole_bytes
+    replicated = [param for param in params if not is_sharded(param)]
+    replicated_bytes = sum(map(bytes_of, replicated))
+    weights = shards + replicated_bytes
     weights += sum(
-        w.twin.nbytes for w in sharded if w.mirror is not None and (w.writes or w.is_viewed)
+        w.meta.nbytes for w in sharded if w.full_copy is not None and (w.writes or w.is_viewed)
     )
     masters = sum(bucket.master.nbytes for bucket in buckets if bucket.master is not None)
     full_masters = sum(
@@ -140,16 +140,18 @@ def measure_memory(engine: Engine) -> MemoryReport:
     if engine.group.size > 1 and engine.choice.stage != 1:
         gradients = sum((b.stop - b.start) * b.update_dtype.itemsize for b in buckets)
         gradients += (
-            full_gradients if engine.options.reduce_in_step else engine.member.local.wholes.nbytes
+            full_gradients
+            if engine.options.reduce_in_step
+            else engine.reducer.local.full_grads.nbytes
         )
     state, full_state = _state_bytes(engine)
     own = MemoryUse(weights, gradients, state, masters)
-    all_weights = sum(w.twin.nbytes for w in sharded) + whole_bytes
+    all_weights = sum(w.meta.nbytes for w in sharded) + replicated_bytes
     plain = MemoryUse(all_weights, full_gradients, full_state, full_masters)
     report = _report(engine.group.size, engine.choice.shown, engine.options, own, plain, shards)
     if engine.choice.shown != 3 or engine.group.size == 1:
         return report
-    return replace(report, unshardable=sum(bytes_of(p) for p in whole if is_worth_sharding(p)))
+    return replace(report, unshardable=sum(bytes_of(p) for p in replicated if is_worth_sharding(p)))
 
 
 def _state_bytes(engine: Engine) -> tuple[int, int]:

@@ -266,7 +266,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def full_grad(self, param: Tensor) -> Tensor | None:
         """A copy of the averaged gradient as an ordinary tensor, if there is one."""
         with self._engine.working():
-            self._engine.member.checks.finish()
+            self._engine.reducer.checks.finish()
             index = self._engine.parameters.index(param)
             if index in self._engine.parameters.ignored:
                 return None if param.grad is None else param.grad.clone()
@@ -289,7 +289,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def full_state(self, param: Tensor) -> dict[str, Any]:
         """A CPU copy of one parameter's whole state."""
         index = self._engine.parameters.index(param)
-        return self._engine.whole_state.read(index).get(index, {})
+        return self._engine.full_state.read(index).get(index, {})
 
     @torch.no_grad()
     def set_full_state(self, param: Tensor, key: str, value: Tensor) -> None:
@@ -320,7 +320,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             return
         engine = self._engine
         with engine.working(), named("add_param_group"):
-            engine.meet(Operation.ADD_GROUP)
+            engine.sync_ranks(Operation.ADD_GROUP)
             plain = engine.inner.optimizer
             models = engine.models() if engine.module is None else [engine.module]
             group, holders = construction.agree_on_group(
@@ -328,7 +328,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             )
             self.param_groups.append(group)
             engine.adopt(group["params"], holders)
-            engine.member.refresh()
+            engine.reducer.refresh()
 
     def consolidate_state_dict(
         self, to: int | None = None, *, recipient_rank: int | None = None
@@ -344,9 +344,9 @@ class ShardedOptimizer(Optimizer, Joinable):
             raise ValueError(f"Cannot consolidate to rank {rank}: the group has {size} ranks.")
         with self._engine.rare_collective("consolidate_state_dict"):
             with comparing(self._engine.group, "recipients or steps") as facts:
-                self._engine.whole_state.require_whole()
+                self._engine.full_state.require_fully_updated()
                 facts += f"to={rank}", f"{self._engine.steps} steps"
-            self._engine.whole_state.consolidate(None if rank == -1 else rank)
+            self._engine.full_state.consolidate(None if rank == -1 else rank)
 
     @torch_private.never_compiled
     def state_dict(self) -> dict[str, Any]:
@@ -372,7 +372,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _export_state(self) -> dict[str, Any]:
         """`state_dict` between its hooks."""
-        return self._engine.whole_state.plain()
+        return self._engine.full_state.plain()
 
     def _import_state(self, state_dict: dict[str, Any]) -> None:
         """`load_state_dict` between its hooks."""
@@ -391,14 +391,14 @@ class ShardedOptimizer(Optimizer, Joinable):
         for model in self._engine.models():
             if not any(is_sharded(p) and weight_of(p).is_trained for p in model.parameters()):
                 unshard_parameters(model)
-        self._engine.member.checks.finish()
+        self._engine.reducer.checks.finish()
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         return ShardJoinHook(self, self._engine, kwargs.get("divide_by_initial_world_size", True))
 
     @property
     def join_device(self) -> torch.device:
-        return self._engine.route.device
+        return self._engine.router.device
 
     @property
     def join_process_group(self) -> Any:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._comm.router import Route
-from shardwise._comm.side_stream import is_capturing, lend, run_aside
+from shardwise._comm.router import Router
+from shardwise._comm.side_stream import is_capturing, record_side_stream, run_on_side_stream
 from shardwise._optim import in_flight
 from shardwise._params.buckets import Bucket
 from shardwise._params.parameters import Parameters
@@ -48,7 +48,7 @@ class _Block:
 
 
 @dataclass
-class _Run:
+class _Gather:
     """Buckets whose gather has been started."""
 
     first: int
@@ -62,8 +62,8 @@ class Overlap:
     def __init__(self, parameters: Parameters, fail: Callable[[Exception], None]) -> None:
         """`fail` is a method that raises the error of a gather."""
         self._fail, self._is_asked = weakref.WeakMethod(fail), parameters.options.overlap_gather
-        self._runs: list[_Run] = []
-        self._guarded: deque[_Run] = deque()
+        self._gathers: list[_Gather] = []
+        self._guarded: deque[_Gather] = deque()
         self._errors: list[Exception] = []
         self._generation, self._device = -1, parameters.device
         self._bucket_of: dict[int, int] = {}
@@ -80,7 +80,7 @@ class Overlap:
         """Gives the last bucket that this step must wait for."""
         assert model is not None
         self.wait()
-        self._runs.clear()
+        self._gathers.clear()
         self._unseen = max([self._unseen, *(block.last for block in self._awaited)])
         is_new = self._generation != parameters.generation
         if is_new:
@@ -106,7 +106,7 @@ class Overlap:
         self._generation, self._device = parameters.generation, parameters.device
         gathered = parameters.sharded_among(range(len(buckets)))
         self._bucket_of = {id(slot.param): n for n in gathered for slot in buckets[n].slots}
-        lend(slot.param for slot in parameters.slots.values())
+        record_side_stream(slot.param for slot in parameters.slots.values())
         self._own_views = list(map(_own_views, buckets))
         self._blocks, outside = [], dict(self._bucket_of)
         limit = _LARGEST_SHARE * _bytes(model)
@@ -117,18 +117,20 @@ class Overlap:
                     outside.pop(id(param), None)
         self._unseen = max([self._unseen, *outside.values()])
 
-    def start(self, route: Route, numbers: list[int], buckets: Sequence[Bucket]) -> None:
+    def start(self, router: Router, numbers: list[int], buckets: Sequence[Bucket]) -> None:
         """Collective. All that other ranks need of this one is under way on return."""
         chosen = [buckets[number] for number in numbers]
         if chosen:
-            wait = run_aside(route.device, partial(_gather, route, chosen, self._errors))
-            self._runs.append(_Run(numbers[0], [s.param for b in chosen for s in b.slots], wait))
-            self._guarded.append(self._runs[-1])
+            wait = run_on_side_stream(router.device, partial(_gather, router, chosen, self._errors))
+            self._gathers.append(
+                _Gather(numbers[0], [s.param for b in chosen for s in b.slots], wait)
+            )
+            self._guarded.append(self._gathers[-1])
 
     def end_step(self, held: int) -> None:
         self.wait(held)
-        for run in self._guarded:
-            in_flight.guard(run.params)
+        for gather in self._guarded:
+            in_flight.guard(gather.params)
         self._remove_hooks()
         self._awaited = {block for block in self._blocks if block.last > self._unseen}
         for block in self._awaited:
@@ -138,12 +140,12 @@ class Overlap:
 
     def wait(self, last: float = float("inf")) -> None:
         """For the buckets up to that one. Their parameters are then ordinary ones again."""
-        if run := next((each for each in reversed(self._runs) if each.first <= last), None):
-            run.wait()
+        if gather := next((each for each in reversed(self._gathers) if each.first <= last), None):
+            gather.wait()
         while self._guarded and self._guarded[0].first <= last:
             in_flight.release(self._guarded.popleft().params)
-        if self._errors and self._runs:
-            self._runs.clear()
+        if self._errors and self._gathers:
+            self._gathers.clear()
             if fail := self._fail():
                 fail(self._errors[0])
             raise self._errors[0]
@@ -168,14 +170,14 @@ class Overlap:
             _unhook(self._awaited.pop())
 
 
-def _gather(route: Route, buckets: list[Bucket], errors: list[Exception]) -> None:
+def _gather(router: Router, buckets: list[Bucket], errors: list[Exception]) -> None:
     if errors:
         return
     try:
         with torch_private.profiler_label("shardwise.gather"):
             for bucket in buckets:
-                route.start_gather(bucket.gathered, bucket.bounds)
-            route.finish()
+                router.start_gather(bucket.gathered, bucket.bounds)
+            router.finish()
     except Exception as error:
         errors.append(error)
 

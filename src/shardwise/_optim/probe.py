@@ -20,7 +20,7 @@ from shardwise._optim.supported import (
     is_elementwise,
     is_stock,
 )
-from shardwise._optim.trial import Edit, Group, Trial, TrialError
+from shardwise._optim.trial import Edit, ParamGroup, Trial, TrialError
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU
 
@@ -100,9 +100,9 @@ def _not_judged(built: Optimizer, reason: str, cause: Exception | None = None) -
     ) from cause
 
 
-def _sample(built: Optimizer) -> tuple[list[Group], list[list[str]]]:
+def _sample(built: Optimizer) -> tuple[list[ParamGroup], list[list[str]]]:
     """The first few groups, and one of each other kind; with their keys to cut."""
-    groups: list[Group] = []
+    groups: list[ParamGroup] = []
     cut, seen, keys = [], set(), PerParameterKeys()
     for number, group in enumerate(built.param_groups):
         places, kind = _first_trained(group["params"]), _kind_of(group)
@@ -131,7 +131,7 @@ def _list_one(
     place: int,
     keys: list[list[str]],
     keeps_empty: bool,
-    groups: list[Group],
+    groups: list[ParamGroup],
     params: Sequence[Tensor],
 ) -> None:
     """Leave only that tensor in the groups, as on a rank that holds no other."""

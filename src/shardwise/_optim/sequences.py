@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._optim.supported import is_stock
-from shardwise._optim.trial import Group, Trial, TrialError
+from shardwise._optim.trial import ParamGroup, Trial, TrialError
 
 # Of a sequence that the class does not read in a trial: a default up to this length is taken for a
 # hyperparameter.
@@ -63,7 +63,7 @@ def with_items(sequence: Any, items: Mapping[int, Any]) -> Any:
     return sequence
 
 
-def select(group: Mapping[str, Any], keys: Collection[str], places: Sequence[int]) -> Group:
+def select(group: Mapping[str, Any], keys: Collection[str], places: Sequence[int]) -> ParamGroup:
     """The group with those sequences cut to the items at `places`."""
     some = dict(group)
     for key in keys:
@@ -105,6 +105,6 @@ def _by_behaviour(optimizer: Optimizer, group: Mapping[str, Any], keys: list[str
     return presumed
 
 
-def _spoil(key: str, groups: list[Group], _: Sequence[Tensor]) -> None:
+def _spoil(key: str, groups: list[ParamGroup], _: Sequence[Tensor]) -> None:
     for group in groups:
         group[key] = object()

@@ -23,7 +23,7 @@ from shardwise._params.buckets import Slot
 from shardwise._params.parameters import Parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import store_of, stores_of
-from shardwise._unshard.source import Source
+from shardwise._unshard.source import ShardSource
 from shardwise._utils.devices import CPU
 from shardwise._utils.subclasses import cloned, is_wrapper
 
@@ -104,7 +104,7 @@ class ShardedState:
         # The step or load that is under way, or that an exception has cut short.
         self.unfinished: str | None = None
         fix = "consolidate_state_dict() or shardwise.save_checkpoint"
-        self.source = Source(group, "the optimizer's state", fix, self._answer)
+        self.source = ShardSource(group, "the optimizer's state", fix, self._answer)
         # Scripts for other libraries load the inner optimizer's state directly, on each rank.
         if parameters.is_elementwise:
             inner.optimizer.register_load_state_dict_pre_hook(_require_own_pieces)
@@ -113,7 +113,9 @@ class ShardedState:
     def mark_stepped(self) -> None:
         parameters, is_sgd = self._parameters, type(self._inner.optimizer) is optim.SGD
         has_masters = any(bucket.master is not None for bucket in parameters.buckets)
-        self.exists |= has_masters or not is_sgd or any(g["momentum"] for g in parameters.groups)
+        self.exists |= (
+            has_masters or not is_sgd or any(g["momentum"] for g in parameters.param_groups)
+        )
 
     @contextmanager
     def changing(self, is_collective: bool = False) -> Iterator[None]:
@@ -125,7 +127,7 @@ class ShardedState:
             yield
 
     @contextmanager
-    def torn_until_done(self, operation: str) -> Iterator[None]:
+    def partly_updated_until_done(self, operation: str) -> Iterator[None]:
         """There is no `finally`, so the mark stays wherever an exception strikes."""
         self.unfinished = operation
         yield
@@ -133,7 +135,7 @@ class ShardedState:
         if self._is_shared and isinstance(state := self._parameters.state, OuterState):
             state.is_held_elsewhere = self.exists and len(state) == 0
 
-    def require_whole(self, error: type[Exception] = RuntimeError) -> None:
+    def require_fully_updated(self, error: type[Exception] = RuntimeError) -> None:
         if self.unfinished:
             raise error(
                 f"The optimizer's last {self.unfinished} did not finish, so some of its state and "
@@ -144,7 +146,7 @@ class ShardedState:
 
     def _answer(self, index: int) -> list[tuple[int, Region, dict[str, Any]]]:
         """For another rank, from another thread. So as `local`, but the masters are as they lie."""
-        self.require_whole()
+        self.require_fully_updated()
         parameters, found = self._parameters, []
         buckets = list(parameters.buckets) if index == ALL else [parameters.bucket(index)]
         for bucket in (bucket for bucket in buckets if not bucket.is_ignored):
@@ -173,7 +175,7 @@ class ShardedState:
         self._checks.finish()
         parameters = self._parameters
         for store in stores_of(parameters.params):  # a written weight wins over its master
-            store.look()
+            store.reshard_idle()
         self.offload.wait()
         parameters.refresh(rebind=True)
         masters = [bucket.current_master() for bucket in parameters.buckets]
@@ -226,7 +228,7 @@ class ShardedState:
         parameters.refresh(rebind=True)
         merged = [
             {**live, **saved, "params": live["params"]}
-            for live, saved in zip(parameters.groups, groups, strict=True)
+            for live, saved in zip(parameters.param_groups, groups, strict=True)
         ]
         entries = {
             parameters.index(param): {k: v for k, v in entry.items() if k != MASTER_KEY}
@@ -236,7 +238,7 @@ class ShardedState:
             with self.offload.loading():
                 self._inner.load(merged, {i: e for i, e in entries.items() if e}, extra or {})
             # In place: schedulers and framework wrappers hold these very dictionaries.
-            for live, group in zip(parameters.groups, merged, strict=True):
+            for live, group in zip(parameters.param_groups, merged, strict=True):
                 live.update(group)
             parameters.state.update(shared)
             for slot, piece in self._inner.pieces():
@@ -251,13 +253,15 @@ class ShardedState:
         if type(built) is optim.Adagrad:
             full = {param: entry for param, entry in full.items() if entry and entry["step"] > 0}
         if full or shared_entries(built.state):
-            self._load(full, self._parameters.groups, shared_entries(built.state), self.extra())
+            self._load(
+                full, self._parameters.param_groups, shared_entries(built.state), self.extra()
+            )
         built.state.clear()
 
     def require_same_sizes(self, saved_groups: Sequence[Mapping[str, Any]]) -> None:
         theirs, ours = (
             [len(group["params"]) for group in groups]
-            for groups in (saved_groups, self._parameters.groups)
+            for groups in (saved_groups, self._parameters.param_groups)
         )
         if theirs != ours:
             raise ValueError(
@@ -274,7 +278,9 @@ class ShardedState:
         self.require_same_sizes(saved["param_groups"])
         param_of = {
             key: param
-            for theirs, ours in zip(saved["param_groups"], self._parameters.groups, strict=True)
+            for theirs, ours in zip(
+                saved["param_groups"], self._parameters.param_groups, strict=True
+            )
             for key, param in zip(theirs["params"], ours["params"], strict=True)
         }
         full = {param_of[key]: entry for key, entry in saved["state"].items() if key in param_of}
@@ -297,9 +303,9 @@ class ShardedState:
         for param, entry in full.items():  # all of it, so that every rank refuses alike
             for key, value in (entry or {}).items():
                 self._check_shape(param, key, value)
-        self.load_whole([param for param in full if full[param]], full.__getitem__, *rest)
+        self.load_full([param for param in full if full[param]], full.__getitem__, *rest)
 
-    def load_whole(
+    def load_full(
         self,
         params: Sequence[Tensor],
         read: Callable[[Tensor], Mapping[str, Any]],
@@ -310,7 +316,7 @@ class ShardedState:
     ) -> None:
         with self.changing():
             pieces = {param: self.own_copy(param, read(param)) for param in self.regions(params)}
-            with self.torn_until_done("load"):
+            with self.partly_updated_until_done("load"):
                 self.install(pieces, groups, shared, extra)
                 self.exists = bool(params) or exists_elsewhere
 
@@ -352,7 +358,7 @@ class ShardedState:
         with self.changing():
             param.detach().copy_(value)
             if is_sharded(param):
-                store_of(param).settle()
+                store_of(param).commit_writes()
             if is_placed and (master := self.master(param)) is not None:
                 master.copy_(self._slot(param).cut(value.detach()))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from shardwise._comm.channel import named
 from shardwise._comm.flat import broadcast_bytes
 from shardwise._comm.group import Group
-from shardwise._comm.router import Route
+from shardwise._comm.router import Router
 from shardwise._comm.sync import gather_objects
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.sequences import Item, with_items
@@ -28,7 +28,7 @@ Pieces = list[tuple[int, Region, dict[str, Any]]]
 _STATE_BYTES_AN_ELEMENT = 8
 
 
-class WholeState:
+class FullState:
     """Copies on the CPU; on one rank, `plain` gives the tensors themselves, as torch does."""
 
     def __init__(
@@ -37,10 +37,10 @@ class WholeState:
         parameters: Parameters,
         inner: InnerOptimizer,
         group: Group,
-        route: Route,
+        router: Router,
     ) -> None:
         self._state, self._parameters, self._inner = state, parameters, inner
-        self._group, self._route = group, route
+        self._group, self._router = group, router
 
     def _own(self, index: int = ALL) -> Pieces:
         """This rank's part of the state that the ranks share."""
@@ -59,10 +59,10 @@ class WholeState:
         _copy_into(full, [piece for piece in pieces if piece[0] in parameters.ignored])
         return full
 
-    def require_whole(self) -> None:
+    def require_fully_updated(self) -> None:
         """On one rank the state is as readable as a plain optimizer's."""
         if self._group.size > 1:
-            self._state.require_whole()
+            self._state.require_fully_updated()
 
     def consolidate(self, recipient: int | None) -> None:
         """Collective."""
@@ -74,28 +74,28 @@ class WholeState:
     @torch.no_grad()
     def read(self, index: int = ALL) -> Entries:
         """Of one parameter, or of all."""
-        self.require_whole()
+        self.require_fully_updated()
         parameters, source = self._parameters, self._state.source
         if index in parameters.ignored:
             return self._of_ignored()
         params = parameters.params if index == ALL else [parameters.params[index]]
         nbytes = _STATE_BYTES_AN_ELEMENT * sum(param.numel() for param in params)
         with on_device(parameters.device):
-            if self._group.size > 1 and not source.has_company(index, nbytes):
-                return self._read_alone(index)
+            if self._group.size > 1 and not source.all_ranks_read(index, nbytes):
+                return self._read_remotely(index)
             with named("Reading the optimizer's state"):
                 return self._gather(None, index) or {}
 
     def _gather(self, recipient: int | None, index: int = ALL) -> Entries | None:
         """Collective. Full CPU tensors on `recipient`, or on all; other ranks stage one buffer."""
         group, device, own = self._group, self._parameters.device or CPU, self._own(index)
-        own = own if 0 in self._route.holders else []  # the others hold replicas
+        own = own if 0 in self._router.holders else []  # the others hold replicas
         pieces = _on_one_device(_bulk_of(own))
         # Half a bucket, so that with the backend's own copy a rank holds at most one.
         staged = max(int(min(self._parameters.bucket_bytes() / 2, 2**26)), 1024)
         full: Entries | None = {} if recipient in (None, group.rank) else None
         for source, theirs in enumerate(gather_objects(group, _outline(own))):
-            targets = [] if full is None else _make_room(full, theirs)
+            targets = [] if full is None else _allocate(full, theirs)
             for target, piece in zip(targets, pieces, strict=False) if source == group.rank else ():
                 target.copy_(piece)
             if source != recipient:
@@ -105,11 +105,11 @@ class WholeState:
                 broadcast_bytes(group, tensors, total, source, device, staged)
         return full
 
-    def _read_alone(self, index: int) -> Entries:
+    def _read_remotely(self, index: int) -> Entries:
         parameters, own = self._parameters, self._own(index)
         full: Entries = {}
-        for rank in self._route.holders if index == ALL else self._holders(index):
-            theirs = own if rank == self._group.rank else self._state.source.ask(rank, index)
+        for rank in self._router.holders if index == ALL else self._holders(index):
+            theirs = own if rank == self._group.rank else self._state.source.read_from(rank, index)
             _copy_into(full, theirs)
         for number, entry in full.items():
             if number != ALL and (master := entry.get(MASTER_KEY)) is not None:
@@ -125,8 +125,8 @@ class WholeState:
         layout = self._parameters.bucket(index).layout
         return [
             rank
-            for rank in self._route.holders
-            if any(piece.index == index for piece in layout.pieces(self._route.positions[rank]))
+            for rank in self._router.holders
+            if any(piece.index == index for piece in layout.pieces(self._router.positions[rank]))
         ]
 
     def _is_consolidated(self) -> bool:
@@ -135,7 +135,8 @@ class WholeState:
         if state.consolidated is None or state.is_touched:
             return False
         return all(
-            key in (whole := state.consolidated.get(index, {})) and _is_part(value, whole, key, at)
+            key in (merged := state.consolidated.get(index, {}))
+            and _is_part(value, merged, key, at)
             for index, at, entry in self._own()
             for key, value in entry.items()
         )
@@ -152,7 +153,7 @@ class WholeState:
         entries = entries | self._of_ignored()
         numbered: dict[Any, Any] = {}
         groups, count = [], 0
-        for group, members in zip(parameters.groups, parameters.membership, strict=True):
+        for group, members in zip(parameters.param_groups, parameters.membership, strict=True):
             numbers = list(range(count, count + len(members)))
             count += len(members)
             groups.append({**{k: v for k, v in group.items() if k != "params"}, "params": numbers})
@@ -204,31 +205,31 @@ def _outline(pieces: Pieces) -> Pieces:
     return [(i, at, {key: outlined(v) for key, v in entry.items()}) for i, at, entry in pieces]
 
 
-def _make_room(full: Entries, outline: Pieces) -> list[Tensor]:
+def _allocate(full: Entries, outline: Pieces) -> list[Tensor]:
     """Where one rank's tensors belong in `full`, which gets all else that its outline holds."""
     targets = []
     for index, region, entry in outline:
-        whole = full.setdefault(index, {})
+        merged = full.setdefault(index, {})
         for key, value in entry.items():
             if not isinstance(value, Outline):
-                whole.setdefault(key, value)
+                merged.setdefault(key, value)
             elif region.whole and (value.wrapper or value.shape != region.shape):
-                whole[key] = value.empty()
-                targets += plain_parts(whole[key])
+                merged[key] = value.empty()
+                targets += plain_parts(merged[key])
             else:
-                targets.append(region.within(whole, key, value.dtype))
+                targets.append(region.within(merged, key, value.dtype))
     return targets
 
 
 def _copy_into(full: Entries, pieces: Pieces) -> None:
-    for target, piece in zip(_make_room(full, _outline(pieces)), _bulk_of(pieces), strict=True):
+    for target, piece in zip(_allocate(full, _outline(pieces)), _bulk_of(pieces), strict=True):
         target.copy_(piece)
 
 
-def _is_part(value: Any, whole: dict[str, Any], key: str, region: Region) -> bool:
+def _is_part(value: Any, merged: dict[str, Any], key: str, region: Region) -> bool:
     if not isinstance(value, Tensor):
-        return not isinstance(value, int | float) or value == whole[key]
-    part = region.within(whole, key, value.dtype) if is_bulk(value) else whole[key]
+        return not isinstance(value, int | float) or value == merged[key]
+    part = region.within(merged, key, value.dtype) if is_bulk(value) else merged[key]
     if not isinstance(part, Tensor) or (part.shape, part.dtype) != (value.shape, value.dtype):
         return False
     pairs = zip(plain_parts(part), (each.to(CPU) for each in plain_parts(value)), strict=True)

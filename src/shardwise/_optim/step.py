@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.router import Route
-from shardwise._comm.sync import Meeting, broadcast_object
+from shardwise._comm.router import Router
+from shardwise._comm.sync import SyncPoint, broadcast_object
 from shardwise._comm.topology import Scheme
 from shardwise._grads import calls
 from shardwise._grads.assigned import CLIPPED_APART
@@ -41,7 +41,7 @@ def clip(engine: Engine, max_norm: float | None, order: float) -> Tensor:
         gradients = engine.gradients()
         norm = gradients.norm(order)
         if engine.parameters.ignored:
-            engine.meet(Operation.OWN_NORM, order)
+            engine.sync_ranks(Operation.OWN_NORM, order)
             norm = engine.ignored.add_to_norm(norm, order)
         norm = norm.to(engine.parameters.real_dtype)
         if max_norm and max_norm != float("inf"):
@@ -55,24 +55,30 @@ def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None =
     with engine.working():
         if not engine.steps:
             engine.warn_of_separate_groups()
-        meeting = engine.gradients().meet_for_update(skips=found_inf is not None)
+        sync_point = engine.gradients().sync_for_update(skips=found_inf is not None)
         with engine.exchanging(Operation.STEP):
-            update_and_gather(engine, meeting, kwargs, found_inf)
+            update_and_gather(engine, sync_point, kwargs, found_inf)
 
 
 def update_and_gather(
-    engine: Engine, meeting: Meeting | None, kwargs: Mapping[str, Any], found_inf: Tensor | None
+    engine: Engine,
+    sync_point: SyncPoint | None,
+    kwargs: Mapping[str, Any],
+    found_inf: Tensor | None,
 ) -> None:
     """After the meeting. A rank that has run out of inputs in Join does this too."""
-    if meeting is not None:
-        found_inf = _agree_on_update(engine, meeting, found_inf)
-    with engine.inner.whole_neighbours():
-        engine.parameters.settle_weights()
-        _run_pipeline(engine, meeting, kwargs, found_inf)
+    if sync_point is not None:
+        found_inf = _agree_on_update(engine, sync_point, found_inf)
+    with engine.inner.unsharded_neighbours():
+        engine.parameters.commit_weight_writes()
+        _run_pipeline(engine, sync_point, kwargs, found_inf)
 
 
 def _run_pipeline(
-    engine: Engine, meeting: Meeting | None, kwargs: Mapping[str, Any], found_inf: Tensor | None
+    engine: Engine,
+    sync_point: SyncPoint | None,
+    kwargs: Mapping[str, Any],
+    found_inf: Tensor | None,
 ) -> None:
     """In forward order: while some buckets' weights travel, the next are updated."""
     parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
@@ -80,27 +86,27 @@ def _run_pipeline(
     held = overlap.begin_step(parameters, engine.module) if overlap else 0
     start_gathers = overlap.start if overlap else _start_gathers
     with (
-        gradients.updating(meeting) as averaged,
+        gradients.updating(sync_point) as averaged,
         parameters.changing_weights(present := [*averaged, *engine.ignored.present()]),
         engine.state.changing(is_collective=True),
-        engine.state.torn_until_done("step"),
+        engine.state.partly_updated_until_done("step"),
     ):
         engine.state.mark_stepped()
         engine.steps += 1
-        runs = inner.begin_step({parameters.bucket_of[index] for index in present}, kwargs)
-        chunks = [chunk for numbers in runs for chunk in engine.offload.chunks(numbers)]
+        batches = inner.begin_step({parameters.bucket_of[index] for index in present}, kwargs)
+        chunks = [chunk for numbers in batches for chunk in engine.offload.chunks(numbers)]
         try:
             with engine.offload.streaming(chunks), inner.calls(len(chunks)):
-                for numbers in runs:
+                for numbers in batches:
                     _update(engine, numbers, kwargs, found_inf)
                     gathered = parameters.sharded_among(numbers)
-                    start_gathers(engine.route, gathered, parameters.buckets)
+                    start_gathers(engine.router, gathered, parameters.buckets)
         finally:
             engine.ignored.end_step()
             gradients.hide()
         if not overlap:
             with profiler_label("shardwise.gather"):
-                engine.route.finish()
+                engine.router.finish()
     if overlap:
         overlap.end_step(held)
 
@@ -120,56 +126,60 @@ def _update(
                 buckets[number].round_master_into_weights()
 
 
-def _start_gathers(route: Route, numbers: list[int], buckets: Sequence[Bucket]) -> None:
+def _start_gathers(router: Router, numbers: list[int], buckets: Sequence[Bucket]) -> None:
     for bucket in (buckets[number] for number in numbers):
         if bucket.shard is None:  # at stage 3 each block is gathered when it runs
             with profiler_label("shardwise.gather"):
-                route.start_gather(bucket.gathered, bucket.bounds)
+                router.start_gather(bucket.gathered, bucket.bounds)
 
 
 def gather(engine: Engine) -> None:
     """The last phase alone, for a subclass that has written into the pieces itself."""
     with engine.working():
         engine.parameters.refresh(rebind=True)
-        engine.meet(Operation.GATHER)
-        engine.parameters.settle_weights()
+        engine.sync_ranks(Operation.GATHER)
+        engine.parameters.commit_weight_writes()
         engine.offload.wait()
         with (
             engine.exchanging(Operation.GATHER),
             engine.parameters.changing_weights(engine.parameters.slots),
             engine.state.changing(is_collective=True),
-            engine.state.torn_until_done("step"),
+            engine.state.partly_updated_until_done("step"),
         ):
             for number, bucket in enumerate(engine.parameters.buckets):
                 bucket.round_master_into_weights()
                 if not bucket.is_ignored:
-                    _start_gathers(engine.route, [number], engine.parameters.buckets)
-            engine.route.finish()
+                    _start_gathers(engine.router, [number], engine.parameters.buckets)
+            engine.router.finish()
 
 
-def _agree_on_update(engine: Engine, meeting: Meeting, found_inf: Tensor | None) -> Tensor | None:
+def _agree_on_update(
+    engine: Engine, sync_point: SyncPoint, found_inf: Tensor | None
+) -> Tensor | None:
     """The meeting has compared what the hosts know. This sees to what only the devices do."""
-    checks, shards = engine.member.checks, engine.member.local.shards
-    if meeting.has("joined"):
-        copy_hyperparameters(engine, meeting)
+    checks, shards = engine.reducer.checks, engine.reducer.local.shards
+    if sync_point.has("joined"):
+        copy_hyperparameters(engine, sync_point)
     elif tensors := hyperparameters.on_device(engine.parameters):
         checks.require_same(tensors, calls.DEVICE_HYPERPARAMETERS)
     if shards.has_device_factors():
         checks.require_same([shards.scale_vector()], calls.SCALED_DIFFERENTLY)
-    if meeting.highest("assigned"):
-        assigned = engine.member.local.assigned
+    if sync_point.highest("assigned"):
+        assigned = engine.reducer.local.assigned
         checks.warn_if(
-            assigned.were_clipped_apart(engine.group, engine.route.device), CLIPPED_APART
+            assigned.were_clipped_apart(engine.group, engine.router.device), CLIPPED_APART
         )
     checks.before_update(engine.parameters.trainable())
-    if not meeting.highest("skips"):
+    if not sync_point.highest("skips"):
         return None
-    flag = torch.zeros((), dtype=torch.float32, device=engine.route.device)
+    flag = torch.zeros((), dtype=torch.float32, device=engine.router.device)
     return engine.group.all_reduce_(flag if found_inf is None else flag + found_inf, "max")
 
 
-def copy_hyperparameters(engine: Engine, meeting: Meeting) -> None:
+def copy_hyperparameters(engine: Engine, sync_point: SyncPoint) -> None:
     """A rank that has run out of inputs in Join steps no scheduler, so it takes the others'."""
     own = hyperparameters.read(engine.parameters, wait_for_device=True)
-    if (theirs := broadcast_object(engine.group, own, int(meeting.lowest("active_rank")))) != own:
+    if (
+        theirs := broadcast_object(engine.group, own, int(sync_point.lowest("active_rank")))
+    ) != own:
         hyperparameters.write(engine.parameters, theirs)

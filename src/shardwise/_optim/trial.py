@@ -24,9 +24,9 @@ from shardwise._optim.supported import CommunicationError, refusing_collectives,
 from shardwise._utils import torch_private
 from shardwise._utils.subclasses import plain_parts
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 # Is given the copy's groups and the small tensors, and changes the groups before it steps.
-Edit = Callable[[list[Group], Sequence[Tensor]], None]
+Edit = Callable[[list[ParamGroup], Sequence[Tensor]], None]
 # The longest dimension. The second is for classes that work in blocks, or to a given rank.
 _WIDTHS = (8, 512)
 # One for each step: above and below any likely threshold.
@@ -123,10 +123,10 @@ class Trial:
         return [min(length, self.width) for length in like.shape]
 
     def _copy(self, real: list[Tensor], params: Sequence[Tensor]) -> Optimizer:
-        twin = torch_private.bare_copy(self.optimizer)
-        attributes = {**vars(twin), "param_groups": [], "state": shared_entries(twin.state)}
+        clone = torch_private.bare_copy(self.optimizer)
+        attributes = {**vars(clone), "param_groups": [], "state": shared_entries(clone.state)}
         # `deepcopy` then puts small tensors wherever the class holds a parameter, or its model.
-        memo: dict[int, Any] = {id(self.optimizer): twin}
+        memo: dict[int, Any] = {id(self.optimizer): clone}
         held = torch_private.leaves([attributes, self.optimizer.param_groups, self.groups])
         modules = nn.ModuleList(each for each in held if isinstance(each, nn.Module))
         for each in [*held, *modules.parameters()]:
@@ -148,10 +148,10 @@ class Trial:
             for group in self.groups
         ]
         if self.is_rebuilt:
-            return _build_again(type(twin), groups, attributes)
-        vars(twin).update(attributes, param_groups=groups)
-        twin.state = defaultdict(dict, attributes["state"])
-        return twin
+            return _build_again(type(clone), groups, attributes)
+        vars(clone).update(attributes, param_groups=groups)
+        clone.state = defaultdict(dict, attributes["state"])
+        return clone
 
 
 def _is_plain(value: Any) -> bool:
@@ -165,7 +165,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     return value
 
 
-def _build_again(kind: Any, groups: list[Group], attributes: Mapping[str, Any]) -> Optimizer:
+def _build_again(kind: Any, groups: list[ParamGroup], attributes: Mapping[str, Any]) -> Optimizer:
     """From its defaults, and the attributes that are named like its other arguments."""
     _, *arguments = inspect.signature(kind).parameters.values()
     known = {**attributes, **attributes["defaults"]}

@@ -88,8 +88,8 @@ class Bucket:
         pieces = {piece.index: piece for piece in layout.pieces(position)}
         sliced = layout.owners is None
         self.slots = [
-            Slot(entry.index, params[entry.index], offset, pieces.get(entry.index), sliced)
-            for entry, offset in zip(layout.entries, layout.offsets, strict=True)
+            Slot(spec.index, params[spec.index], offset, pieces.get(spec.index), sliced)
+            for spec, offset in zip(layout.specs, layout.offsets, strict=True)
         ]
         self.owned = [slot for slot in self.slots if slot.piece is not None]
         self.indices = [slot.index for slot in self.slots]

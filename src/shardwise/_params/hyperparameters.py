@@ -37,13 +37,13 @@ def write(parameters: Parameters, values: Sequence[Mapping[str, Any]]) -> None:
             return tuple(map(updated, old, new))
         return new
 
-    for group, options in zip(parameters.groups, values, strict=True):
+    for group, options in zip(parameters.param_groups, values, strict=True):
         group.update((name, updated(group.get(name), value)) for name, value in options.items())
 
 
 def _comparable(parameters: Parameters) -> Iterator[list[tuple[str, Any]]]:
     names = sorted(parameters.defaults)
-    for group in parameters.groups:
+    for group in parameters.param_groups:
         present = ((name, group[name]) for name in names if name in group)
         yield [pair for pair in present if all(map(_is_number_or_text, _leaves(pair[1])))]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise._comm.group import Group
-from shardwise._comm.sync import fingerprint, gather_objects, meet
+from shardwise._comm.sync import fingerprint, gather_objects, sync_ranks
 from shardwise._utils.modules import Ignored, holders_of, submodules
 
 
@@ -55,7 +55,7 @@ class Holders:
         }
         own = sorted(keys.values())
         common = Counter(own)
-        if meet(self._group, "models", at=fingerprint(own)).differs("at"):
+        if sync_ranks(self._group, "models", at=fingerprint(own)).differs("at"):
             for theirs in gather_objects(self._group, own):
                 common &= Counter(theirs)
         shared = [module for module, _ in self._holders if keys.get(id(module)) in common]

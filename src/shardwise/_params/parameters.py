@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._comm.channel import OutOfStepError
-from shardwise._comm.router import Route
+from shardwise._comm.router import Router
 from shardwise._comm.sync import fingerprint
 from shardwise._params.buckets import Bucket, Slot
-from shardwise._params.layout import BucketLayout, Entry, flat_layout, whole_layout
+from shardwise._params.layout import BucketLayout, TensorSpec, flat_layout, whole_layout
 from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._params.validation import check_parameters
 from shardwise._stage3.parameter import is_sharded
@@ -28,7 +28,7 @@ from shardwise._stage3.store import (
 )
 from shardwise._stage3.weight import WeightShard, weight_of
 
-Groups = list[dict[str, Any]]
+ParamGroups = list[dict[str, Any]]
 State = dict[Any, Any]
 
 # On a CPU, small buckets free gradients early and stay in the cache.
@@ -42,11 +42,11 @@ class Parameters:
     """Parameters are known by index, and get a slot once they train. Slots never change."""
 
     def __init__(
-        self, outer: Optimizer, options: Options, route: Route, rank: int, is_elementwise: bool
+        self, outer: Optimizer, options: Options, router: Router, rank: int, is_elementwise: bool
     ) -> None:
         # Weakly, so that dropping the optimizer closes it although hooks hold this object.
         self._outer = weakref.ref(outer)
-        self._groups, self.defaults = outer.param_groups, outer.defaults
+        self._param_groups, self.defaults = outer.param_groups, outer.defaults
         # Not through the attribute, which notes that the script has seen it.
         self._state: State = vars(outer)["state"]
         self.options, self.is_elementwise = options, is_elementwise
@@ -64,17 +64,17 @@ class Parameters:
         self.signature = 0
         # Counts the changes to `membership` and to any bucket's `pieces`.
         self.generation = 0
-        self._position, self._loads = route.positions[rank], [0] * len(route.holders)
-        self._is_alone = len(route.positions) == 1
+        self._position, self._loads = router.positions[rank], [0] * len(router.holders)
+        self._is_alone = len(router.positions) == 1
         self._identities: list[list[int]] = []
         self._placed: list[Tensor] = []
         self._addresses: list[int] = []
 
     @property
-    def groups(self) -> Groups:
+    def param_groups(self) -> ParamGroups:
         if (outer := self._outer()) is not None:
-            self._groups = outer.param_groups
-        return self._groups
+            self._param_groups = outer.param_groups
+        return self._param_groups
 
     @property
     def state(self) -> State:
@@ -111,7 +111,7 @@ class Parameters:
         return self.index_of[id(param)]
 
     def label(self, index: int) -> str:
-        pairs = zip(*listed(self.groups), strict=True)
+        pairs = zip(*listed(self.param_groups), strict=True)
         found = (label for param, label in pairs if param is self.params[index])
         return next(found, "a removed parameter")
 
@@ -140,10 +140,10 @@ class Parameters:
             self._follow_memory(addresses, rebind)
 
     def follow_groups(self) -> None:
-        identities = [list(map(id, group["params"])) for group in self.groups]
+        identities = [list(map(id, group["params"])) for group in self.param_groups]
         if identities == self._identities:
             return
-        params, labels = listed(self.groups)
+        params, labels = listed(self.param_groups)
         check_parameters(params, labels)
         for param in params:
             if self.index_of.setdefault(id(param), len(self.params)) == len(self.params):
@@ -161,7 +161,7 @@ class Parameters:
             return
         # Biases and norms sit between all the layers. Kept apart, they hold up no large bucket.
         new.sort(key=lambda index: self.params[index].dim() > 1)
-        by_store: dict[WeightStore | None, list[Entry]] = {}
+        by_store: dict[WeightStore | None, list[TensorSpec]] = {}
         for index in new:
             param = self.params[index]
             store, kind = (
@@ -169,14 +169,16 @@ class Parameters:
                 if is_sharded(param)
                 else (None, param.dtype)
             )
-            by_store.setdefault(store, []).append(Entry(index, param.numel(), param.itemsize, kind))
+            by_store.setdefault(store, []).append(
+                TensorSpec(index, param.numel(), param.itemsize, kind)
+            )
             self._leave_shared_memory(param)
-        for store, entries in by_store.items():
+        for store, specs in by_store.items():
             if store is not None:
                 store.agree_on_writes()
-            for layout in self._layouts(entries, store):
+            for layout in self._layouts(specs, store):
                 self._add_bucket(layout, store)
-            self.signature = fingerprint([self.signature, entries])
+            self.signature = fingerprint([self.signature, specs])
         self.generation += 1
 
     @torch.inference_mode(False)
@@ -185,7 +187,7 @@ class Parameters:
         for index in sorted(self.ignored - self.slots.keys()):
             if (param := self.params[index]).is_floating_point() or param.is_complex():
                 self._leave_shared_memory(param)
-                [layout] = whole_layout([Entry(index, param.numel(), param.itemsize)], [0], -1)
+                [layout] = whole_layout([TensorSpec(index, param.numel(), param.itemsize)], [0], -1)
                 self._add_bucket(layout, None, is_ignored=True)
                 self.generation += 1
 
@@ -194,20 +196,20 @@ class Parameters:
         if not self._is_alone and param.is_cpu and param.is_shared():
             param.data = param.data.clone()
 
-    def _layouts(self, entries: list[Entry], store: WeightStore | None) -> list[BucketLayout]:
+    def _layouts(self, specs: list[TensorSpec], store: WeightStore | None) -> list[BucketLayout]:
         if self._is_alone:  # it sends nothing, so each tensor may change its dtype alone
-            return whole_layout(entries, self._loads, -1)
+            return whole_layout(specs, self._loads, -1)
         cap = self.bucket_bytes()
         if store is not None and not self.options.bucket_cap_mb:
             cap = store.bucket_bytes(self.params[0].device)
         if self.is_elementwise:
-            return flat_layout(entries, len(self._loads), cap)
-        return whole_layout(entries, self._loads, cap)
+            return flat_layout(specs, len(self._loads), cap)
+        return whole_layout(specs, self._loads, cap)
 
     def _add_bucket(
         self, layout: BucketLayout, store: WeightStore | None, is_ignored: bool = False
     ) -> None:
-        params, shard = [self.params[entry.index] for entry in layout.entries], None
+        params, shard = [self.params[spec.index] for spec in layout.specs], None
         if store is None:
             self._placed += params
         else:
@@ -223,12 +225,12 @@ class Parameters:
 
     # Stage 3.
 
-    def settle_weights(self) -> None:
+    def commit_weight_writes(self) -> None:
         """Collective. Bring the script's writes into the shards that are about to be stepped."""
         if self.options.stage != 3:
             return
         for store in stores_of(self.params):
-            store.settle(waits=False)
+            store.commit_writes(waits=False)
         for bucket in self.buckets:
             for slot in bucket.slots if bucket.shard is not None else ():
                 weight = weight_of(slot.param) if is_sharded(slot.param) else None
@@ -240,7 +242,7 @@ class Parameters:
 
     @contextmanager
     def changing_weights(self, indices: Iterable[int]) -> Iterator[None]:
-        """Collective, after `settle_weights`. Around an update of these parameters."""
+        """Collective, after `commit_weight_writes`. Around an update of these parameters."""
         params = [self.params[index] for index in indices]
         sharded = list(filter(is_sharded, params)) if self.options.stage == 3 else []
         with changing_shards(sharded):
@@ -258,7 +260,7 @@ class Parameters:
     def _follow_memory(self, addresses: list[int], rebind: bool) -> None:
         """Catch up with `model.to(...)` and with assignments to `.data`."""
         if rebind and not self._is_alone:  # two ranks must not update the same memory
-            check_parameters(*listed(self.groups))
+            check_parameters(*listed(self.param_groups))
         stop = 0
         for bucket in (each for each in self.buckets if each.shard is None):
             start, stop = stop, stop + len(bucket.slots)

@@ -96,43 +96,43 @@ def _leaves_the_device(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -
     return any(isinstance(at, str | torch.device) and torch.device(at) == CPU for at in places)
 
 
-def mirrors_beside(mirror: Tensor) -> Any:
+def full_copies_beside(full_copy: Tensor) -> Any:
     """The mirrors that lie in the same storage, as the parts of a flat vector do."""
-    return vars(mirror.untyped_storage()).setdefault("mirrors", WeakIdKeyDictionary())
+    return vars(full_copy.untyped_storage()).setdefault("mirrors", WeakIdKeyDictionary())
 
 
-def count_as_mirror(mirror: Tensor) -> None:
+def count_as_full_copy(full_copy: Tensor) -> None:
     """So that it is not taken for a view of its neighbours. One that overlaps another is one."""
-    beside = mirrors_beside(mirror)
-    if not any(_overlap(_span(mirror), _span(other)) for other in beside):
-        beside[mirror] = None
+    beside = full_copies_beside(full_copy)
+    if not any(_overlap(_span(full_copy), _span(other)) for other in beside):
+        beside[full_copy] = None
 
 
 def tensors_on(
-    mirrors: Sequence[Tensor], ours: Iterable[object]
+    full_copies: Sequence[Tensor], ours: Iterable[object]
 ) -> list[list[tuple[Tensor, bool]]]:
     """For each mirror, the script's tensors that overlap it, and whether each can be deferred."""
     skipped = set(map(id, ours))
-    by_storage: dict[int, tuple[Tensor, ...]] = {_storage_of(each): () for each in mirrors}
-    for tensor in live_instances(Tensor, like=mirrors[0]):
+    by_storage: dict[int, tuple[Tensor, ...]] = {_storage_of(each): () for each in full_copies}
+    for tensor in live_instances(Tensor, like=full_copies[0]):
         is_plain = type(tensor) in (Tensor, nn.Parameter) and torch_private.has_storage(tensor)
         is_theirs = is_plain and tensor.layout == torch.strided and id(tensor) not in skipped
         if is_theirs and _storage_of(tensor) in by_storage:
             by_storage[_storage_of(tensor)] += (tensor,)
     # An array's memory is held by a tensor that only the array refers to. It must stay as it is.
-    has_arrays = not all(mirror.untyped_storage().resizable() for mirror in mirrors)
+    has_arrays = not all(full_copy.untyped_storage().resizable() for full_copy in full_copies)
     containers = [*live_instances(dict), *live_instances(list)] if has_arrays else []
     contained = set(map(id, gc.get_referents(*containers)))
     del containers
     found: list[list[tuple[Tensor, bool]]] = []
-    for mirror in mirrors:
-        own, may_be_array = _span(mirror), not mirror.untyped_storage().resizable()
+    for full_copy in full_copies:
+        own, may_be_array = _span(full_copy), not full_copy.untyped_storage().resizable()
         found.append([])
-        for tensor in by_storage[_storage_of(mirror)]:
+        for tensor in by_storage[_storage_of(full_copy)]:
             if _overlap(own, span := _span(tensor)):
                 is_inside = own.start <= span.start and span.stop <= own.stop
                 is_safe = not may_be_array or id(tensor) in contained
-                found[-1].append((tensor, is_inside and is_safe and _can_defer(tensor, mirror)))
+                found[-1].append((tensor, is_inside and is_safe and _can_defer(tensor, full_copy)))
     return found
 
 
@@ -151,9 +151,9 @@ def _span(tensor: Tensor) -> range:
     return range(start, start + (last + 1) * tensor.itemsize)
 
 
-def _can_defer(tensor: Tensor, mirror: Tensor) -> bool:
+def _can_defer(tensor: Tensor, full_copy: Tensor) -> bool:
     """Whether it has nothing but its place in the weight."""
-    if type(tensor) is not Tensor or tensor.dtype != mirror.dtype or tensor.is_conj():
+    if type(tensor) is not Tensor or tensor.dtype != full_copy.dtype or tensor.is_conj():
         return False
     with suppress(RuntimeError):  # autograd objects to some views that were written to
         return tensor.grad_fn is None and tensor.grad is None and not tensor.is_neg()

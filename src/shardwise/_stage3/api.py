@@ -89,18 +89,18 @@ def init_sharded(**options: Any) -> Iterator[None]:
         if _building[-1] is not store or param.is_meta or nn.parameter.is_lazy(param):
             return
         if _can_shard(param) and not has_weight(param):
-            store.look()  # the ones before are initialised by now
+            store.reshard_idle()  # the ones before are initialised by now
             store.add(param).name = f"{type(module).__name__}.{name}"
         if has_weight(param):
             _hook_state_dict(module)
         else:
-            store.whole[id(param)] = param
+            store.replicated[id(param)] = param
 
     def on_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
         """The parameters of a module that was copied have not been registered."""
         for param in module.parameters() if module is not None and _building[-1] is store else ():
             if not (has_weight(param) or param.is_meta or nn.parameter.is_lazy(param)):
-                store.whole[id(param)] = param
+                store.replicated[id(param)] = param
 
     with ExitStack() as stack:
         _building.append(store)
@@ -113,8 +113,8 @@ def init_sharded(**options: Any) -> Iterator[None]:
         store.is_building = True
         stack.callback(setattr, store, "is_building", False)
         yield
-    store.settle()
-    _copy_from(0, store, store.whole.values())
+    store.commit_writes()
+    _copy_from(0, store, store.replicated.values())
 
 
 @contextmanager
@@ -136,7 +136,7 @@ def full_parameters(
     # Ranks may list them in any order, as from a set. So the stores' own order counts.
     weights = sorted(map(weight_of, filter(is_sharded, params)), key=lambda weight: weight.number)
     ids, own = set(map(id, params)), stores_of(params)
-    stores = [s for s in _stores if s in own or (s.weights and not ids.isdisjoint(s.whole))]
+    stores = [s for s in _stores if s in own or (s.weights and not ids.isdisjoint(s.replicated))]
     for store in stores:
         if source is not None and not (type(source) is int and 0 <= source < store.group.size):
             raise ValueError(f"source must be one of the {store.group.size} ranks, not {source!r}.")
@@ -149,10 +149,12 @@ def full_parameters(
         weight.mark_written()
     for store in stores:
         if source is None:
-            store.look()
+            store.reshard_idle()
         else:
-            store.settle(source)
-            _copy_from(source, store, (param for key, param in store.whole.items() if key in ids))
+            store.commit_writes(source)
+            _copy_from(
+                source, store, (param for key, param in store.replicated.items() if key in ids)
+            )
 
 
 def unshard_parameters(module: nn.Module) -> None:
@@ -165,8 +167,8 @@ def unshard_parameters(module: nn.Module) -> None:
         raise RuntimeError("A sharded optimizer is training this model. Close it first.")
     stores = stores_of(module.parameters())
     for weight in weights:  # all first, as other ranks may yet wish for any
-        weight.notice_export(thoroughly=True)
-        weight.whole()
+        weight.detect_export_writes(thoroughly=True)
+        weight.unshard()
     for weight in weights:
         store_of(weight.param).remove(weight)
     for each in module.modules():
@@ -175,7 +177,7 @@ def unshard_parameters(module: nn.Module) -> None:
         store.models.pop(module, None)
         store.blocks.unhook(module.modules())
         for param in module.parameters():
-            store.whole.pop(id(param), None)
+            store.replicated.pop(id(param), None)
 
 
 def inherit(options: Options, params: Iterable[Tensor]) -> Options:
@@ -244,7 +246,7 @@ def take_module(
         require_placed_as(options, trained)
     known = [store for store in stores_of(params.values()) if _is_placed_as(store, options)]
     store = store_of(trained[0]) if trained else known[0] if known else _new_store(group, options)
-    blanks = _give_memory(
+    uninitialised = _give_memory(
         module,
         device or real or group.default_device(),
         lambda tensor: store is not None and id(tensor) not in stay_whole and _can_shard(tensor),
@@ -254,15 +256,15 @@ def take_module(
         return None
 
     for other in stores_of(params.values()):
-        other.settle()
+        other.commit_writes()
         other.drop_unused()
-    plain = [p for p in params.values() if not is_sharded(p) and id(p) not in blanks]
+    plain = [p for p in params.values() if not is_sharded(p) and id(p) not in uninitialised]
     kept = stay_whole | {id(plain[place]) for pair in overlaps(plain) for place in pair}
     for name, param in params.items():
         if is_sharded(param) and store_of(param) is not store and not weight_of(param).is_trained:
             store.take(weight_of(param), store_of(param))
-        elif id(param) in blanks and blanks[id(param)][1].is_meta:
-            store.add(param, blanks.pop(id(param))[1])
+        elif id(param) in uninitialised and uninitialised[id(param)][1].is_meta:
+            store.add(param, uninitialised.pop(id(param))[1])
         elif _can_shard(param) and id(param) not in kept:
             store.add(param)
         if is_sharded(param):
@@ -271,13 +273,15 @@ def take_module(
                 store_of(param).convert(weight_of(param), device)
     for param in (p for p in params.values() if id(p) in stay_whole and is_sharded(p)):
         if not weight_of(param).is_trained:  # `init_sharded` saw it before `sparse` was set
-            store.make_whole(weight_of(param))
+            store.replicate(weight_of(param))
     module.to(device)
-    store.blanks |= {name: (t, torch_private.write_count(t)) for name, t in blanks.values()}
-    whole = [p for p in params.values() if not (is_sharded(p) or p in ignored)]
-    whole = [param for param in whole if id(param) not in store.whole]
-    store.whole |= {id(param): param for param in whole}
-    _copy_from(0, store, whole)
+    store.uninitialised |= {
+        name: (t, torch_private.write_count(t)) for name, t in uninitialised.values()
+    }
+    full = [p for p in params.values() if not (is_sharded(p) or p in ignored)]
+    full = [param for param in full if id(param) not in store.replicated]
+    store.replicated |= {id(param): param for param in full}
+    _copy_from(0, store, full)
     store.models[module] = None
     store.blocks.hook(module, store)
     for each in module.modules():
@@ -288,7 +292,7 @@ def take_module(
 
 def require_never_copied(param: Tensor, name: str) -> None:
     """Of a parameter that is each rank's own."""
-    shared = [store for store in _stores if store.whole.get(id(param)) is param]
+    shared = [store for store in _stores if store.replicated.get(id(param)) is param]
     if any(store.group.size > 1 for store in [*shared, *stores_of([param])]):
         raise ValueError(
             f"{name} is in {IGNORE_LIST}, but every rank has been given rank 0's values of it. "
@@ -344,19 +348,19 @@ def _give_memory(
 
     Those that will be sharded get none yet, and come with their meta twin. The others, themselves.
     """
-    blanks = {}
+    uninitialised = {}
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if not tensor.is_meta:
             continue
         is_float = tensor.is_floating_point() or tensor.is_complex()
-        fill, twin = torch.nan if is_float else 0, torch.empty_like(tensor)
+        fill, meta = torch.nan if is_float else 0, torch.empty_like(tensor)
         if is_placeholder := will_shard(tensor):
             new = tensor.new_full((), fill, device=device).expand(tensor.shape).data
         else:
             new = torch.full_like(tensor, fill, device=device)
         torch_private.swap_tensors(tensor, new.requires_grad_(tensor.requires_grad))
-        blanks[id(tensor)] = name, twin if is_placeholder else tensor
-    return blanks
+        uninitialised[id(tensor)] = name, meta if is_placeholder else tensor
+    return uninitialised
 
 
 def _copy_from(source: int, store: WeightStore, params: Iterable[Tensor]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._stage3.gather import Gatherer, Run
+from shardwise._stage3.gather import GatherBuffer, Gatherer
 from shardwise._stage3.lost_writes import LostWrites
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.saved import SavedWeights
@@ -88,12 +88,14 @@ class Block:
                 lambda: self._writes.setdefault(is_training, sum(check() for check in checks))
             )
 
-    def runs(self) -> list[Run]:
+    def buffers(self) -> list[GatherBuffer]:
         by_shard: dict[WeightShard | None, list[Weight]] = {}
         for weight in self.weights:
             by_shard.setdefault(weight.shard, []).append(weight)
         return [
-            Run.of(weights, is_whole_bucket=True) for shard, weights in by_shard.items() if shard
+            GatherBuffer.of(weights, is_whole_bucket=True)
+            for shard, weights in by_shard.items()
+            if shard
         ]
 
 
@@ -105,17 +107,17 @@ class Blocks:
         self.blocks: list[Block] = []
         self._hooks: dict[nn.Module, list[Any]] = {}
         # The least recently used first; with the streams that may use each.
-        self._gathered: dict[Block, tuple[list[Run], set[Any]]] = {}
+        self._gathered: dict[Block, tuple[list[GatherBuffer], set[Any]]] = {}
         # Memory whose values are out of date, to use again; and memory that the script still views.
         self._spare: list[Tensor] = []
-        self._viewed: dict[tuple[Any, ...], Run] = {}
+        self._viewed: dict[tuple[Any, ...], GatherBuffer] = {}
         self.lost_writes = LostWrites()
         self._depth = 0
         self._last: tuple[Block | None, bool] = (None, False)
 
     def hook(self, model: nn.Module, store: object) -> None:
         """For the weights of `store`. Those leave any block that they were in."""
-        self.forget()
+        self.reshard_all()
         self.unhook(model.modules())
         hooks: dict[nn.Module, _Hook] = {}
         for modules, params in find_blocks(model):
@@ -145,14 +147,14 @@ class Blocks:
             for handle in self._hooks.pop(module, ()):
                 handle.remove()
 
-    def runs_of(self, item: int) -> list[Run] | None:
+    def buffers_of(self, item: int) -> list[GatherBuffer] | None:
         if item < _FORWARD:
             return None
-        return self.blocks[min(item - _FORWARD, _BACKWARD - item)].runs()
+        return self.blocks[min(item - _FORWARD, _BACKWARD - item)].buffers()
 
     # Forward and backward.
 
-    def enter(self, blocks: Sequence[Block], is_training: bool, stack: ExitStack) -> None:
+    def pre_forward(self, blocks: Sequence[Block], is_training: bool, stack: ExitStack) -> None:
         weights = [weight for block in blocks for weight in block.weights]
         require_eager(weights)
         if not self._depth and not torch_private.is_in_backward():
@@ -161,70 +163,72 @@ class Blocks:
         self._depth += 1
         stack.callback(self._leave)
         for block in blocks:
-            runs = self._fetch(block) if not block.uses else []
+            buffers = self._unshard(block) if not block.uses else []
             block.uses += 1
-            stack.callback(self._release, block, runs)
-            for run in runs:
-                self.lost_writes.prepare(run)
-            views = {weight: run.view(weight) for run in runs for weight in run.weights}
+            stack.callback(self._post_forward, block, buffers)
+            for buffer in buffers:
+                self.lost_writes.prepare(buffer)
+            views = {weight: buffer.view(weight) for buffer in buffers for weight in buffer.weights}
             for weight in block.weights:
                 weight.bind(views.get(weight))
                 stack.callback(weight.unbind)
-            if runs:
+            if buffers:
                 block.watch(is_training, stack)
         if torch_private.may_hook_saved_tensors():
             stack.enter_context(
-                SavedWeights(weights, self._read_in_backward, defer=False).in_force()
+                SavedWeights(weights, self._unshard_for_backward, defer=False).in_force()
             )
 
     def _leave(self) -> None:
         self._depth -= 1
 
-    def _release(self, block: Block, runs: list[Run]) -> None:
+    def _post_forward(self, block: Block, buffers: list[GatherBuffer]) -> None:
         block.uses -= 1
         if not block.uses:
             torch.clear_autocast_cache()  # which would keep a copy of every weight
             # A pass that checkpointing repeats has been checked, and the room is saved tensors'.
-            for run in (
-                runs if block in self._gathered and not torch_private.is_in_backward() else ()
+            for buffer in (
+                buffers if block in self._gathered and not torch_private.is_in_backward() else ()
             ):
-                self.lost_writes.check(run)
-                run.is_lent |= torch_private.shares_memory(run.room)
+                self.lost_writes.check(buffer)
+                buffer.has_escaped |= torch_private.shares_memory(buffer.tensor)
             self._touch(block)
             # Such mirrors come from `.data`, or a write, in its forward pass.
-            if done := [w for w in block.weights if w.mirror is not None and not w.is_viewed]:
-                done[0].store.look()
+            if done := [w for w in block.weights if w.full_copy is not None and not w.is_viewed]:
+                done[0].store.reshard_idle()
 
     def _touch(self, block: Block) -> None:
         if block in self._gathered:
             self._gathered[block] = self._gathered.pop(block)
 
-    def _read_in_backward(self, weight: Weight) -> Tensor:
-        if weight.mirror is not None or weight.block is None:
+    def _unshard_for_backward(self, weight: Weight) -> Tensor:
+        if weight.full_copy is not None or weight.block is None:
             return weight.read()
-        return _view(weight, self._fetch(weight.block))
+        return _view(weight, self._unshard(weight.block))
 
-    def at_hand(self, weight: Weight) -> Tensor | None:
+    def view_if_gathered(self, weight: Weight) -> Tensor | None:
         """Its memory, if its block is gathered."""
-        return _view(weight, self._ready(weight.block)) if weight.block in self._gathered else None
+        return (
+            _view(weight, self._wait_for(weight.block)) if weight.block in self._gathered else None
+        )
 
-    def _ready(self, block: Block) -> list[Run]:
+    def _wait_for(self, block: Block) -> list[GatherBuffer]:
         """Its runs, for use on the current stream."""
-        runs, streams = self._gathered[block]
-        if runs[0] in self._gatherer.in_flight:
+        buffers, streams = self._gathered[block]
+        if buffers[0] in self._gatherer.in_flight:
             self._gatherer.finish()
-        for run in runs:  # the model may run a block on a stream of its own
-            if (stream := _current_stream(run)) not in streams:
-                self._gatherer.wait_on_this_stream(run.shard.device)
-                run.room.record_stream(stream)
-        streams.update(map(_current_stream, runs))
-        return runs
+        for buffer in buffers:  # the model may run a block on a stream of its own
+            if (stream := _current_stream(buffer)) not in streams:
+                self._gatherer.wait_on_this_stream(buffer.shard.device)
+                buffer.tensor.record_stream(stream)
+        streams.update(map(_current_stream, buffers))
+        return buffers
 
-    def _fetch(self, block: Block) -> list[Run]:
+    def _unshard(self, block: Block) -> list[GatherBuffer]:
         """Its runs, or none if every weight has a mirror. The next block's then follow."""
-        if not self._start(block):
+        if not self._start_gather(block):
             return []
-        runs = self._ready(block)
+        buffers = self._wait_for(block)
         self._touch(block)
         (last, was_backward), is_backward = self._last, torch_private.is_in_backward()
         if last is not block or was_backward != is_backward:
@@ -232,112 +236,128 @@ class Blocks:
                 last.next[is_backward] = block
             self._last = (block, is_backward)
             following = block.next.get(is_backward)
-            if following and self._gatherer.can_overlap(runs[0].shard.device):
-                self._start(following, current=block)
-        return runs
+            if following and self._gatherer.can_overlap(buffers[0].shard.device):
+                self._start_gather(following, current=block)
+        return buffers
 
-    def _start(self, block: Block, current: Block | None = None) -> bool:
+    def _start_gather(self, block: Block, current: Block | None = None) -> bool:
         """Ahead of its time, if another block is `current`."""
         if block in self._gathered:
             return True
-        if all(weight.mirror is not None for weight in block.weights):
+        if all(weight.full_copy is not None for weight in block.weights):
             return False
         idle = [each for each in self._gathered if not each.uses and each is not current]
         # The one that ran last may still be running on a device, and backward will begin with it.
-        self._evict(idle[:-1] if current and not torch_private.is_in_backward() else idle)
+        self._reshard(idle[:-1] if current and not torch_private.is_in_backward() else idle)
         # Views that have outlasted the last gather are then the block's own again.
-        runs = [self._viewed.get(_key(run)) or run.make_room(self._spare) for run in block.runs()]
+        buffers = [
+            self._viewed.get(_key(buffer)) or buffer.allocate(self._spare)
+            for buffer in block.buffers()
+        ]
         self._spare.clear()
-        for run in runs:
-            self._check_lent(run)
+        for buffer in buffers:
+            self._check_escaped(buffer)
         item = (
             _BACKWARD - block.number if torch_private.is_in_backward() else _FORWARD + block.number
         )
-        if self._gatherer.start(item, runs, is_needed=current is None):
-            self._gathered[block] = runs, set(map(_current_stream, runs))
+        if self._gatherer.start(item, buffers, is_needed=current is None):
+            self._gathered[block] = buffers, set(map(_current_stream, buffers))
         return block in self._gathered
 
-    def _evict(self, blocks: Collection[Block]) -> None:
-        for key, run in list(self._viewed.items()):
-            if not torch_private.shares_memory(run.room):
-                self._check_lent(self._viewed.pop(key))
-        for run in (run for block in blocks for run in self._gathered.pop(block)[0]):
-            if run in self._gatherer.in_flight:
+    def _reshard(self, blocks: Collection[Block]) -> None:
+        for key, buffer in list(self._viewed.items()):
+            if not torch_private.shares_memory(buffer.tensor):
+                self._check_escaped(self._viewed.pop(key))
+        for buffer in (buffer for block in blocks for buffer in self._gathered.pop(block)[0]):
+            if buffer in self._gatherer.in_flight:
                 self._gatherer.finish()
-            if torch_private.shares_memory(run.room):
-                self._viewed[_key(run)] = run
+            if torch_private.shares_memory(buffer.tensor):
+                self._viewed[_key(buffer)] = buffer
                 continue
-            self._check_lent(run)
-            if run.room.is_cpu:  # a device's allocator keeps such a pool itself
-                self._spare.append(run.room)
+            self._check_escaped(buffer)
+            if buffer.tensor.is_cpu:  # a device's allocator keeps such a pool itself
+                self._spare.append(buffer.tensor)
 
     # Views that have outlasted their block's forward pass.
 
-    def _lent(self) -> list[Run]:
-        gathered = (run for runs, _ in self._gathered.values() for run in runs)
-        return [run for run in dict.fromkeys([*gathered, *self._viewed.values()]) if run.is_lent]
+    def _escaped(self) -> list[GatherBuffer]:
+        gathered = (buffer for buffers, _ in self._gathered.values() for buffer in buffers)
+        return [
+            buffer
+            for buffer in dict.fromkeys([*gathered, *self._viewed.values()])
+            if buffer.has_escaped
+        ]
 
-    def lent_weights(self) -> list[Weight]:
-        return [weight for run in self._lent() for weight in run.weights if weight.mirror is None]
+    def escaped_weights(self) -> list[Weight]:
+        return [
+            weight
+            for buffer in self._escaped()
+            for weight in buffer.weights
+            if weight.full_copy is None
+        ]
 
-    def _check_lent(self, run: Run) -> None:
-        if run.is_lent:
-            self._gatherer.wait_on_this_stream(run.shard.device)
-            self.lost_writes.check(run)
-            run.is_lent = torch_private.shares_memory(run.room)
+    def _check_escaped(self, buffer: GatherBuffer) -> None:
+        if buffer.has_escaped:
+            self._gatherer.wait_on_this_stream(buffer.shard.device)
+            self.lost_writes.check(buffer)
+            buffer.has_escaped = torch_private.shares_memory(buffer.tensor)
 
-    def check_lent(self) -> None:
+    def check_escaped(self) -> None:
         """Before the shards change."""
-        for run in self._lent():
-            self._check_lent(run)
+        for buffer in self._escaped():
+            self._check_escaped(buffer)
 
-    def hand_over(self, used: Collection[Weight]) -> None:
+    def promote_escaped(self, used: Collection[Weight]) -> None:
         """Between passes. A room that was written to, or whose weights are `used`, becomes mirrors.
 
         A mirror is the weight's value, so the script's view and the parameter then agree at once.
         """
-        for run in () if self._depth or torch_private.is_in_backward() else self._lent():
-            weights = run.weights
-            is_free = all(w.mirror is None and not w.uses and w.shard is run.shard for w in weights)
+        for buffer in () if self._depth or torch_private.is_in_backward() else self._escaped():
+            weights = buffer.weights
+            is_free = all(
+                w.full_copy is None and not w.uses and w.shard is buffer.shard for w in weights
+            )
             if is_free and any(weight in used or weight.has_new_version for weight in weights):
-                self._make_mirrors(run)
-                self._evict([block for block in self._gathered if run in self._gathered[block][0]])
-                self._viewed.pop(_key(run), None)
+                self._make_full_copies(buffer)
+                self._reshard(
+                    [block for block in self._gathered if buffer in self._gathered[block][0]]
+                )
+                self._viewed.pop(_key(buffer), None)
 
-    def _make_mirrors(self, run: Run) -> None:
-        for weight in (weight for weight in run.weights if weight.has_new_version):
-            weight.borrow(run.view(weight))
-        self._check_lent(run)  # which passes over those
-        for weight in (weight for weight in run.weights if weight.mirror is None):
-            weight.borrow(run.view(weight))
-        run.is_lent = False
+    def _make_full_copies(self, buffer: GatherBuffer) -> None:
+        for weight in (weight for weight in buffer.weights if weight.has_new_version):
+            weight.adopt_view(buffer.view(weight))
+        self._check_escaped(buffer)  # which passes over those
+        for weight in (weight for weight in buffer.weights if weight.full_copy is None):
+            weight.adopt_view(buffer.view(weight))
+        buffer.has_escaped = False
 
     # Changes to the shards.
 
-    def forget(self) -> None:
+    def reshard_all(self) -> None:
         self._gatherer.finish()
-        self._evict(list(self._gathered))
+        self._reshard(list(self._gathered))
         self._spare.clear()
 
     def viewed(self, changed: Collection[Weight]) -> Iterator[tuple[Weight, Tensor]]:
         """Views of these that a module made in its forward pass, and that something has kept."""
-        self._evict(())
-        for run in self._viewed.values():
-            for weight in run.weights:
-                if weight in changed and weight.shard is run.shard:
-                    yield weight, run.view(weight)
+        self._reshard(())
+        for buffer in self._viewed.values():
+            for weight in buffer.weights:
+                if weight in changed and weight.shard is buffer.shard:
+                    yield weight, buffer.view(weight)
 
 
-def _key(run: Run) -> tuple[Any, ...]:
-    return run.shard, *run.weights
+def _key(buffer: GatherBuffer) -> tuple[Any, ...]:
+    return buffer.shard, *buffer.weights
 
 
-def _view(weight: Weight, runs: list[Run]) -> Tensor:
-    return next(run.view(weight) for run in runs if run.shard is weight.shard)
+def _view(weight: Weight, buffers: list[GatherBuffer]) -> Tensor:
+    return next(buffer.view(weight) for buffer in buffers if buffer.shard is weight.shard)
 
 
-def _current_stream(run: Run) -> Any:
-    return torch.get_device_module(run.shard.device).current_stream(run.shard.device)
+def _current_stream(buffer: GatherBuffer) -> Any:
+    return torch.get_device_module(buffer.shard.device).current_stream(buffer.shard.device)
 
 
 class _Hook:
@@ -355,7 +375,7 @@ class _Hook:
                 self._calls.pop().close()
             elif not output and self._owner is not None:
                 self._calls.append(stack := ExitStack())
-                self._owner.enter(self.blocks, module.training, stack)
+                self._owner.pre_forward(self.blocks, module.training, stack)
 
     def __deepcopy__(self, memo: Any) -> Callable[..., None]:
         return _do_nothing  # which, unlike this, the compiler can trace

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.channel import PeerError, named
-from shardwise._comm.cpu import speed_up_meetings
+from shardwise._comm.cpu import sync_over_local_sockets
 from shardwise._comm.flat import FlatView
 from shardwise._comm.group import Group
-from shardwise._comm.router import Route, Transports
-from shardwise._comm.sync import WISHES, Meeting
+from shardwise._comm.router import Router, Transports
+from shardwise._comm.sync import WISHES, SyncPoint
 from shardwise._comm.topology import Partition, read_scheme
 from shardwise._stage3.weight import Weight, WeightShard
-from shardwise._unshard.source import Source
+from shardwise._unshard.source import ShardSource
 from shardwise._utils.devices import on_device
 
 # How long a rank waits at a vote. Ranks in step come far sooner, and a lone one waits only once.
@@ -25,35 +25,35 @@ VOTE_SECONDS = 1.0
 
 
 @dataclass(eq=False)
-class Run:
+class GatherBuffer:
     """Elements `start:stop` of a bucket, which hold these weights; and the room for them."""
 
     shard: WeightShard
     start: int
     stop: int
     weights: Sequence[Weight]
-    room: Tensor = field(init=False)
+    tensor: Tensor = field(init=False)
     # A view of the room has outlasted the forward pass of its block.
-    is_lent: bool = False
+    has_escaped: bool = False
     # While its block runs, a copy of this rank's part of the room, if the shard is offloaded.
     own_before: Tensor | None = None
 
     @classmethod
-    def of(cls, weights: Sequence[Weight], is_whole_bucket: bool = False) -> "Run":
+    def of(cls, weights: Sequence[Weight], is_whole_bucket: bool = False) -> "GatherBuffer":
         first, shard = weights[0], weights[0].shard
         assert shard is not None
         if is_whole_bucket:
             return cls(shard, 0, shard.layout.numel, weights)
         return cls(shard, first.offset, first.offset + first.kind_in_shard[0].numel(), weights)
 
-    def make_room(self, spare: list[Tensor] | None = None) -> "Run":
+    def allocate(self, spare: list[Tensor] | None = None) -> "GatherBuffer":
         kind = (self.stop - self.start, self.shard.flat.dtype, self.shard.device)
         for place, each in enumerate(spare or ()):
             if spare and (len(each), each.dtype, each.device) == kind:
-                self.room = spare.pop(place)
+                self.tensor = spare.pop(place)
                 return self
         with torch.inference_mode(False):
-            self.room = torch.empty(kind[0], dtype=kind[1], device=kind[2])
+            self.tensor = torch.empty(kind[0], dtype=kind[1], device=kind[2])
         return self
 
     def own(self) -> tuple[Tensor, Tensor]:
@@ -62,11 +62,11 @@ class Run:
         start = max(self.start, shard.start)
         count = max(min(self.stop, shard.start + len(shard.flat)) - start, 0)
         here, there = start - self.start, start - shard.start
-        return self.room[here : here + count], shard.flat[there : there + count]
+        return self.tensor[here : here + count], shard.flat[there : there + count]
 
     def view(self, weight: Weight) -> Tensor:
         """No torch view, which would hold the room as its base."""
-        return self.room.as_strided(*weight.kind_in_shard[:2], weight.offset - self.start).data
+        return self.tensor.as_strided(*weight.kind_in_shard[:2], weight.offset - self.start).data
 
 
 class Gatherer:
@@ -77,33 +77,35 @@ class Gatherer:
         group: Group,
         shard_groups: Partition | None,
         transport: str,
-        runs_of: Callable[[int], list[Run]],
+        buffers_of: Callable[[int], list[GatherBuffer]],
     ) -> None:
-        """Collective. `runs_of` gives what a wish's number stands for, if this rank has it."""
+        """Collective. `buffers_of` gives what a wish's number stands for, if this rank has it."""
         self._group, self._shard_groups, self._transport = group, shard_groups, transport
-        self._runs_of = runs_of
+        self._buffers_of = buffers_of
         # This rank's piece of each weight, by number. Other ranks may ask after this has gone.
         self.pieces: dict[int, Tensor] = {}
-        self.source = Source(group, "a sharded weight", "the same read", self.pieces.__getitem__)
+        self.source = ShardSource(
+            group, "a sharded weight", "the same read", self.pieces.__getitem__
+        )
         self.close = weakref.finalize(self, self.source.release)
         self.close.atexit = False
         self._transports: Transports = {}
         # By device. The stream is ours, so that copies from the host overlap the model's work.
-        self._ways: dict[torch.device, tuple[Route, Any]] = {}
-        self._wished: tuple[int, list[Run]] = (-1, [])
-        self.in_flight: list[Run] = []
+        self._routers: dict[torch.device, tuple[Router, Any]] = {}
+        self._wished: tuple[int, list[GatherBuffer]] = (-1, [])
+        self.in_flight: list[GatherBuffer] = []
         if group.size > 1:
-            group.meetings.servers[self.source.key] = self
+            group.sync_state.servers[self.source.key] = self
             if transport == "auto":
-                speed_up_meetings(group)
+                sync_over_local_sockets(group)
 
-    def route(self, device: torch.device) -> Route:
+    def router(self, device: torch.device) -> Router:
         """Collective the first time."""
-        if device not in self._ways:
+        if device not in self._routers:
             self.source.expect(device)
             levels, known = read_scheme(None, self._group), self._transports
             with on_device(device):
-                route = Route(
+                router = Router(
                     levels,
                     self._group,
                     known,
@@ -112,30 +114,30 @@ class Gatherer:
                     self._shard_groups,
                     finishes_together=False,
                 )
-                self._ways[device] = route, torch.get_device_module(device).Stream()
-        return self._ways[device][0]
+                self._routers[device] = router, torch.get_device_module(device).Stream()
+        return self._routers[device][0]
 
     def devices(self) -> list[torch.device]:
-        return list(self._ways)
+        return list(self._routers)
 
     def can_overlap(self, device: torch.device) -> bool:
         """Through shared memory, the cores that compute do the copying too."""
-        return all(each.name != "shared_memory" for each in self.route(device).transports)
+        return all(each.name != "shared_memory" for each in self.router(device).transports)
 
     @contextmanager
-    def _on_own_stream(self, device: torch.device) -> Iterator[Route]:
-        route, stream = self._ways[device]
+    def _on_own_stream(self, device: torch.device) -> Iterator[Router]:
+        router, stream = self._routers[device]
         with on_device(device), torch.get_device_module(device).stream(stream), torch.no_grad():
-            yield route
+            yield router
 
-    def start(self, item: int, runs: list[Run], is_needed: bool = True) -> bool:
+    def start(self, item: int, buffers: list[GatherBuffer], is_needed: bool = True) -> bool:
         """Begin to fill the runs' rooms. Unless that `is_needed`, only if all ranks come."""
         if self._group.size == 1:
-            self.launch(runs)
+            self.all_gather(buffers)
             return True
-        wish, self._wished = self.source.key * WISHES + item, (item, runs)
-        vote = Meeting(self._group, "a vote", {"wish": wish}, is_counted=False)
-        is_alone = self.source.allows_lone_reads
+        wish, self._wished = self.source.key * WISHES + item, (item, buffers)
+        vote = SyncPoint(self._group, "a vote", {"wish": wish}, is_counted=False)
+        is_alone = self.source.allows_remote_reads
         try:
             # A rank that has ended closes the channel. Asking it then works, or says why not.
             with named("Gathering weights"), suppress(*[PeerError] * is_alone):
@@ -145,60 +147,63 @@ class Gatherer:
             self._wished = (-1, [])
         if is_needed and not is_alone:
             raise RuntimeError("Another rank has dropped or closed this sharded model.")
-        for run in runs if is_needed else ():
-            self._ask(run)
+        for buffer in buffers if is_needed else ():
+            self._read_remotely(buffer)
         return is_needed
 
     def can_serve(self, item: int) -> bool:
-        return bool(self._runs_of(item))
+        return bool(self._buffers_of(item))
 
     def serve(self, item: int) -> None:
         if item == self._wished[0]:
-            self.launch(self._wished[1])
+            self.all_gather(self._wished[1])
         else:
-            self.launch([run.make_room() for run in self._runs_of(item)])
+            self.all_gather([buffer.allocate() for buffer in self._buffers_of(item)])
             self.finish()
 
-    def launch(self, runs: list[Run]) -> None:
+    def all_gather(self, buffers: list[GatherBuffer]) -> None:
         """Collective."""
-        for run in runs:
-            device = run.shard.device
-            self._ways[device][1].wait_stream(
+        for buffer in buffers:
+            device = buffer.shard.device
+            self._routers[device][1].wait_stream(
                 torch.get_device_module(device).current_stream(device)
             )
-            with self._on_own_stream(device) as route:
-                bounds = run.shard.layout.bounds
-                if (run.start, run.stop) != (bounds[0], bounds[-1]):
-                    bounds = [min(max(bound, run.start), run.stop) - run.start for bound in bounds]
-                _copy_own(run)
-                route.start_gather(FlatView.of([run.room]), bounds)
-            self.in_flight.append(run)
+            with self._on_own_stream(device) as router:
+                bounds = buffer.shard.layout.bounds
+                if (buffer.start, buffer.stop) != (bounds[0], bounds[-1]):
+                    bounds = [
+                        min(max(bound, buffer.start), buffer.stop) - buffer.start
+                        for bound in bounds
+                    ]
+                _copy_own(buffer)
+                router.start_gather(FlatView.of([buffer.tensor]), bounds)
+            self.in_flight.append(buffer)
 
     def finish(self) -> None:
         """The current stream waits for all that was launched."""
-        for device in {run.shard.device for run in self.in_flight}:
-            with named("Gathering weights"), self._on_own_stream(device) as route:
-                route.finish()
+        for device in {buffer.shard.device for buffer in self.in_flight}:
+            with named("Gathering weights"), self._on_own_stream(device) as router:
+                router.finish()
             self.wait_on_this_stream(device)
         self.in_flight.clear()
 
     def wait_on_this_stream(self, device: torch.device) -> None:
-        torch.get_device_module(device).current_stream(device).wait_stream(self._ways[device][1])
+        torch.get_device_module(device).current_stream(device).wait_stream(self._routers[device][1])
 
     @torch.no_grad()
-    def _ask(self, run: Run) -> None:
-        route, bounds = self.route(run.shard.device), run.shard.layout.bounds
-        _copy_own(run)
-        for weight in run.weights:
+    def _read_remotely(self, buffer: GatherBuffer) -> None:
+        router, bounds = self.router(buffer.shard.device), buffer.shard.layout.bounds
+        _copy_own(buffer)
+        for weight in buffer.weights:
             first, last = weight.offset, weight.offset + weight.kind_in_shard[0].numel()
-            for position, rank in enumerate(route.holders):
+            for position, rank in enumerate(router.holders):
                 start, stop = max(bounds[position], first), min(bounds[position + 1], last)
                 if start < stop and rank != self._group.rank:
-                    piece = self.source.ask(rank, weight.number)
-                    run.room[start - run.start : stop - run.start] = piece
+                    piece = self.source.read_from(rank, weight.number)
+                    buffer.tensor[start - buffer.start : stop - buffer.start] = piece
 
 
-def _copy_own(run: Run) -> None:
-    gathered, stored = run.own()
+def _copy_own(buffer: GatherBuffer) -> None:
+    gathered, stored = buffer.own()
     if len(stored):
         gathered.copy_(stored, non_blocking=True)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._stage3.gather import Run
+from shardwise._stage3.gather import GatherBuffer
 from shardwise._utils.devices import Download, as_real, as_words
 
 
@@ -22,30 +22,30 @@ class LostWrites:
         self._under_way: list[Download] = []
         self._known = 0
 
-    def prepare(self, run: Run) -> None:
+    def prepare(self, buffer: GatherBuffer) -> None:
         """Before its block runs. An offloaded shard would otherwise have to be fetched twice."""
-        if run.shard.flat.device != run.room.device:
-            run.own_before = run.own()[0].clone()
+        if buffer.shard.flat.device != buffer.tensor.device:
+            buffer.own_before = buffer.own()[0].clone()
 
     @torch.no_grad()
     @torch.inference_mode(False)
-    def check(self, run: Run) -> None:
+    def check(self, buffer: GatherBuffer) -> None:
         """A weight that has a mirror has its value there, and is left out."""
-        (now, stored), before, run.own_before = run.own(), run.own_before, None
+        (now, stored), before, buffer.own_before = buffer.own(), buffer.own_before, None
         before = stored.to(now.device, non_blocking=True) if before is None else before
         spans = [slice(None)]
-        if any(weight.mirror is not None for weight in run.weights):
-            starts = (w.offset - run.shard.start for w in run.weights)
+        if any(weight.full_copy is not None for weight in buffer.weights):
+            starts = (w.offset - buffer.shard.start for w in buffer.weights)
             spans = [
-                slice(max(start, 0), max(start + weight.twin.numel(), 0))
-                for start, weight in zip(starts, run.weights, strict=True)
-                if weight.mirror is None and weight.shard is run.shard
+                slice(max(start, 0), max(start + weight.meta.numel(), 0))
+                for start, weight in zip(starts, buffer.weights, strict=True)
+                if weight.full_copy is None and weight.shard is buffer.shard
             ]
         for span in spans:
-            self._compare([as_words(as_real(each[span])) for each in (now, before)], run)
+            self._compare([as_words(as_real(each[span])) for each in (now, before)], buffer)
 
-    def _compare(self, pair: Sequence[Tensor], run: Run) -> None:
-        code, device = run.weights[0].number + 1, pair[0].device
+    def _compare(self, pair: Sequence[Tensor], buffer: GatherBuffer) -> None:
+        code, device = buffer.weights[0].number + 1, pair[0].device
         if not pair[0].is_cpu:
             if device not in self._found:
                 self._found[device] = torch.zeros((), dtype=torch.int64, device=device)

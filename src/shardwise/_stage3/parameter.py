@@ -33,11 +33,11 @@ _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloa
 _ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "_typed_storage"})
 
 
-class Record(Protocol):
+class WeightLike(Protocol):
     """What a parameter needs of the record of its weight."""
 
     # On the meta device, with the strides of the whole.
-    twin: Tensor
+    meta: Tensor
     is_pinned: bool
     is_exporting: bool
 
@@ -48,10 +48,10 @@ class Record(Protocol):
     def on_copy(self, param: nn.Parameter) -> None: ...
 
 
-class WholeParameter(nn.Parameter):
+class UnshardedParameter(nn.Parameter):
     """A sharded parameter while it is in use. Operations run at full speed."""
 
-    sharded_weight: Record
+    sharded_weight: WeightLike
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # as in `type(p)(value)`
@@ -73,7 +73,7 @@ class WholeParameter(nn.Parameter):
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # torch does not dispatch it
         plain: list[Any] = [
-            each.detach() if isinstance(each, WholeParameter) else each for each in args
+            each.detach() if isinstance(each, UnshardedParameter) else each for each in args
         ]
         with self.sharded_weight.using([self.sharded_weight], is_shared=False):
             return Tensor.set_(self, *plain, **kwargs)
@@ -95,7 +95,7 @@ class WholeParameter(nn.Parameter):
         return repr(self._as_plain())
 
 
-class ShardedParameter(WholeParameter):
+class ShardedParameter(UnshardedParameter):
     """A sharded parameter while it is released."""
 
     @classmethod
@@ -113,7 +113,7 @@ class ShardedParameter(WholeParameter):
             result = _without_gather(name, func, param, args[1:], kwargs)
             if result is not NotImplemented:
                 return result
-        return _run_on_wholes(name, func, args, kwargs)
+        return _run_on_full_tensors(name, func, args, kwargs)
 
 
 def read_call(func: Any) -> tuple[str, bool]:
@@ -127,7 +127,7 @@ def read_call(func: Any) -> tuple[str, bool]:
 
 def is_sharded(param: Tensor) -> bool:
     """Whether this is a parameter that stage 3 has sharded."""
-    return type(param) in (ShardedParameter, WholeParameter)
+    return type(param) in (ShardedParameter, UnshardedParameter)
 
 
 def _without_gather(
@@ -135,10 +135,10 @@ def _without_gather(
 ) -> Any:
     weight = param.sharded_weight
     if name in _OF_LAYOUT:
-        return func(weight.twin, *rest, **kwargs)
+        return func(weight.meta, *rest, **kwargs)
     if name in _ALIKE:
         return func(
-            weight.twin, *rest, **{**kwargs, "device": kwargs.get("device") or param.device}
+            weight.meta, *rest, **{**kwargs, "device": kwargs.get("device") or param.device}
         )
     if name in _OF_KIND:
         return func(_sample(param), *(_sample(x) if is_sharded(x) else x for x in rest), **kwargs)
@@ -158,7 +158,7 @@ def _sample(param: Tensor) -> Tensor:
     return torch.empty(0, dtype=param.dtype, device=param.device)
 
 
-def _run_on_wholes(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run_on_full_tensors(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     found = (
         each for each in torch_private.leaves((args, kwargs)) if type(each) is ShardedParameter
     )

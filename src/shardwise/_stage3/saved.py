@@ -100,9 +100,9 @@ class SavedWeights:
     def _unpack(self, saved: Any) -> Tensor:
         if type(saved) is _Reference:
             _require_unchanged(saved.weight.param, saved.version)
-            whole = self._read(saved.weight).to(saved.dtype)
-            offset = int(whole.storage_offset()) + saved.offset
-            return whole.as_strided(saved.shape, saved.strides, offset)
+            full = self._read(saved.weight).to(saved.dtype)
+            offset = int(full.storage_offset()) + saved.offset
+            return full.as_strided(saved.shape, saved.strides, offset)
         if self._outer is not None:
             return self._outer[1](saved[0])
         return _require_unchanged(*saved)

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from shardwise._comm.channel import OutOfStepError, PeerError, named
 from shardwise._comm.flat import broadcast_tensors
 from shardwise._comm.group import Group
-from shardwise._comm.sync import Meeting, fingerprint, gather_objects, meet
+from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
 from shardwise._comm.topology import read_shard_groups
-from shardwise._params.layout import BucketLayout, Entry, flat_layout
+from shardwise._params.layout import BucketLayout, TensorSpec, flat_layout
 from shardwise._params.options import Options
 from shardwise._stage3 import gather
 from shardwise._stage3.aliases import tensors_on
 from shardwise._stage3.blocks import Blocks
-from shardwise._stage3.gather import Gatherer, Run
+from shardwise._stage3.gather import GatherBuffer, Gatherer
 from shardwise._stage3.lost_writes import lost_write_message
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import Weight, WeightShard, owns_its_memory, weight_of
@@ -47,57 +47,57 @@ class WeightStore:
         )
         self.weights: dict[int, Weight] = {}
         self.tracked: dict[Weight, None] = {}
-        self.gatherer = Gatherer(group, self.shard_groups, options.transport, self._runs_of)
+        self.gatherer = Gatherer(group, self.shard_groups, options.transport, self._buffers_of)
         self.blocks = Blocks(self.gatherer, self._before_pass)
         # Inside `init_sharded`.
         self.is_building = False
         # The models whose blocks are hooked; and by id, their parameters that stay whole.
         self.models: dict[nn.Module, None] = {}
-        self.whole: dict[int, Tensor] = {}
+        self.replicated: dict[int, Tensor] = {}
         # What was on the meta device and is not sharded: by name, each tensor and its version then.
-        self.blanks: dict[str, tuple[Tensor, int]] = {}
+        self.uninitialised: dict[str, tuple[Tensor, int]] = {}
         self._is_filled, self._count, self._has_waited = True, 0, False
         # Writes that the other ranks turned out not to share, as the count at which they did.
         self._unshared: dict[Weight, int] = {}
 
-    def add(self, param: nn.Parameter, twin: Tensor | None = None) -> Weight:
-        """It stays whole until it is moved to a shard. One with a meta `twin` has no values yet."""
+    def add(self, param: nn.Parameter, meta: Tensor | None = None) -> Weight:
+        """It stays whole until it is moved to a shard. One with a meta `meta` has no values yet."""
         if self.is_building and not owns_its_memory(param):
             param.data = param.data.clone()
-        weight = self.weights[self._count] = Weight(param, self, self._count, twin)
+        weight = self.weights[self._count] = Weight(param, self, self._count, meta)
         self._count += 1
-        self._is_filled &= twin is None
+        self._is_filled &= meta is None
         return weight
 
     def take(self, weight: Weight, other: "WeightStore") -> None:
         """Collective. From a store with other options."""
-        if not weight.writes and not weight.is_blank:
-            weight.mirror = other._gather_together(weight)
+        if not weight.writes and not weight.is_uninitialised:
+            weight.full_copy = other._all_gather(weight)
         other.remove(weight)
-        self._lay_out([self.add(weight.param, weight.twin if weight.is_blank else None)])
+        self._lay_out([self.add(weight.param, weight.meta if weight.is_uninitialised else None)])
 
     def convert(self, weight: Weight, device: torch.device) -> None:
         """Collective. Move it to that device, where only its shard stays."""
-        whole = weight.whole() if weight.writes else self._gather_together(weight)
-        is_blank = weight.is_blank
-        weight.assign(whole.to(device))
-        weight.is_blank = is_blank
-        if _can_fold(weight):
-            self._fold(weight)
+        full = weight.unshard() if weight.writes else self._all_gather(weight)
+        is_uninitialised = weight.is_uninitialised
+        weight.assign(full.to(device))
+        weight.is_uninitialised = is_uninitialised
+        if _can_reshard(weight):
+            self._reshard(weight)
 
-    def make_whole(self, weight: Weight) -> None:
+    def replicate(self, weight: Weight) -> None:
         """Collective. It becomes an ordinary parameter."""
         if not weight.writes:
-            weight.mirror = self._gather_together(weight)
+            weight.full_copy = self._all_gather(weight)
         self.remove(weight)
 
     def remove(self, weight: Weight) -> None:
-        weight.give_back()
+        weight.restore()
         self.blocks.remove(weight)
         self.tracked.pop(weight, None)
         del self.weights[weight.number]
         if not self.weights:
-            self.blocks.forget()
+            self.blocks.reshard_all()
             self.blocks.unhook()
             self.gatherer.close()
 
@@ -105,7 +105,7 @@ class WeightStore:
         """Collective. Free the weights that the script has replaced, as by tying or resizing."""
         unused = [w.number for w in self.weights.values() if not w.is_trained and w.is_abandoned()]
         for number in set.intersection(*map(set, gather_objects(self.group, unused))):
-            self.blocks.forget()
+            self.blocks.reshard_all()
             self.blocks.remove(weight := self.weights.pop(number))
             self.tracked.pop(weight, None)
             self.gatherer.pieces.pop(number, None)
@@ -116,106 +116,108 @@ class WeightStore:
 
     # Reading.
 
-    def _runs_of(self, item: int) -> list[Run]:
-        runs = self.blocks.runs_of(item)
-        if runs is None and item in self.weights:
-            return [Run.of([self.weights[item]])]
-        return runs or []
+    def _buffers_of(self, item: int) -> list[GatherBuffer]:
+        buffers = self.blocks.buffers_of(item)
+        if buffers is None and item in self.weights:
+            return [GatherBuffer.of([self.weights[item]])]
+        return buffers or []
 
     def gather(self, weight: Weight) -> Tensor:
         """A new tensor, on any rank."""
-        if (view := self.blocks.at_hand(weight)) is not None:
+        if (view := self.blocks.view_if_gathered(weight)) is not None:
             return view.clone()
-        run = Run.of([weight]).make_room()
-        self.gatherer.start(weight.number, [run])
+        buffer = GatherBuffer.of([weight]).allocate()
+        self.gatherer.start(weight.number, [buffer])
         self.gatherer.finish()
-        return run.view(weight)
+        return buffer.view(weight)
 
-    def _gather_together(self, weight: Weight) -> Tensor:
-        self.gatherer.launch([run := Run.of([weight]).make_room()])
+    def _all_gather(self, weight: Weight) -> Tensor:
+        self.gatherer.all_gather([buffer := GatherBuffer.of([weight]).allocate()])
         self.gatherer.finish()
-        return run.view(weight)
+        return buffer.view(weight)
 
     def _before_pass(self) -> None:
         for weight in list(self.tracked):
             weight.before_pass()
-        self.look()
+        self.reshard_idle()
         if not any(weight.is_trained for weight in self.weights.values()):  # so no step will come
             self.require_no_lost_write(waits=False)
-        if self._is_filled and not self.blanks:
+        if self._is_filled and not self.uninitialised:
             return
-        self._notice_all()
-        blank = [weight.name for weight in self.weights.values() if weight.is_blank]
-        blank += [name for name, each in self.blanks.items() if _is_untouched(*each)]
-        if blank:
+        self._detect_all_writes()
+        unfilled = [weight.name for weight in self.weights.values() if weight.is_uninitialised]
+        unfilled += [name for name, each in self.uninitialised.items() if _is_untouched(*each)]
+        if unfilled:
             raise RuntimeError(
-                f"{blank[0]} was made on the meta device, and nothing has filled it ({len(blank)} "
+                f"{unfilled[0]} was made on the meta device, and nothing has filled it ({len(unfilled)} "
                 "such tensors). Load a checkpoint or initialise it. A buffer that no checkpoint "
                 "holds must be computed again, or build the model under shardwise.init_sharded()."
             )
-        self._is_filled, self.blanks = True, {}
+        self._is_filled, self.uninitialised = True, {}
 
     # Writing.
 
-    def look(self, keep: Collection[Weight] = ()) -> None:
+    def reshard_idle(self, keep: Collection[Weight] = ()) -> None:
         """Let go of mirrors that have served, and shard those that all ranks have written."""
-        self.blocks.hand_over(keep)
+        self.blocks.promote_escaped(keep)
         written = []
         for weight in list(self.tracked):
             if weight in keep:
-                weight.notice_export(thoroughly=False)
+                weight.detect_export_writes(thoroughly=False)
                 continue
-            weight.tidy()
+            weight.free_unused()
             is_shared = self._unshared.get(weight) != weight.writes
-            if weight.writes and is_shared and not weight.is_viewed and _can_fold(weight):
+            if weight.writes and is_shared and not weight.is_viewed and _can_reshard(weight):
                 written.append(weight)
         if torch_private.is_in_backward():
             return
-        nbytes = sum(weight.twin.nbytes for weight in written)
+        nbytes = sum(weight.meta.nbytes for weight in written)
         with suppress(PeerError):  # the others have ended, and this rank's own mirrors will do
             for weight in written:
-                if not self._offer(weight, self.is_building or nbytes > _MOST_WRITTEN_BYTES):
+                if not self._propose_write(
+                    weight, self.is_building or nbytes > _MOST_WRITTEN_BYTES
+                ):
                     return
 
-    def _offer(self, weight: Weight, is_urgent: bool) -> bool:
+    def _propose_write(self, weight: Weight, is_urgent: bool) -> bool:
         """Fold it, if every rank is about to. False if some rank has not come."""
         facts = fingerprint([self.gatherer.source.key, weight.writes, _describe(weight)])
-        insists = is_urgent and not self._has_waited
+        waits_long = is_urgent and not self._has_waited
         while self.group.size > 1:
             fields = {"number": weight.number, "facts": facts}
-            meeting = Meeting(self.group, "a write", fields, is_counted=False, gives_way=True)
-            has_met = meeting.wait(
-                server.SILENCE_SECONDS if insists else gather.VOTE_SECONDS, insists
+            sync_point = SyncPoint(self.group, "a write", fields, is_counted=False, gives_way=True)
+            all_present = sync_point.wait(
+                server.SILENCE_SECONDS if waits_long else gather.VOTE_SECONDS, waits_long
             )
-            if not has_met and self.group.meetings.left:
-                self._has_waited |= insists
+            if not all_present and self.group.sync_state.abandoned:
+                self._has_waited |= waits_long
                 return False
             self._has_waited = False
-            if has_met and not meeting.differs("number", "facts"):
+            if all_present and not sync_point.differs("number", "facts"):
                 break
-            if not has_met or meeting.lowest("number") == weight.number:
+            if not all_present or sync_point.lowest("number") == weight.number:
                 self._unshared[weight] = weight.writes
                 return True
-        self._fold(weight)
+        self._reshard(weight)
         return True
 
-    def _notice_all(self) -> None:
-        self.blocks.hand_over(())
+    def _detect_all_writes(self) -> None:
+        self.blocks.promote_escaped(())
         for weight in list(self.tracked):
-            weight.notice_export(thoroughly=True)
-            weight.notice_writes()
+            weight.detect_export_writes(thoroughly=True)
+            weight.detect_writes()
             weight.defer_aliases()
-            weight.tidy()
+            weight.free_unused()
 
     def _find_aliases(self) -> None:
         """On mirrors that were the script's own memory. It walks the heap, so it is done once."""
         if weights := [weight for weight in self.tracked if weight.may_have_unknown_aliases]:
-            found = tensors_on([w.whole() for w in weights], (w.mirror for w in self.tracked))
+            found = tensors_on([w.unshard() for w in weights], (w.full_copy for w in self.tracked))
             for weight, tensors in zip(weights, found, strict=True):
                 weight.adopt_aliases(tensors)
 
     def _lost_write(self, waits: bool) -> str | None:
-        self.blocks.check_lent()
+        self.blocks.check_escaped()
         number = self.blocks.lost_writes.take(waits)
         if number is None:
             return None
@@ -225,8 +227,8 @@ class WeightStore:
 
     def _tie(self) -> str | None:
         """Each would be stepped in its own shard, and one of the updates would be lost."""
-        trained = [w for w in self.tracked if w.is_trained and w.mirror is not None]
-        for first, second in overlaps([weight.whole() for weight in trained]):
+        trained = [w for w in self.tracked if w.is_trained and w.full_copy is not None]
+        for first, second in overlaps([weight.unshard() for weight in trained]):
             return (
                 f"{trained[first].name} and {trained[second].name} overlap in memory, and sharding "
                 "would untie them. Tie weights by using one Parameter in both places."
@@ -239,7 +241,7 @@ class WeightStore:
 
     def has_writes(self) -> bool:
         """Whether this rank has written to a weight since the shards last had its value."""
-        self._notice_all()
+        self._detect_all_writes()
         return any(weight.writes for weight in self.tracked)
 
     def agree_on_writes(self, waits: bool = True) -> list[Weight]:
@@ -247,20 +249,20 @@ class WeightStore:
 
         Unless it `waits` for the device, it may find a lost write only the next time.
         """
-        self._notice_all()
+        self._detect_all_writes()
         self._find_aliases()
         lost = self._lost_write(waits) or self._tie()
         written = sorted((w for w in self.tracked if w.writes), key=lambda weight: weight.number)
         own = {weight.number: _describe(weight) for weight in written}
         facts = fingerprint([self.gatherer.source.key, own])
-        meeting = (
-            meet(self.group, "writes", facts=facts, lost=bool(lost))
+        sync_point = (
+            sync_ranks(self.group, "writes", facts=facts, lost=bool(lost))
             if self.group.size > 1
             else None
         )
-        if lost if meeting is None else meeting.highest("lost"):
+        if lost if sync_point is None else sync_point.highest("lost"):
             raise OutOfStepError(next(filter(None, gather_objects(self.group, lost))))
-        if meeting is None or not meeting.differs("facts"):
+        if sync_point is None or not sync_point.differs("facts"):
             return written
         everyone = gather_objects(self.group, own)
         for number in sorted({number for theirs in everyone for number in theirs}):
@@ -277,8 +279,8 @@ class WeightStore:
                 f"The ranks have built or converted a sharded weight differently: by rank, they "
                 f"have {kinds}. Build the same on every rank."
             )
-        stored = self._gather_together(weight)
-        has_changed = weight.writes > 0 and not torch.equal(stored, weight.whole())
+        stored = self._all_gather(weight)
+        has_changed = weight.writes > 0 and not torch.equal(stored, weight.unshard())
         if any(changed := gather_objects(self.group, has_changed)):
             raise OutOfStepError(
                 f"Rank {changed.index(True)} has written to {weight.name}, but rank "
@@ -287,14 +289,14 @@ class WeightStore:
             )
         weight.follow_shards(None)
 
-    def settle(self, source: int = 0, waits: bool = True) -> None:
+    def commit_writes(self, source: int = 0, waits: bool = True) -> None:
         """Collective. Afterwards the shards hold every write, as that rank made it."""
         with named("Sharding the written weights"):
-            for weight in filter(_can_fold, self.agree_on_writes(waits)):
-                self._fold(weight, source)
+            for weight in filter(_can_reshard, self.agree_on_writes(waits)):
+                self._reshard(weight, source)
         self._unshared.clear()
 
-    def _fold(self, weight: Weight, source: int = 0) -> None:
+    def _reshard(self, weight: Weight, source: int = 0) -> None:
         if weight.fits_shard:
             assert weight.shard is not None
             self.move([(weight, weight.offset)], weight.shard, source)
@@ -315,14 +317,14 @@ class WeightStore:
 
     def _lay_out(self, weights: Sequence[Weight], source: int = 0) -> None:
         for device in dict.fromkeys(weight.device for weight in weights):
-            entries = [
-                Entry(w.number, w.twin.numel(), w.twin.itemsize, kind_of(w))
+            specs = [
+                TensorSpec(w.number, w.meta.numel(), w.meta.itemsize, kind_of(w))
                 for w in weights
                 if w.device == device
             ]
-            ranks = len(self.gatherer.route(device).holders)
-            for layout in flat_layout(entries, ranks, self.bucket_bytes(device)):
-                members = [self.weights[entry.index] for entry in layout.entries]
+            ranks = len(self.gatherer.router(device).holders)
+            for layout in flat_layout(specs, ranks, self.bucket_bytes(device)):
+                members = [self.weights[spec.index] for spec in layout.specs]
                 if not all(w.fits_shard and w.shard and w.shard.layout == layout for w in members):
                     self.new_shard(layout, members, source)
 
@@ -332,12 +334,12 @@ class WeightStore:
     ) -> WeightShard:
         """Collective, after `agree_on_writes`. Move these weights to a bucket of that layout."""
         device = weights[0].device
-        route = self.gatherer.route(device)
-        position = route.positions[self.group.rank]
+        router = self.gatherer.router(device)
+        position = router.positions[self.group.rank]
         start, stop = layout.bounds[position], layout.bounds[position + 1]
-        flat = weights[0].twin.new_empty(stop - start)
+        flat = weights[0].meta.new_empty(stop - start)
         if self.options.offload_parameters:
-            flat = host_memory(flat, device, lambda: self.nbytes() // len(route.holders))
+            flat = host_memory(flat, device, lambda: self.nbytes() // len(router.holders))
         else:
             flat = torch.empty_like(flat, device=device)
         shard = WeightShard(layout, start, flat.zero_(), device)
@@ -345,33 +347,33 @@ class WeightStore:
         return shard
 
     def nbytes(self) -> int:
-        return sum(weight.twin.nbytes for weight in self.weights.values())
+        return sum(weight.meta.nbytes for weight in self.weights.values())
 
     @torch.no_grad()
     def move(self, places: list[tuple[Weight, int]], shard: WeightShard, source: int = 0) -> None:
         """Collective. One weight is whole at a time, unless it was already."""
         for weight, offset in places:
             # Asked now, since the backend may hold on to what it has sent.
-            is_done, whole = weight.is_unwanted or not weight.is_viewed, None
-            if weight.writes and not weight.is_blank:
-                whole = weight.whole().as_strided((weight.twin.numel(),), (1,))
-                broadcast_tensors(self.group, [whole], source)
-            elif not weight.is_blank:
-                whole = self._gather_together(weight).as_strided((weight.twin.numel(),), (1,))
+            is_done, full = weight.is_unwanted or not weight.is_viewed, None
+            if weight.writes and not weight.is_uninitialised:
+                full = weight.unshard().as_strided((weight.meta.numel(),), (1,))
+                broadcast_tensors(self.group, [full], source)
+            elif not weight.is_uninitialised:
+                full = self._all_gather(weight).as_strided((weight.meta.numel(),), (1,))
             with self._changing_shards(weight.device, on_host=True):
                 weight.shard, weight.offset, weight.kind_in_shard = shard, offset, weight.kind
                 start, piece = weight.piece
-                piece[:] = torch.nan if whole is None else whole[start : start + len(piece)]
+                piece[:] = torch.nan if full is None else full[start : start + len(piece)]
                 self.gatherer.pieces[weight.number] = piece
             for _, view in self.blocks.viewed([weight]):
-                view.copy_(weight.whole())
-            del whole
+                view.copy_(weight.unshard())
+            del full
             weight.follow_shards(None, drop=is_done)
             self._unshared.pop(weight, None)
 
     @contextmanager
     def _changing_shards(self, device: torch.device, on_host: bool) -> Iterator[None]:
-        self.blocks.forget()
+        self.blocks.reshard_all()
         if on_host:
             self.wait_for_copies()
         with on_device(device), self.gatherer.source.changing(device, is_collective=True):
@@ -383,7 +385,7 @@ class WeightStore:
 
     @contextmanager
     def changing(self, weights: Collection[Weight], on_host: bool = False) -> Iterator[None]:
-        """Collective, after `settle`. The block writes the shards of these weights itself."""
+        """Collective, after `commit_writes`. The block writes the shards of these weights itself."""
         device = next((weight.device for weight in weights), CPU)
         with self._changing_shards(device, on_host):
             yield
@@ -393,18 +395,18 @@ class WeightStore:
         changed = set(weights)
         with torch.no_grad():
             for weight in weights:
-                weight.is_blank = False
+                weight.is_uninitialised = False
                 if weight.uses or weight in self.tracked:
                     weight.follow_shards(partial(self.gather, weight))
             for weight, view in self.blocks.viewed(changed):
                 view.copy_(self.gather(weight))
-            for weight in self.blocks.lent_weights():
+            for weight in self.blocks.escaped_weights():
                 weight.accept_version()
 
 
 def kind_of(weight: Weight) -> tuple[torch.dtype, int]:
     """Weights of one kind may share a bucket."""
-    return weight.twin.dtype, -1 if weight.block is None else weight.block.number
+    return weight.meta.dtype, -1 if weight.block is None else weight.block.number
 
 
 def store_of(param: Tensor) -> WeightStore:
@@ -434,7 +436,7 @@ def changing_shards(params: Collection[Tensor], on_host: bool = False) -> Iterat
         yield
 
 
-def _can_fold(weight: Weight) -> bool:
+def _can_reshard(weight: Weight) -> bool:
     """One that `model.to(...)` has converted under an optimizer stays whole."""
     return weight.fits_shard or not weight.is_trained
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._params.layout import BucketLayout
-from shardwise._stage3.aliases import Aliases, HostEntry, count_as_mirror, mirrors_beside
+from shardwise._stage3.aliases import Aliases, HostEntry, count_as_full_copy, full_copies_beside
 from shardwise._stage3.deferred import Read, deferred, fill
-from shardwise._stage3.parameter import DATA, ShardedParameter, WholeParameter, is_sharded
+from shardwise._stage3.parameter import DATA, ShardedParameter, UnshardedParameter, is_sharded
 from shardwise._stage3.placeholder import placeholder
 from shardwise._stage3.saved import SavedWeights
 from shardwise._utils import torch_private
@@ -36,14 +36,14 @@ class WeightShard:
     is_orphan: bool = False
 
 
-class Store(Protocol):
+class StoreLike(Protocol):
     """What a weight needs of the collection that it belongs to."""
 
     # Those that have a mirror or an export.
     tracked: "dict[Weight, None]"
     is_building: bool
 
-    def look(self, keep: Collection["Weight"] = ()) -> None: ...
+    def reshard_idle(self, keep: Collection["Weight"] = ()) -> None: ...
     def gather(self, weight: "Weight") -> Tensor: ...
     def on_copy(self, param: nn.Parameter) -> None: ...
     def require_no_lost_write(self, waits: bool) -> None: ...
@@ -60,14 +60,16 @@ class _Export:
 
 
 class Weight:
-    """Its value on this rank is the `mirror` if there is one, and else what the shards hold.
+    """Its value on this rank is the `full_copy` if there is one, and else what the shards hold.
 
     A mirror is an ordinary tensor, kept while it is in use, viewed or written.
     """
 
     @torch.inference_mode(False)
-    def __init__(self, param: nn.Parameter, store: Store, number: int, twin: Tensor | None) -> None:
-        """Its memory becomes the first mirror; unless it has none, and comes with a meta `twin`."""
+    def __init__(
+        self, param: nn.Parameter, store: StoreLike, number: int, meta: Tensor | None
+    ) -> None:
+        """Its memory becomes the first mirror; unless it has none, and comes with a meta `meta`."""
         self.param: Any = param
         self.store, self.number = store, number
         self.shard: WeightShard | None = None
@@ -75,11 +77,11 @@ class Weight:
         # The block that gathers it, and its name there.
         self.block: Any = None
         self.name = f"a weight of shape {tuple(param.shape)}"
-        self.mirror: Tensor | None = None
+        self.full_copy: Tensor | None = None
         # How often the mirror has been found changed since the shards last had its value.
-        self.writes = int(twin is None)
+        self.writes = int(meta is None)
         # It was made on the meta device, and nothing has filled it.
-        self.is_blank = twin is not None
+        self.is_uninitialised = meta is not None
         self.is_pinned = self.is_exporting = False
         self.uses, self.span = 0, range(0)
         self._bound: Tensor | None = None
@@ -92,16 +94,16 @@ class Weight:
         self._holders: list[weakref.ref[Tensor]] | None = None
         # A search has just found that nothing needs the mirror, whatever else is in its storage.
         self.is_unwanted = False
-        self._take_kind_of(self._keep(param.data) if twin is None else twin, param.device)
-        self._holders = [] if twin is None else None
+        self._take_kind_of(self._set_full_copy(param.data) if meta is None else meta, param.device)
+        self._holders = [] if meta is None else None
         self.kind_in_shard = self.kind
         vars(param)["sharded_weight"] = self
-        self._show(None)
+        self._set_data(None)
 
     def _take_kind_of(self, tensor: Tensor, device: torch.device) -> None:
-        self.twin = torch.empty_like(tensor, device="meta")
-        self.kind = (tensor.shape, self.twin.stride(), tensor.dtype, device)
-        self._placeholder = placeholder(self.twin, device)
+        self.meta = torch.empty_like(tensor, device="meta")
+        self.kind = (tensor.shape, self.meta.stride(), tensor.dtype, device)
+        self._placeholder = placeholder(self.meta, device)
 
     @property
     def device(self) -> torch.device:
@@ -120,27 +122,27 @@ class Weight:
         """This rank's elements in memory order, and the place of the first."""
         assert self.shard is not None
         first, flat = self.offset - self.shard.start, self.shard.flat
-        start, stop = (min(max(at, 0), len(flat)) for at in (first, first + self.twin.numel()))
+        start, stop = (min(max(at, 0), len(flat)) for at in (first, first + self.meta.numel()))
         return start - first if start < stop else 0, flat[start:stop]
 
     # In use.
 
-    def _show(self, tensor: Tensor | None) -> None:
+    def _set_data(self, tensor: Tensor | None) -> None:
         param, self._bound = self.param, tensor
-        param.__class__ = WholeParameter
+        param.__class__ = UnshardedParameter
         with torch_private.ignoring_negation():
             DATA.__set__(param, self._placeholder if tensor is None else tensor)
         if tensor is None:
             param.__class__ = ShardedParameter
         address = 0 if tensor is None else tensor.data_ptr()
-        self.span = range(address, address and address + self.twin.nbytes)
+        self.span = range(address, address and address + self.meta.nbytes)
 
     def bind(self, gathered: Tensor | None = None) -> None:
         """Make the parameter whole: its mirror, or else its place in a block's memory."""
         self.uses += 1
         if self.uses == 1:
-            self._show(gathered if self.mirror is None else self.mirror)
-            if self.mirror is None:
+            self._set_data(gathered if self.full_copy is None else self.full_copy)
+            if self.full_copy is None:
                 self.accept_version()
 
     def watch(self) -> Callable[[], bool]:
@@ -150,7 +152,7 @@ class Weight:
         def keep_write() -> bool:
             if torch.equal(before, digest(DATA.__get__(self.param))):
                 return False
-            self.whole()
+            self.unshard()
             self.mark_written()
             return True
 
@@ -166,12 +168,12 @@ class Weight:
         if is_reshaped or param.data_ptr() != self.span.start:  # as by `t_` and `set_`
             self.assign(DATA.__get__(param))
         elif is_written:
-            self.whole()
-        self._show(None)
-        if self.mirror is not None and self.is_viewed:
-            self.share()
-        if self.mirror is not None and (is_written or self.is_viewed):
-            self._update_export(self.whole)
+            self.unshard()
+        self._set_data(None)
+        if self.full_copy is not None and self.is_viewed:
+            self.watch_memory()
+        if self.full_copy is not None and (is_written or self.is_viewed):
+            self._update_export(self.unshard)
 
     @staticmethod
     @contextmanager
@@ -182,14 +184,14 @@ class Weight:
         try:
             with torch_private.hidden_from_checkpointing():
                 for store in dict.fromkeys(weight.store for weight in weights if not weight.uses):
-                    store.look(keep=set(weights))
+                    store.reshard_idle(keep=set(weights))
                 for weight in weights:
-                    weight.notice_export(thoroughly=not weight.uses)
+                    weight.detect_export_writes(thoroughly=not weight.uses)
                     if is_shared:
                         weight.defer_entries()
-                        weight.share()
+                        weight.watch_memory()
                     elif not weight.uses:
-                        weight.whole()
+                        weight.unshard()
                     weight.bind()
                     stack.callback(weight.unbind)
             if weights and torch_private.may_hook_saved_tensors():
@@ -210,35 +212,35 @@ class Weight:
         try:
             yield
         finally:
-            self.param.__class__ = WholeParameter
+            self.param.__class__ = UnshardedParameter
 
     def read(self) -> Tensor:
         """For backward."""
         if not is_sharded(self.param):  # it has been given back since
             alias: Tensor = self.param.detach()
             return alias
-        self.store.look(keep=[self])
-        return self.whole()
+        self.store.reshard_idle(keep=[self])
+        return self.unshard()
 
     # The mirror.
 
     @torch.inference_mode(False)
-    def whole(self) -> Tensor:
-        if self.mirror is None and self._bound is not None:
+    def unshard(self) -> Tensor:
+        if self.full_copy is None and self._bound is not None:
             version = self._version  # a write to the block's memory is yet to be noticed
-            self._show(self._keep(self._bound.clone()))
+            self._set_data(self._set_full_copy(self._bound.clone()))
             self._version = version
-        elif self.mirror is None:
-            self._keep(self.store.gather(self))
-        assert self.mirror is not None
-        return self.mirror
+        elif self.full_copy is None:
+            self._set_full_copy(self.store.gather(self))
+        assert self.full_copy is not None
+        return self.full_copy
 
-    def _keep(self, tensor: Tensor) -> Tensor:
-        if tensor is not self.mirror:
+    def _set_full_copy(self, tensor: Tensor) -> Tensor:
+        if tensor is not self.full_copy:
             self._holders, self.is_unwanted = None, False
             if not owns_its_memory(tensor):
-                count_as_mirror(tensor)
-        self.mirror, self._digest, self.store.tracked[self] = tensor, None, None
+                count_as_full_copy(tensor)
+        self.full_copy, self._digest, self.store.tracked[self] = tensor, None, None
         self.accept_version()
         return tensor
 
@@ -250,24 +252,24 @@ class Weight:
     def accept_version(self) -> None:
         self._version = torch_private.write_count(self.param)
 
-    def borrow(self, view: Tensor) -> None:
+    def adopt_view(self, view: Tensor) -> None:
         """Its place in a gathered block, which the script views, becomes the mirror."""
         is_written = self.has_new_version
-        self._keep(view)
-        self.share()
+        self._set_full_copy(view)
+        self.watch_memory()
         if is_written:
             self.mark_written()
 
     @property
     def is_viewed(self) -> bool:
-        if self.uses or self.is_pinned or self.mirror is None:
+        if self.uses or self.is_pinned or self.full_copy is None:
             return self.uses > 0 or self.is_pinned
-        count = torch_private.view_count(self.mirror)
-        return count > 1 and count > len(mirrors_beside(self.mirror))
+        count = torch_private.view_count(self.full_copy)
+        return count > 1 and count > len(full_copies_beside(self.full_copy))
 
-    def share(self) -> None:
+    def watch_memory(self) -> None:
         if self._digest is None:
-            self._digest = digest(self.whole())
+            self._digest = digest(self.unshard())
 
     @torch.inference_mode(False)
     def assign(self, value: Tensor) -> None:
@@ -277,40 +279,40 @@ class Weight:
                 f"The data of {self.name} is sharded, and can be replaced only by a plain, dense "
                 "tensor. Convert the model before you shard it, or after optimizer.close()."
             )
-        is_alike = (value.shape, value.dtype) == (self.twin.shape, self.twin.dtype)
+        is_alike = (value.shape, value.dtype) == (self.meta.shape, self.meta.dtype)
         # Part of a gathered block, or of a file that is being loaded, would keep all of that.
-        is_transient = self.store.is_building or (self.uses > 0 and self.mirror is None)
+        is_transient = self.store.is_building or (self.uses > 0 and self.full_copy is None)
         if is_alike and self.is_trained and value.stride() != self.kind[1]:
-            value = torch.empty_like(self.twin, device=value.device).copy_(value)
+            value = torch.empty_like(self.meta, device=value.device).copy_(value)
         elif value.is_inference() or not (owns_its_memory if is_transient else is_dense)(value):
             value = value.clone()
-        if self.mirror is None or not value.is_set_to(self.mirror):
+        if self.full_copy is None or not value.is_set_to(self.full_copy):
             self._aliases.release()
             self._export = None
-        self._take_kind_of(self._keep(value), value.device)
+        self._take_kind_of(self._set_full_copy(value), value.device)
         self._holders = None if owns_its_memory(value) else []
-        self._show(value if self._bound is not None else None)
+        self._set_data(value if self._bound is not None else None)
         self.mark_written()
         if self.is_viewed:
-            self.share()
+            self.watch_memory()
 
     def mark_written(self) -> None:
         self.writes += 1
-        self.is_blank = False
-        self._update_export(self.whole)
+        self.is_uninitialised = False
+        self._update_export(self.unshard)
 
     def defer_entries(self) -> None:
         """Something is about to get the mirror, and may write to it unseen."""
         self._update_export()
 
-    def notice_writes(self) -> None:
-        if self.mirror is None and self._bound is None:
+    def detect_writes(self) -> None:
+        if self.full_copy is None and self._bound is None:
             return
         has_changed = self.has_new_version
         if has_changed:
-            self.whole()
+            self.unshard()
         if self._digest is not None:
-            before, self._digest = self._digest, digest(self.whole())
+            before, self._digest = self._digest, digest(self.unshard())
             has_changed |= not torch.equal(before, self._digest)
         self.accept_version()
         if has_changed:
@@ -321,24 +323,24 @@ class Weight:
         self.writes = 0
         if self.is_viewed and not (drop and not self.uses):
             if read:
-                self.whole().copy_(read())
-                read = self.whole
-            self._keep(self.whole())
-            self.share()
+                self.unshard().copy_(read())
+                read = self.unshard
+            self._set_full_copy(self.unshard())
+            self.watch_memory()
         else:
-            self.mirror = self._digest = None
+            self.full_copy = self._digest = None
         if read:
             self._update_export(read)
 
-    def tidy(self) -> None:
+    def free_unused(self) -> None:
         """Notice what is cheap to notice, and let go of what nobody needs."""
-        self.notice_export(thoroughly=False)
-        if self.mirror is not None and not self.is_viewed:
-            self.notice_writes()
+        self.detect_export_writes(thoroughly=False)
+        if self.full_copy is not None and not self.is_viewed:
+            self.detect_writes()
             self._digest = None
             if not self.writes:
-                self.mirror = None
-        if self.mirror is None and self._export is None:
+                self.full_copy = None
+        if self.full_copy is None and self._export is None:
             del self.store.tracked[self]
 
     def is_abandoned(self) -> bool:
@@ -349,16 +351,16 @@ class Weight:
         self.param = param()
         if self.param is not None:
             return False
-        self.param = nn.Parameter(self.twin.new_empty(0, device=self.device), requires_grad=False)
+        self.param = nn.Parameter(self.meta.new_empty(0, device=self.device), requires_grad=False)
         vars(self.param)["sharded_weight"] = self
-        self._show(None)
+        self._set_data(None)
         self.accept_version()
         return True
 
-    def give_back(self) -> None:
+    def restore(self) -> None:
         """Make it an ordinary parameter again, with the mirror for its memory."""
         self.defer_entries()
-        self._show(self.mirror)
+        self._set_data(self.full_copy)
         self.param.__class__ = nn.Parameter
         del self.param.sharded_weight
 
@@ -371,11 +373,11 @@ class Weight:
     def may_have_unknown_aliases(self) -> bool:
         """Its mirror was the script's own memory, and what is known to need that has gone."""
         is_needed = self._holders is None or any(each() is not None for each in self._holders)
-        return self.mirror is not None and not is_needed and not self.uses and self.is_viewed
+        return self.full_copy is not None and not is_needed and not self.uses and self.is_viewed
 
     def adopt_aliases(self, found: Sequence[tuple[Tensor, bool]]) -> None:
         """All the tensors that overlap the mirror. Those that cannot be deferred keep it."""
-        first = self.whole().storage_offset()
+        first = self.unshard().storage_offset()
         for tensor in (tensor for tensor, can_defer in found if can_defer):
             place = tensor.shape, tensor.stride(), int(tensor.storage_offset() - first)
             self._aliases.add(tensor, partial(_read_view, self.param, place))
@@ -384,27 +386,27 @@ class Weight:
         # Its neighbours in the storage may still count as views, and so may a graph's tensors.
         self.is_unwanted = not self._holders
         if self.is_unwanted and not self.writes:
-            self.mirror = self._digest = None
+            self.full_copy = self._digest = None
 
     def defer_aliases(self) -> None:
         """Once their writes have been noticed, so that they keep the mirror no longer."""
-        if self.mirror is not None:
-            self._aliases.defer(self.mirror)
+        if self.full_copy is not None:
+            self._aliases.defer(self.full_copy)
 
     def view_for(self, tensor: Tensor, read: Read) -> Tensor:
         """The mirror, for that alias to live on."""
-        self.store.look(keep=[self])
+        self.store.reshard_idle(keep=[self])
         self._aliases.add(tensor, read)
-        self.share()
+        self.watch_memory()
         self.defer_entries()
-        return self.whole()
+        return self.unshard()
 
     # State dicts.
 
     def state_dict_entry(self) -> Tensor:
         """Until the model is complete, loaders ask for a state dict only to learn its names."""
         self.is_exporting = False
-        entry = deferred(self.twin, CPU, partial(_read_entry, self.param))
+        entry = deferred(self.meta, CPU, partial(_read_entry, self.param))
         if self.block is not None:
             self.store.require_no_lost_write(waits=True)
             fill(entry)
@@ -412,26 +414,26 @@ class Weight:
 
     def _exported(self, tensor: Tensor, read: Read) -> Tensor:
         """The same memory until the weight changes, so that tied names share theirs."""
-        self.store.look(keep=[self])
-        self.notice_export(thoroughly=False)
-        self.notice_writes()
+        self.store.reshard_idle(keep=[self])
+        self.detect_export_writes(thoroughly=False)
+        self.detect_writes()
         if (
             self._export is None
             and self.device == CPU
-            and self.mirror is not None
+            and self.full_copy is not None
             and self.is_viewed
         ):
             return self.view_for(tensor, read).data
         if self._export is None:
-            source = self.store.gather(self) if self.mirror is None else self.mirror
-            copy = source.to(CPU, copy=source is self.mirror).data
+            source = self.store.gather(self) if self.full_copy is None else self.full_copy
+            copy = source.to(CPU, copy=source is self.full_copy).data
             self._export, self.store.tracked[self] = _Export(copy, 0, digest(copy)), None
         self._aliases.add(tensor, read)
         entry = self._export.tensor.detach()
         entry.__class__ = Tensor if self.device == CPU else HostEntry
         return entry
 
-    def notice_export(self, thoroughly: bool) -> None:
+    def detect_export_writes(self, thoroughly: bool) -> None:
         if (export := self._export) is None:
             return
         is_held = torch_private.shares_memory(export.tensor)
@@ -439,11 +441,11 @@ class Weight:
         if thoroughly or not is_held or version != export.version:
             before, export.digest = export.digest, digest(export.tensor)
             if not torch.equal(before, export.digest):
-                if self.mirror is None and self._bound is None:
-                    self._keep(torch.empty_like(self.twin, device=self.device))
-                self.whole().copy_(export.tensor)
-                self._digest = None if self._digest is None else digest(self.whole())
-                self.writes, self.is_blank = self.writes + 1, False
+                if self.full_copy is None and self._bound is None:
+                    self._set_full_copy(torch.empty_like(self.meta, device=self.device))
+                self.unshard().copy_(export.tensor)
+                self._digest = None if self._digest is None else digest(self.unshard())
+                self.writes, self.is_uninitialised = self.writes + 1, False
         if not is_held:
             self._export = None
 
@@ -451,9 +453,9 @@ class Weight:
         """A script that fills the model through an alias is done by its next forward pass."""
         if self._export is not None and not self._export.has_seen_pass:
             self._export.has_seen_pass = True
-            self.notice_export(thoroughly=True)
-        if self.mirror is not None and self._aliases.on(self.mirror):
-            self.notice_writes()
+            self.detect_export_writes(thoroughly=True)
+        if self.full_copy is not None and self._aliases.on(self.full_copy):
+            self.detect_writes()
             self.defer_aliases()
 
     def _update_export(self, read: Callable[[], Tensor] | None = None) -> None:
@@ -478,14 +480,14 @@ def _read_entry(param: Tensor, entry: Tensor) -> Tensor:
 def _read_view(param: Tensor, place: tuple[Any, ...], view: Tensor) -> Tensor:
     shape, strides, offset = place
     again = partial(_read_view, param, place)
-    whole = weight_of(param).view_for(view, again) if is_sharded(param) else param.data
-    return whole.as_strided(shape, strides, whole.storage_offset() + offset).data
+    full = weight_of(param).view_for(view, again) if is_sharded(param) else param.data
+    return full.as_strided(shape, strides, full.storage_offset() + offset).data
 
 
 def require_eager(weights: Sequence[Weight]) -> None:
     """A trace would record the gather, and torch.func would keep a released parameter."""
     is_traced = torch_private.is_tracing() or torch_private.is_differentiating_functionally()
-    if is_traced and any(weight.mirror is None and not weight.uses for weight in weights):
+    if is_traced and any(weight.full_copy is None and not weight.uses for weight in weights):
         raise RuntimeError(
             "Sharded weights cannot be gathered under torch.jit.trace, or under torch.func's grad, "
             "vjp and jvp. Do this on copy.deepcopy(model), which is an ordinary, whole model."

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise._utils.devices import CPU
 
 
-class Parcel(pickle.Pickler):
+class Message(pickle.Pickler):
     """The pickled outline, and then each tensor's memory. Nothing is copied until `chunks`."""
 
     def __init__(self, value: Any) -> None:
@@ -46,7 +46,7 @@ class Parcel(pickle.Pickler):
             yield staging[:filled]
 
 
-class _Opener(pickle.Unpickler):
+class _Reader(pickle.Unpickler):
     """Gives each tensor memory of its own."""
 
     def __init__(self, received: Tensor, outline_bytes: int) -> None:
@@ -61,9 +61,9 @@ class _Opener(pickle.Unpickler):
         return tensor
 
 
-def open_parcel(received: Tensor, outline_bytes: int) -> Any:
+def open_message(received: Tensor, outline_bytes: int) -> Any:
     """The object, with its tensors on the CPU."""
-    return _Opener(received, outline_bytes).load()
+    return _Reader(received, outline_bytes).load()
 
 
 def _memory_of(tensor: Tensor) -> Tensor:

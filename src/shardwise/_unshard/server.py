@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group
-from shardwise._unshard.message import Parcel, open_parcel
+from shardwise._unshard.message import Message, open_message
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, on_device
 
@@ -54,7 +54,7 @@ class Version:
 
 
 @dataclass
-class Offer:
+class Served:
     """Pieces that this rank serves. `answer` runs in the thread, and must only look at memory."""
 
     answer: Callable[[int], Any]
@@ -63,25 +63,25 @@ class Offer:
 
 
 @dataclass
-class _Conversation:
+class _Request:
     """One request, which its own thread sees through even if the reader has given up."""
 
     outcome: Outcome = Outcome.SILENT
-    parcel: tuple[Tensor, int] | None = None
+    message: tuple[Tensor, int] | None = None
     last_heard: float = field(default_factory=time.monotonic)
 
 
-class Answers:
+class ShardServer:
     """This rank's end of the requests in one process group."""
 
     def __init__(self, group: Group) -> None:
         """Collective."""
         self._backend, self._pid = group.new_gloo(), os.getpid()
         self._peers = [rank for rank in range(group.size) if rank != group.rank]
-        self._meetings = group.meetings
-        self._meetings.on_begin = weakref.WeakMethod(self._follow_releases)
+        self._sync_state = group.sync_state
+        self._sync_state.on_begin = weakref.WeakMethod(self._follow_releases)
         # By key, until every other rank has released them. The thread runs while there are any.
-        self._offers: dict[int, Offer] = {}
+        self._served: dict[int, Served] = {}
         # The keys that this rank has not released; and after which meeting another rank did.
         self._held: set[int] = set()
         self._released_after: dict[int, int] = {}
@@ -97,10 +97,10 @@ class Answers:
         if multiprocessing.parent_process():  # such a process may never run `atexit`
             multiprocessing.util.Finalize(None, _end, exitpriority=-1)
 
-    def offer(self, key: int, offer: Offer, device: torch.device) -> None:
+    def register(self, key: int, served: Served, device: torch.device) -> None:
         self.expect(device)
         with self._lock:
-            self._offers[key] = offer
+            self._served[key] = served
             self._held.add(key)
             if self._is_idle.is_set():
                 self._is_idle.clear()
@@ -117,14 +117,14 @@ class Answers:
         """This rank will ask no more. Safe from the garbage collector, on any thread."""
         if self._pid == os.getpid() and key in self._held:
             self._held.discard(key)
-            count = self._meetings.count
+            count = self._sync_state.count
             told = self._in_thread(lambda: self._tell_released(key, count, _NEVER))
             self._telling = [told, *(each for each in self._telling if not each.is_set())]
 
     def _follow_releases(self) -> None:
         """A rank that has gone on to a meeting will ask no more of one that has left."""
         for key, count in list(self._released_after.items()):
-            if self._meetings.count > count:
+            if self._sync_state.count > count:
                 self._released_after.pop(key, None)
                 self.release(key)
 
@@ -161,16 +161,18 @@ class Answers:
 
     # Asking.
 
-    def ask(self, peer: int, key: int, item: int, version: int) -> tuple[Outcome, Any]:
-        talk, request = _Conversation(), _integers(key, item, version)
-        ended = self._in_thread(lambda: self._converse(talk, peer, request))
-        while not ended.wait(talk.last_heard + SILENCE_SECONDS - time.monotonic()):
-            if time.monotonic() >= talk.last_heard + SILENCE_SECONDS:
+    def read_from(self, peer: int, key: int, item: int, version: int) -> tuple[Outcome, Any]:
+        pending, request = _Request(), _integers(key, item, version)
+        ended = self._in_thread(lambda: self._fetch(pending, peer, request))
+        while not ended.wait(pending.last_heard + SILENCE_SECONDS - time.monotonic()):
+            if time.monotonic() >= pending.last_heard + SILENCE_SECONDS:
                 return Outcome.SILENT, None
-        is_whole = talk.outcome in (Outcome.ANSWERED, Outcome.FAILED)
-        return talk.outcome, open_parcel(*talk.parcel) if talk.parcel and is_whole else None
+        is_complete = pending.outcome in (Outcome.ANSWERED, Outcome.FAILED)
+        return pending.outcome, open_message(
+            *pending.message
+        ) if pending.message and is_complete else None
 
-    def _converse(self, talk: _Conversation, peer: int, request: Tensor) -> None:
+    def _fetch(self, pending: _Request, peer: int, request: Tensor) -> None:
         try:
             with self._asking:
                 self._send(request, peer, _REQUEST_TAG)
@@ -178,11 +180,11 @@ class Answers:
                 received = torch.empty(total, dtype=torch.uint8, device=CPU)
                 for start in range(0, total, _CHUNK_BYTES):
                     self._receive(received[start : start + _CHUNK_BYTES], peer)
-                    talk.last_heard = time.monotonic()
-                talk.parcel = received, outline_bytes
-                talk.outcome = Outcome(int(self._receive(_integers(0), peer)))
+                    pending.last_heard = time.monotonic()
+                pending.message = received, outline_bytes
+                pending.outcome = Outcome(int(self._receive(_integers(0), peer)))
         except RuntimeError:
-            talk.outcome = Outcome.GONE
+            pending.outcome = Outcome.GONE
 
     # Answering.
 
@@ -190,68 +192,70 @@ class Answers:
         request = _integers(0, 0, 0)
         while True:
             with self._lock:
-                if not self._offers:
+                if not self._served:
                     self._is_idle.set()
                     return
             try:
                 arrival = self._backend.recv_anysource([request], _REQUEST_TAG)
                 arrival.wait(_NEVER)
             except RuntimeError:  # the group is closed
-                self._offers.clear()
+                self._served.clear()
                 continue
             key, item, number = request.tolist()
             if item == _RELEASE:
-                self._note_release(key, number)
+                self._on_release(key, number)
             else:
                 with suppress(RuntimeError):  # the reader has gone
                     self._answer(torch_private.source_rank(arrival), key, item, number)
 
-    def _note_release(self, key: int, count: int) -> None:
-        self._offers[key].releases += 1
-        if self._offers[key].releases == len(self._peers):
-            del self._offers[key]
+    def _on_release(self, key: int, count: int) -> None:
+        self._served[key].releases += 1
+        if self._served[key].releases == len(self._peers):
+            del self._served[key]
         self._released_after.setdefault(key, count)
         self._follow_releases()
 
     def _answer(self, peer: int, key: int, item: int, wanted: int) -> None:
-        offer = self._offers[key]
-        count = offer.version.count
+        served = self._served[key]
+        count = served.version.count
         outcome = Outcome.ANSWERED if count == wanted else Outcome.BEHIND  # or past: see the end
         try:
-            parcel = Parcel(offer.answer(item) if outcome is Outcome.ANSWERED else None)
+            message = Message(served.answer(item) if outcome is Outcome.ANSWERED else None)
         except Exception as error:
-            outcome, parcel = Outcome.FAILED, Parcel(f"{type(error).__name__}: {error}")
-        self._send(_integers(parcel.outline_bytes, parcel.total_bytes), peer)
-        if offer.version.written is not None:  # the host waits, as offloaded pieces lie there
-            offer.version.written.synchronize()
-        staging, stream = self._staging_for(parcel.device)
-        module = torch.get_device_module(parcel.device)
-        with on_device(parcel.device), module.stream(stream) if stream else nullcontext():
-            if stream and offer.version.written is not None:
-                offer.version.written.wait(stream)
-            for chunk in parcel.chunks(staging):
+            outcome, message = Outcome.FAILED, Message(f"{type(error).__name__}: {error}")
+        self._send(_integers(message.outline_bytes, message.total_bytes), peer)
+        if served.version.written is not None:  # the host waits, as offloaded pieces lie there
+            served.version.written.synchronize()
+        staging, stream = self._staging_for(message.device)
+        module = torch.get_device_module(message.device)
+        with on_device(message.device), module.stream(stream) if stream else nullcontext():
+            if stream and served.version.written is not None:
+                served.version.written.wait(stream)
+            for chunk in message.chunks(staging):
                 if stream:
                     stream.synchronize()
                 self._send(chunk, peer)
                 self._last_asked = time.monotonic()
-        self._send(_integers(Outcome.PAST if offer.version.count > wanted else outcome), peer)
+        self._send(_integers(Outcome.PAST if served.version.count > wanted else outcome), peer)
 
     def _staging_for(self, device: torch.device) -> tuple[Tensor, Any]:
         if device not in self._staging:
             is_pinned = device != CPU
             with on_device(device), torch.inference_mode(False):
-                room = torch.empty(
+                buffer = torch.empty(
                     _CHUNK_BYTES, dtype=torch.uint8, device=CPU, pin_memory=is_pinned
                 )
                 stream = torch.get_device_module(device).Stream() if is_pinned else None
-            self._staging[device] = room, stream
+            self._staging[device] = buffer, stream
         return self._staging[device]
 
     # Ending. No thread may be started any more.
 
     def _release_all(self, seconds: float) -> None:
         while self._held:
-            self._tell_released(self._held.pop(), self._meetings.count, timedelta(seconds=seconds))
+            self._tell_released(
+                self._held.pop(), self._sync_state.count, timedelta(seconds=seconds)
+            )
         for told in self._telling:
             told.wait(seconds)
 
@@ -276,7 +280,7 @@ class Answers:
         return not self._calls
 
 
-_open: "weakref.WeakSet[Answers]" = weakref.WeakSet()
+_open: "weakref.WeakSet[ShardServer]" = weakref.WeakSet()
 
 
 @atexit.register

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from shardwise._comm.channel import named
 from shardwise._comm.group import Group
 from shardwise._comm.store_barrier import polls, rendezvous
-from shardwise._comm.sync import fingerprint, meet
+from shardwise._comm.sync import fingerprint, sync_ranks
 from shardwise._unshard import server
-from shardwise._unshard.server import Answers, Offer, Outcome, Version
+from shardwise._unshard.server import Outcome, Served, ShardServer, Version
 from shardwise._utils.devices import CPU, on_device
 
 # How long a reader waits for company: long in a script that has never read alone; after that,
@@ -35,10 +35,10 @@ class _Reads:
     """What the sources of one process group share."""
 
     # None if the hosts cannot reach one another through gloo.
-    answers: Answers | None
+    answers: ShardServer | None
     store: Any
     # The meeting after which this rank last read alone.
-    alone_after: int | None = None
+    remote_after: int | None = None
     # A vote that this rank opened. All ranks are past it once they have met again.
     opened: str | None = None
 
@@ -46,7 +46,7 @@ class _Reads:
 _by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Reads]" = weakref.WeakKeyDictionary()
 
 
-class Source:
+class ShardSource:
     """Data of which each rank holds a piece. `answer(item)` gives this rank's, to any that asks.
 
     A reader gets pieces only from ranks that have made the same changes as itself.
@@ -56,29 +56,29 @@ class Source:
         """Collective. `name` and `fix`, the collective way to read it, are for errors."""
         self._group, self._name, self._fix = group, name, fix
         self._version, self._depth = Version(), 0
-        self._answers: Answers | None = None
+        self._server: ShardServer | None = None
         # The same on every rank, and no other source of the group has it.
         self.key = 0
         if group.process_group is None or group.size == 1:
             return
         if group.process_group not in _by_group:
-            own = Answers(group) if group.is_joined_by_gloo else None
-            _by_group[group.process_group] = _Reads(own, group.store)
+            own = ShardServer(group) if group.is_joined_by_gloo else None
+            _by_group[group.process_group] = _Reads(own, group.c10d_store)
         self._reads = _by_group[group.process_group]
-        self._answers, self.key = self._reads.answers, group.meetings.count
-        if self._answers:
-            self._answers.offer(self.key, Offer(answer, self._version), group.device or CPU)
-        meet(group, "a new source")  # so no rank asks before all have offered
+        self._server, self.key = self._reads.answers, group.sync_state.count
+        if self._server:
+            self._server.register(self.key, Served(answer, self._version), group.device or CPU)
+        sync_ranks(group, "a new source")  # so no rank asks before all have offered
 
     def expect(self, device: torch.device) -> None:
         """Some pieces will lie there."""
-        if self._answers:
-            self._answers.expect(device)
+        if self._server:
+            self._server.expect(device)
 
     def release(self) -> None:
         """This rank will read no more. Its pieces are kept until every other has said so."""
-        if self._answers:
-            self._answers.release(self.key)
+        if self._server:
+            self._server.release(self.key)
 
     # Changes. Every rank makes the same.
 
@@ -94,7 +94,7 @@ class Source:
         self._depth -= 1
         if self._depth:
             return
-        if self._answers and device not in (None, CPU):
+        if self._server and device not in (None, CPU):
             with on_device(device):
                 written = torch.get_device_module(device).Event()
                 written.record()
@@ -112,53 +112,53 @@ class Source:
     # Reading.
 
     @property
-    def allows_lone_reads(self) -> bool:
-        return self._answers is not None
+    def allows_remote_reads(self) -> bool:
+        return self._server is not None
 
-    def has_company(self, read: object, nbytes: int) -> bool:
+    def all_ranks_read(self, read: object, nbytes: int) -> bool:
         """Whether all ranks make this `read` now. It is true on all of them or on none."""
         group, reads = self._group, self._reads
         self._require_steady()
         with named(f"Reading {self._name}"):
-            if not self._answers and not group.is_fake:
+            if not self._server and not group.is_fake:
                 rendezvous(group, f"Without gloo, reading {self._name}")
-            elif self._answers and not self._vote(read, nbytes):
-                reads.alone_after = group.meetings.count
+            elif self._server and not self._negotiate(read, nbytes):
+                reads.remote_after = group.sync_state.count
                 return False
-            meet(group, f"a read of {self._name}")
+            sync_ranks(group, f"a read of {self._name}")
         return True
 
     def _require_steady(self) -> None:
         if self._depth:
             raise ReadError(f"Cannot read {self._name} inside the step or load that changes it.")
 
-    def _vote(self, read: object, nbytes: int) -> bool:
+    def _negotiate(self, read: object, nbytes: int) -> bool:
         """The last rank to come says "together", unless one that tired of waiting was first."""
         group, reads, store = self._group, self._reads, self._reads.store
-        if reads.alone_after == group.meetings.count or not dist.is_initialized():
+        if reads.remote_after == group.sync_state.count or not dist.is_initialized():
             return False
         facts = fingerprint([self.key, self._version.count, read])
-        key, verdict = f"shardwise/read/{group.meetings.count}/{facts}", _ALONE
-        grace = FIRST_GRACE_SECONDS if reads.alone_after is None else _GRACE_SECONDS
+        key, verdict = f"shardwise/read/{group.sync_state.count}/{facts}", _ALONE
+        grace = FIRST_GRACE_SECONDS if reads.remote_after is None else _GRACE_SECONDS
         with suppress(RuntimeError):  # the store's host may have ended
             for old in (reads.opened, f"{reads.opened}/verdict") if reads.opened else ():
                 store.delete_key(old)
-            voters = store.add(key, 1)
-            reads.opened = key if voters == 1 else None
-            if voters < group.size:
-                patience = polls(grace + nbytes / _LONE_BYTES_A_SECOND, pause=5e-5)
-                any(store.check([f"{key}/verdict"]) for _ in patience)
-            wish = _TOGETHER if voters == group.size else _ALONE
+            readers = store.add(key, 1)
+            reads.opened = key if readers == 1 else None
+            if readers < group.size:
+                timeout = polls(grace + nbytes / _LONE_BYTES_A_SECOND, pause=5e-5)
+                any(store.check([f"{key}/verdict"]) for _ in timeout)
+            wish = _TOGETHER if readers == group.size else _ALONE
             verdict = store.compare_set(f"{key}/verdict", "", wish)
         return bool(verdict == _TOGETHER)
 
-    def ask(self, rank: int, item: int) -> Any:
+    def read_from(self, rank: int, item: int) -> Any:
         """That rank's answer, with its tensors on the CPU."""
-        assert self._answers is not None
+        assert self._server is not None
         self._require_steady()
         outcome, answer = Outcome.GONE, None
-        for _ in polls(server.SILENCE_SECONDS) if self._answers.holds(self.key) else ():
-            outcome, answer = self._answers.ask(rank, self.key, item, self._version.count)
+        for _ in polls(server.SILENCE_SECONDS) if self._server.holds(self.key) else ():
+            outcome, answer = self._server.read_from(rank, self.key, item, self._version.count)
             if outcome is not Outcome.BEHIND:
                 break
         if outcome is Outcome.ANSWERED:

@@ -440,12 +440,12 @@ def move_optimizer_hooks(source: Optimizer, target: Optimizer) -> None:
 
 def bare_copy(optimizer: Optimizer) -> Optimizer:
     """A shallow copy with no hooks, and none of the methods patched onto the instance."""
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer))
+    clone = object.__new__(type(optimizer))
+    vars(clone).update(vars(optimizer))
     for name in ("step", "zero_grad", "__getstate__"):
-        vars(twin).pop(name, None)
-    take_optimizer_hooks(twin)
-    return twin
+        vars(clone).pop(name, None)
+    take_optimizer_hooks(clone)
+    return clone
 
 
 def mark_stepped(optimizer: Optimizer) -> None:
