@@ -7,9 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from shardwise._comm.channel import named
-from shardwise._comm.flat import broadcast_tensors
-from shardwise._comm.group import Group, GroupOrMesh
+from shardwise._comm.group import Group, GroupOrMesh, named
+from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import comparing, describe
 from shardwise._optim.optimizer import ShardedOptimizer
 from shardwise._params.validation import can_be_copied

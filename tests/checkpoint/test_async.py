@@ -87,7 +87,7 @@ def die_while_saving(path, victim):
     with (
         before_writing(gate.wait),
         mock.patch("shardwise._comm.group.Group.timeout", 1.0),
-        mock.patch("shardwise._comm.store_barrier._PARTING_SECONDS", 0.1),
+        mock.patch("shardwise._utils.timeouts.STORE_HOST_LINGER", 0.1),
     ):
         saving = save_checkpoint(
             path, extra={"step": 2}, async_save=True, process_group=group, timeout=60

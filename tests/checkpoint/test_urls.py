@@ -13,7 +13,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
-from shardwise._checkpoint import claims
+from shardwise._utils import timeouts
 from shardwise.adapters.cli import main
 from shardwise.integration import is_checkpoint, open_checkpoint
 from tests.checkpoint.runs import Run, assert_equal
@@ -125,7 +125,7 @@ def test_whichever_write_fails_one_checkpoint_is_whole(s3, fault, monkeypatch):
         save_checkpoint(url, extra={"step": 3})
         assert load_checkpoint(url) == {"step": 3}, "what is left does not block the next save"
         with monkeypatch.context() as a_day_later:
-            a_day_later.setattr(claims, "_STAGED_SECONDS", -1)
+            a_day_later.setattr(timeouts, "STAGED_SAVE", -1)
             save_checkpoint(url, extra={"step": 1})
         assert len(s3.objects()) == 2
         if len(writes) <= moment:

@@ -17,7 +17,7 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
-from shardwise._unshard import source
+from shardwise._utils import timeouts
 from shardwise.adapters.deepspeed._muon import Muon
 from tests.core.pair import Pair
 from tests.support.pool import Pool
@@ -61,7 +61,7 @@ def named_groups(model):
 def run_by_name():
     pair = Pair(ByName, groups=named_groups).train()
     for readers in (range(world_size()), [1]):
-        with mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.05):
+        with mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.05):
             if this_rank() in readers:
                 ours, theirs = pair.optimizer.state_dict(), pair.plain.state_dict()
                 assert_close(ours["state"], theirs["state"])
@@ -366,7 +366,7 @@ def run_edit(how):
         zero_moments(entries if how == "kept" else ours.local_optimizer.state)
         zero_moments(pair.plain.state)
     dist.barrier()
-    with mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.02):
+    with mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02):
         if this_rank() == 0:
             assert_close(ours.state_dict()["state"], pair.plain.state_dict()["state"])
     pair.train(2).check_state()

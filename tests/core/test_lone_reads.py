@@ -19,8 +19,9 @@ from torch import optim
 from shardwise._comm.store_barrier import polls
 from shardwise._grads import reader
 from shardwise._optim.state import ShardedState
-from shardwise._unshard import server, source
+from shardwise._unshard import server
 from shardwise._unshard.message import Message, open_message
+from shardwise._utils import timeouts
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
 from tests.support.company import patient
@@ -30,7 +31,7 @@ from tests.support.reference import assert_close, make_model, square_loss, this_
 
 
 def impatient():
-    return mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.02)
+    return mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02)
 
 
 def check_everything(pair):
@@ -203,7 +204,7 @@ def run_silent():
         try:
             with (
                 impatient(),
-                mock.patch.object(server, "SILENCE_SECONDS", 0.3),
+                mock.patch.object(timeouts, "REMOTE_SILENCE", 0.3),
                 pytest.raises(
                     RuntimeError, match=r"rank 1 has not answered.*consolidate_state_dict"
                 ),
@@ -305,12 +306,12 @@ def test_a_parcel_keeps_any_layout_and_dtype():
 # Real launches. Where a rank must not linger, its limit is far beyond the launch's own.
 SCRIPT = """
 import os, sys, time, torch, torch.distributed as dist, shardwise
-from shardwise._unshard import server
+from shardwise._utils import timeouts
 from tests.core.pair import Pair
 from tests.core.test_lone_reads import check_everything
 
 def main(rank, ending):
-    server.SILENCE_SECONDS = 0.5 if ending == "late" else 3600
+    timeouts.REMOTE_SILENCE = 0.5 if ending == "late" else 3600
     dist.init_process_group("gloo", rank=rank, world_size=2)
     pair = Pair(torch.optim.Adam).train(2)
     if os.fork() == 0:

@@ -22,7 +22,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._comm.channel import PeerError
+from shardwise._comm.group import PeerError
 from shardwise._comm.router import Router
 from tests.core.pair import Pair
 from tests.core.test_hosts import on_hosts

@@ -18,8 +18,7 @@ from torch import nn, optim
 from torch.distributed.algorithms import Join
 
 from shardwise._grads import reader
-from shardwise._unshard import source
-from shardwise._utils import devices
+from shardwise._utils import devices, timeouts
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
 from tests.core.test_properties import SEEDED
@@ -117,7 +116,7 @@ def run_actions(actions, optimizer_class, votes):
     pair.backward()
     with (
         mock.patch.object(reader, "NEGOTIATE_FROM_BYTES", 0 if votes else 1 << 30),
-        mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.02),
+        mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02),
     ):
         for action, *arguments in actions:
             if action == "backward":

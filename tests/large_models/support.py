@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardwise._stage3 import gather
+from shardwise._utils import timeouts
 from shardwise.integration import is_sharded
 from tests.core.pair import Pair
 from tests.support.reference import batch
@@ -60,7 +61,7 @@ def stage_3(optimizer_class=torch.optim.SGD, *, model=None, options=None, **kwar
 
 
 def short_votes(seconds=0.05):
-    return mock.patch.object(gather, "VOTE_SECONDS", seconds)
+    return mock.patch.object(timeouts, "NEGOTIATION", seconds)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise
-from shardwise._comm import channel
-from shardwise._unshard import source
+from shardwise._comm.group import Channel
+from shardwise._utils import timeouts
 from tests.core.pair import Pair
 from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, stage_3
 from tests.support.reference import assert_close, this_rank
@@ -32,7 +32,7 @@ def _train(name, stage, size):
         pair.check_gradients()
         pair.step(), pair.check(), pair.check_state()
     pair.train(1)
-    with short_votes(), mock.patch.object(source, "FIRST_GRACE_SECONDS", 0.02):
+    with short_votes(), mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02):
         if this_rank() == 3:
             pair.check_gradients()
             assert_close(pair.optimizer.state_dict()["state"], pair.plain.state_dict()["state"])
@@ -76,7 +76,7 @@ def _crossing(stage):
     with mock.patch.object(
         across,
         "all_reduce",
-        lambda t, op: sent.append(t.numel()) or channel.Channel.all_reduce(across, t, op),
+        lambda t, op: sent.append(t.numel()) or Channel.all_reduce(across, t, op),
     ):
         pair.train(1)
     return sum(sent) / sum(param.numel() for param in pair.model.parameters())

@@ -2,9 +2,9 @@
 
 from unittest import mock
 
-from shardwise._unshard import source
+from shardwise._utils import timeouts
 
 
 def patient():
     """Ranks outlive a test, and one that has ever read alone waits only milliseconds."""
-    return mock.patch.multiple(source, FIRST_GRACE_SECONDS=60, _GRACE_SECONDS=60)
+    return mock.patch.multiple(timeouts, FIRST_COLLECTIVE_READ=60, COLLECTIVE_READ=60)

@@ -16,7 +16,7 @@ from accelerate.utils import (
 from torch import nn
 
 import shardwise
-from shardwise._comm import store_barrier as rare_calls
+from shardwise._utils import timeouts
 from shardwise.adapters.transformers import ShardedAccelerator
 from tests.core.test_overlap import slow_link
 from tests.support.reference import (
@@ -156,7 +156,7 @@ def saves_alone(folder):
     loop = Loop(start(1)).run(range(2))
     if dist.get_rank() == 0:
         with (
-            mock.patch.object(rare_calls, "FIRST_RANK_SECONDS", 0.2),
+            mock.patch.object(timeouts, "STORE_BARRIER", 0.2),
             pytest.raises(RuntimeError, match="save_state is collective"),
         ):
             loop.accelerator.save_state(folder)

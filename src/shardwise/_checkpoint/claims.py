@@ -16,14 +16,13 @@ import re
 import time
 from pathlib import Path
 
+from shardwise._utils import timeouts
+
 from . import metadata
 from .files import INDEX_NAME, CheckpointError, Location, remove_tree
 
 _NAME = r"save-[0-9a-f]{16}"
 _DATA_OR_CLAIM = re.compile(rf"({_NAME})|\.({_NAME})\.claim")
-# A staged index may be on its way into place in a store, and that cannot be called off. After this
-# long, the save that staged it is taken for dead.
-_STAGED_SECONDS = 24 * 3600
 
 
 def new_name() -> str:
@@ -90,7 +89,7 @@ def _saves_in(path: Location) -> set[str]:
 def _stop(path: Location, name: str) -> None:
     claim(path, name).unlink(missing_ok=True)
     # A rename either came before this, or fails.
-    if isinstance(path, Path) or time.time() - int(name[-16:-8], 16) > _STAGED_SECONDS:
+    if isinstance(path, Path) or time.time() - int(name[-16:-8], 16) > timeouts.STAGED_SAVE:
         staged_index(path, name).unlink(missing_ok=True)
 
 

@@ -1,1 +1,1 @@
-"""How ranks talk: process groups, the control channel, remote reads, and transports for data."""
+"""Communication between ranks: process groups, sync points, and the transports that move data."""

@@ -1,9 +1,11 @@
-"""A socket between each two ranks of a host, and a block of memory that they share.
+"""The transports for CPU tensors on gloo, whose own collectives are several times slower.
 
-The block is a file in /dev/shm that never has a name, and the sockets are in Linux's abstract
-namespace, so nothing is left behind however a rank ends. Only the same user's processes are let in.
-The sockets carry the signals: a system call orders memory on any processor, a waiting rank sleeps,
-and a dead peer shows as an end of file.
+Ranks on one host use shared memory. The block is a file in /dev/shm that never has a name, and the
+sockets between the ranks are in Linux's abstract namespace, so nothing is left behind however a
+rank ends. Only the same user's processes are let in. The sockets carry the signals: a system call
+orders memory on any processor, a waiting rank sleeps, and a dead peer shows as an end of file.
+
+Other ranks use gloo's sends and receives.
 """
 
 import mmap
@@ -16,18 +18,33 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
+from itertools import cycle
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from shardwise._comm.channel import PeerError, ReduceOp, Wait
-from shardwise._comm.group import Group
-from shardwise._comm.sync import fingerprint, sync_ranks
+from shardwise._comm import topology
+from shardwise._comm.group import Group, PeerError, ReduceOp, Wait
+from shardwise._comm.sync import sync_ranks
+from shardwise._comm.transport import Bounds, FlatView, ReduceOutput, Transport, Waits, chunks
+from shardwise._utils import timeouts
+from shardwise._utils.devices import CPU
 
+# More would be no faster, since the same cores do the copying, and each takes two slots.
+_IN_FLIGHT = 1
+# A rank launches operation n only after it has finished n - IN_FLIGHT - 1, which every peer had
+# launched, having itself finished n - 2 * IN_FLIGHT - 2. That slot is free with no word back.
+_SLOTS = 2 * _IN_FLIGHT + 2
+# The ring then stays in the cache, and fits beside data loaders in Docker's 64 MiB of /dev/shm.
+_TOTAL_BYTES = 4 << 20
+# Below this, a slot costs more in signals than in bytes.
+_SMALLEST_SLOT_BYTES = 256 << 10
+# For all ranks' messages of one operation: they then fit in the cache until they are summed.
+_STAGING_BYTES = 4 << 20
+# Below this, a message costs more in calls than in bytes.
+_SMALLEST_MESSAGE_BYTES = 64 << 10
 DIRECTORY = "/dev/shm"
-# All ranks have just met, so a longer silence means that one of them has failed.
-_CONNECT_SECONDS = 30.0
 # Every two ranks share a socket, and each operation signals on all of a rank's.
 _MOST_RANKS = 64
 _NUMBER = struct.Struct("q")
@@ -35,12 +52,128 @@ _CREDENTIALS = struct.Struct("3i")
 _open_links: "weakref.WeakSet[HostLinks]" = weakref.WeakSet()
 
 
+class SharedMemoryTransport(Transport):
+    """Each rank writes into a small ring of slots in shared memory, which the others read.
+
+    A bucket crosses in chunks of one slot, with one copy in and one out.
+    """
+
+    name = "shared_memory"
+    IN_FLIGHT = _IN_FLIGHT
+
+    def __init__(self, group: Group) -> None:
+        """Connect the ranks. Collective; raises `Unavailable` on every rank or on none."""
+        super().__init__(group)
+        slot_bytes = max(_TOTAL_BYTES // (_SLOTS * group.size), _SMALLEST_SLOT_BYTES)
+        # A slot has a row for each peer.
+        self._row_bytes = slot_bytes // (group.size - 1) // 64 * 64
+        self._links = connect(group)
+        nbytes = _SLOTS * group.size * (group.size - 1) * self._row_bytes
+        self._memory = share_memory(group, self._links, nbytes)
+        sync_over_local_sockets(group)
+        self._peers = [peer for peer in range(group.size) if peer != group.rank]
+        self._launched = 0
+        self._rings: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}
+
+    def _next_slots(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """Return the next operation's slots, by the rank that writes each."""
+        if dtype not in self._rings:
+            with torch.inference_mode(False):
+                ring = torch.frombuffer(self._memory, dtype=dtype).view(_SLOTS, self.group.size, -1)
+                self._rings[dtype] = [slots.unbind() for slots in ring]
+        self._launched += 1
+        return self._rings[dtype][self._launched % _SLOTS]
+
+    def _publish(self, kind: str, bounds: Bounds, read_peers: Callable[[], None]) -> None:
+        signature = f"{kind} {bounds[-1]:20}".encode()
+        self._in_flight.append((self._links.exchange(signature, _require_equal), read_peers))
+
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
+        rank, width = self.group.rank, self._row_bytes // source.dtype.itemsize
+        for offset, ranges in chunks(bounds, width):
+            yield from self.drain(self.IN_FLIGHT)
+            slots, terms = self._next_slots(source.dtype), [source.read(*ranges[rank])]
+            for row, peer in enumerate(self._peers):
+                source.copy(*ranges[peer], slots[rank][row * width :] if row else slots[rank])
+                start = (rank - (rank > peer)) * width
+                terms.append(slots[peer][start : start + terms[0].numel()])
+            self._publish("reduce", bounds, partial(total.deliver, offset, terms))
+
+    def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
+        for _, ranges in chunks(bounds, len(self._peers) * self._row_bytes // flat.dtype.itemsize):
+            yield from self.drain(self.IN_FLIGHT)
+            slots = self._next_slots(flat.dtype)
+            flat.copy(*ranges[self.group.rank], slots[self.group.rank])
+            theirs = ((*ranges[peer], slots[peer]) for peer in self._peers)
+            segments = [(start, slot[: stop - start]) for start, stop, slot in theirs]
+            self._publish("gather", bounds, partial(flat.write, *segments))
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._links.close()  # peers then fail at once, not at their timeout
+
+
+def _require_equal(signatures: list[bytes]) -> None:
+    if len(set(signatures)) > 1:
+        raise PeerError("the ranks are in different operations")
+
+
+class PointToPointTransport(Transport):
+    """Each rank sends every other rank its shard, and sums what it receives."""
+
+    name = "point_to_point"
+    # gloo sends only once it has heard of the matching receive, so a short queue keeps stalling.
+    IN_FLIGHT = 6
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._channel = group.data(CPU)
+        # Each rank starts with another peer, so that no rank is sent to by all at once.
+        self._peers = [(group.rank + step) % group.size for step in range(1, group.size)]
+        self._row_bytes = max(_STAGING_BYTES // group.size // 64 * 64, _SMALLEST_MESSAGE_BYTES)
+        # Outgoing and incoming rows, by rank, for each operation in flight.
+        with torch.inference_mode(False):
+            shape = (self.IN_FLIGHT + 1, 2, group.size, self._row_bytes)
+            self._staging = cycle(torch.empty(shape, dtype=torch.uint8, device=CPU).unbind())
+
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
+        for offset, ranges in chunks(bounds, self._row_bytes // source.dtype.itemsize):
+            yield from self.drain(self.IN_FLIGHT)
+            outgoing, incoming = next(self._staging).view(source.dtype)
+            parts = [source.read(*ranges[rank], outgoing[rank]) for rank in range(len(ranges))]
+            own = parts[self.group.rank]
+            receives = {peer: incoming[peer, : own.numel()] for peer in self._peers}
+            wait = self._channel.exchange({peer: parts[peer] for peer in self._peers}, receives)
+            wait.watch()  # now, so that a hook with patience finds it over
+            terms = [own, *receives.values()]
+            self._in_flight.append((wait, partial(total.deliver, offset, terms)))
+
+    def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
+        for _, ranges in chunks(bounds, self._row_bytes // flat.dtype.itemsize):
+            views = [flat.view(*each) for each in ranges]
+            # Any number may be in flight that need no staging.
+            if any(view is None for view in views):
+                yield from self.drain(self.IN_FLIGHT)
+                outgoing, incoming = next(self._staging).view(flat.dtype)
+            own = views[self.group.rank]
+            own = flat.copy(*ranges[self.group.rank], outgoing[0]) if own is None else own
+            receives, staged = {}, []
+            for peer in self._peers:
+                start, stop = ranges[peer]
+                if (target := views[peer]) is None:
+                    target = incoming[peer, : stop - start]
+                    staged.append((start, target))
+                receives[peer] = target
+            wait = self._channel.exchange(dict.fromkeys(self._peers, own), receives)
+            self._in_flight.append((wait, partial(flat.write, *staged)))
+
+
 class Unavailable(Exception):
     """These ranks cannot share memory. Raised on every rank together."""
 
 
 class HostLinks:
-    """This rank's socket to each peer."""
+    """This rank's local socket to each other rank of the host."""
 
     def __init__(self, group: Group, peers: dict[int, socket.socket], closing: ExitStack) -> None:
         self._rank, self._timeout, self.peers = group.rank, group.timeout, peers
@@ -48,7 +181,7 @@ class HostLinks:
         _open_links.add(self)
 
     def exchange(self, message: bytes, read: Callable[[list[bytes]], None]) -> Wait:
-        """Send to all. The result waits for theirs, and gives `read` everyone's, in rank order."""
+        """Send to all peers. The `Wait` gives `read` every rank's message, in rank order."""
         for peer, link in self.peers.items():
             try:
                 link.send(message, socket.MSG_NOSIGNAL)
@@ -82,7 +215,7 @@ class HostLinks:
         return True
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> Wait | None:
-        """In a tenth of gloo's time. None for more bytes than a socket is sure to buffer twice."""
+        """All-reduce in a tenth of gloo's time; None if a socket may not buffer the bytes twice."""
         values, operator = tensor.numpy(), np.add if op == "sum" else np.maximum
 
         def combine(messages: list[bytes]) -> None:
@@ -104,10 +237,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def connect(group: Group) -> HostLinks:
-    """Collective. Each phase ends in a vote, so the ranks succeed or give up together."""
+    """Open a socket between each two ranks. Collective; all ranks succeed or raise together."""
     if group.size > _MOST_RANKS:
         raise Unavailable(f"there are more than {_MOST_RANKS} ranks")
-    host = host_identity() if sys.platform == "linux" else 0  # only Linux has abstract sockets
+    host = (
+        topology.host_identity() if sys.platform == "linux" else 0
+    )  # only Linux has abstract sockets
     facts = {"host": host, "token": secrets.randbits(52), "rank": group.rank}
     sync_point = sync_ranks(group, "sharing memory", **facts)
     # The ranks of a simulated group are not there.
@@ -136,28 +271,32 @@ def connect(group: Group) -> HostLinks:
                 peers[lower].send(_NUMBER.pack(group.rank))
             while len(peers) < group.size - 1:
                 link = on_failure.enter_context(listener.accept()[0])
-                link.settimeout(_CONNECT_SECONDS)
+                link.settimeout(timeouts.LOCAL_CONNECT)
                 if _is_same_user(link):
                     peers[_NUMBER.unpack(link.recv(_NUMBER.size))[0]] = link
         return HostLinks(group, peers, on_failure.pop_all())
 
 
 def sync_over_local_sockets(group: Group) -> None:
-    """Collective. On one host they then take sockets, which outlive a failure of the data's."""
+    """Have the control channel use local sockets, if the ranks are on one host. Collective.
+
+    They are sockets of its own, so they outlive a failure of the transport's.
+    """
     if group.is_joined_by_gloo and group.control.shortcut is None:
         with suppress(Unavailable):
             group.control.shortcut = connect(group).all_reduce
 
 
 def share_memory(group: Group, links: HostLinks, nbytes: int) -> mmap.mmap:
-    """Collective. Rank 0 makes the block, and passes it on over the sockets."""
+    """Map one block of memory on all ranks. Collective; rank 0 makes it and passes it on."""
     with ExitStack() as temporary:
         with _failing_together(
             group, f"{DIRECTORY} is missing or has under {2 * nbytes >> 20} MiB free"
         ):
             block = _allocate(nbytes, temporary) if group.rank == 0 else -1
-            for link in links.peers.values() if group.rank == 0 else ():
-                socket.send_fds(link, [b"\0"], [block])
+            if group.rank == 0:
+                for link in links.peers.values():
+                    socket.send_fds(link, [b"\0"], [block])
         with _failing_together(group, "the block could not be mapped"):
             if group.rank != 0:
                 (block,) = socket.recv_fds(links.peers[0], 1, 1)[1]
@@ -168,6 +307,7 @@ def share_memory(group: Group, links: HostLinks, nbytes: int) -> mmap.mmap:
 
 @contextmanager
 def _failing_together(group: Group, reason: str) -> Iterator[None]:
+    """Raise `Unavailable` on all ranks if the block fails on any. Collective."""
     has_failed = True
     with suppress(OSError, ValueError, struct.error):
         yield
@@ -178,7 +318,7 @@ def _failing_together(group: Group, reason: str) -> Iterator[None]:
 
 def _new_socket() -> socket.socket:
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    link.settimeout(_CONNECT_SECONDS)
+    link.settimeout(timeouts.LOCAL_CONNECT)
     return link
 
 
@@ -197,17 +337,3 @@ def _allocate(nbytes: int, cleanup: ExitStack) -> int:
     # Reserved now: a page that could not be had later would be a SIGBUS.
     os.posix_fallocate(block, 0, nbytes)
     return block
-
-
-def machine_identity() -> int:
-    """Equal on one machine, even between containers, whose host names differ."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return fingerprint(boot.read_text() if boot.exists() else socket.gethostname())
-
-
-def host_identity() -> int:
-    """Equal where processes can share memory: one user's, in one network namespace."""
-    with suppress(OSError):
-        network = os.readlink("/proc/self/ns/net")
-        return 1 + fingerprint([machine_identity(), network, os.geteuid()])
-    return 1 + machine_identity()

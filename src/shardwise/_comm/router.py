@@ -1,22 +1,21 @@
-"""A bucket's way between the ranks: which transports it takes, chosen by device and by host."""
+"""The router, which picks the transports for a bucket by device, by host and by sharding scheme."""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, chain
 from typing import cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from shardwise._comm import cpu
-from shardwise._comm.flat import FlatView
+from shardwise._comm import side_stream, topology
+from shardwise._comm.cpu import PointToPointTransport, SharedMemoryTransport, Unavailable
 from shardwise._comm.group import Group
-from shardwise._comm.levels import Hierarchical, MultiLevel
-from shardwise._comm.native import NativeTransport
-from shardwise._comm.point_to_point import PointToPointTransport
-from shardwise._comm.shared_memory import SharedMemoryTransport
-from shardwise._comm.side_stream import wait_for_thread
 from shardwise._comm.sync import gather_objects, sync_ranks
 from shardwise._comm.topology import (
     Level,
@@ -27,7 +26,17 @@ from shardwise._comm.topology import (
     shard_positions,
     subgroup,
 )
-from shardwise._comm.transport import Bounds, ReduceOutput, Transport, Waits, wait_all
+from shardwise._comm.transport import (
+    Bounds,
+    FlatView,
+    NativeTransport,
+    ReduceOutput,
+    Transport,
+    Waits,
+    split,
+    wait_all,
+)
+from shardwise._utils.devices import upload
 
 TRANSPORTS = ("auto", "shared_memory", "point_to_point", "native")
 # Open transports, by process group, choice and device type. Optimizers on one group share them.
@@ -36,9 +45,11 @@ _log = logging.getLogger("shardwise")
 
 
 class Router:
-    """One transport for each level that has more than one rank; none on a lone rank.
+    """Sends one optimizer's buckets through a transport for each level that has several ranks.
 
-    With `shard_groups`, the one level is this rank's, and reduced shards cross to its replicas.
+    Every rank picks the same transports, because the choice rests only on facts that the ranks have
+    exchanged. With `shard_groups` (hybrid sharding) the one level is this rank's group, and each
+    reduced shard is then all-reduced with its replicas.
     """
 
     def __init__(
@@ -51,7 +62,11 @@ class Router:
         shard_groups: Partition | None = None,
         finishes_together: bool = True,
     ) -> None:
-        """Collective. Hosts come first only if all ranks call `finish` together."""
+        """Connect the transports. Collective.
+
+        A hierarchical transport launches its second level inside `finish`, so it is chosen only if
+        all ranks call that together.
+        """
         self.scale_factor = math.prod(level.scale_factor for level in levels)
         self._known, self._choice = known, choice
         self._finishes_together = finishes_together
@@ -74,7 +89,7 @@ class Router:
         self.connect(device)
 
     def connect(self, device: torch.device) -> None:
-        """Collective. Choose the transports that suit tensors on `device`."""
+        """Pick and open the transports for tensors on `device`. Collective."""
         self.device = device
         self.transports = [self._transport(group, self._choice) for group in self._groups]
         self._within: Transport | None = self.transports[0] if self.transports else None
@@ -91,7 +106,7 @@ class Router:
 
     def _open(self, group: Group, choice: str) -> Transport:
         is_native = choice == "native" or not group.is_gloo_on_cpu(self.device)
-        host = cpu.machine_identity() if is_native else cpu.host_identity()
+        host = topology.machine_identity() if is_native else topology.host_identity()
         sync_point = sync_ranks(group, "connecting", host=host, abandoned=group.is_abandoned)
         if sync_point.highest("abandoned"):
             group.renew_data()
@@ -107,7 +122,9 @@ class Router:
         return _open_on_cpu(group, choice)
 
     def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
-        wait_for_thread()
+        """Start to sum `source` over the ranks, with this rank's shard going to `total`."""
+        if side_stream.last_cpu_work is not None:
+            side_stream.wait_for_thread()
         if (replicas := self._to_replicas) is None:
             yield from self._reduce_within(source, bounds, total)
             return
@@ -126,13 +143,16 @@ class Router:
             yield from self._within.reduce_scatter(source, bounds, total)
 
     def start_gather(self, flat: FlatView, bounds: Bounds) -> None:
-        wait_for_thread()
+        """Start to all-gather `flat` in place."""
+        if side_stream.last_cpu_work is not None:
+            side_stream.wait_for_thread()
         if self._within is not None:
             wait_all(self._within.all_gather(flat, bounds))
 
     def finish(self) -> None:
-        """Complete every reduction and gather that has been started."""
-        wait_for_thread()
+        """Wait for every reduce-scatter and all-gather that has been started."""
+        if side_stream.last_cpu_work is not None:
+            side_stream.wait_for_thread()
         for transport in filter(None, (self._within, self._to_replicas)):
             wait_all(transport.drain())
 
@@ -141,10 +161,135 @@ def _open_on_cpu(group: Group, choice: str) -> Transport:
     if choice != "point_to_point":
         try:
             return SharedMemoryTransport(group)
-        except cpu.Unavailable as reason:
+        except Unavailable as reason:
             if choice == "shared_memory":
                 raise RuntimeError(
                     f"transport='shared_memory' cannot be used: {reason}. Use transport='auto'."
                 ) from None
             _log.info("Sending from point to point, not through shared memory: %s.", reason)
     return PointToPointTransport(group)
+
+
+class MultiLevel(Transport):
+    """Moves a bucket through several groups: reduced first to last, and gathered last to first.
+
+    Each level scatters the part that the level before left to this rank. A bucket moves on by one
+    level as the next bucket starts, so all the links work at once.
+    """
+
+    name = "multi_level"
+
+    def __init__(self, group: Group, transports: Sequence[Transport]) -> None:
+        super().__init__(group)
+        self.transports = transports
+        # For each bucket under way, the oldest first: its stages that have not begun.
+        self._stages: deque[deque[Waits]] = deque()
+
+    def _cuts(self, bounds: Bounds) -> list[tuple[Transport, Bounds]]:
+        cuts = []
+        for transport in self.transports:
+            stride = (len(bounds) - 1) // transport.group.size
+            cuts.append((transport, bounds[::stride]))
+            bounds = bounds[transport.group.rank * stride :][: stride + 1]
+        return cuts
+
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
+        *earlier, (last, last_cuts) = self._cuts(bounds)
+        launches = []
+        for transport, cuts in earlier:
+            start, stop = cuts[transport.group.rank], cuts[transport.group.rank + 1]
+            partial_sum = total.out.new_empty(stop - start, dtype=total.dtype)
+            launches.append(
+                transport.reduce_scatter(source, cuts, ReduceOutput(partial_sum, total.dtype))
+            )
+            source = FlatView.of([partial_sum], start)
+        launches.append(last.reduce_scatter(source, last_cuts, total))
+        return self._start(launches, self.transports)
+
+    def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
+        return self._gather(flat, bounds)
+
+    def _gather(self, flat: FlatView, bounds: Bounds, *after: Waits) -> Waits:
+        launches = [transport.all_gather(flat, cuts) for transport, cuts in self._cuts(bounds)]
+        return self._start([*reversed(launches), *after], self.transports[::-1])
+
+    def _start(self, launches: list[Waits], transports: Sequence[Transport]) -> Waits:
+        """Queue one launch for each level.
+
+        Each is a generator that needs the one before to have ended.
+        """
+        later = map(chain, (each.drain() for each in transports), launches[1:])
+        self._stages.append(deque([launches[0], *later]))
+        yield from self._advance()
+
+    def _advance(self) -> Waits:
+        for stages in self._stages:
+            yield from stages.popleft()
+        self._stages = deque(filter(None, self._stages))
+
+    def drain(self, leave: int = 0) -> Waits:
+        while self._stages:
+            yield from self._advance()
+        for transport in self.transports:
+            yield from transport.drain()
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._stages.clear()
+
+
+class Hierarchical(MultiLevel):
+    """Reduces within each host and then across the hosts, so a host sends each sum only once.
+
+    Rank i still gets shard i, because the shards are reordered for the journey. So which rank owns
+    what, and therefore what is saved, never depends on the hosts.
+    """
+
+    name = "hierarchical"
+
+    def __init__(
+        self,
+        group: Group,
+        transports: Sequence[Transport],
+        columns: Sequence[Sequence[int]],
+        device: torch.device,
+    ) -> None:
+        """A column has one rank of each host. Shards travel in the order of the columns."""
+        super().__init__(group, transports)
+        self._order = [rank for column in columns for rank in column]
+        self._there = _rearranging(self._order, device)
+        self._back = _rearranging(np.argsort(self._order).tolist(), device)
+        self._place = self._order.index(group.rank)
+
+    def _travelling(self, bounds: Bounds) -> Bounds:
+        if isinstance(bounds, range):
+            return range(0, bounds[-1] - bounds[0] + 1, bounds.step)
+        return list(accumulate((bounds[r + 1] - bounds[r] for r in self._order), initial=0))
+
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
+        sent = self._there(source.read(bounds[0], bounds[-1]), bounds)
+        return super().reduce_scatter(FlatView.of([sent]), self._travelling(bounds), total)
+
+    def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
+        cuts, buffer = self._travelling(bounds), flat.empty(bounds[0], bounds[-1])
+        flat.copy(bounds[self.group.rank], bounds[self.group.rank + 1], buffer[cuts[self._place] :])
+
+        def deliver() -> Waits:
+            flat.write((bounds[0], self._back(buffer, cuts)))
+            yield from ()
+
+        return self._gather(FlatView.of([buffer]), cuts, deliver())
+
+
+@torch.inference_mode(False)
+def _rearranging(order: list[int], device: torch.device) -> Callable[[Tensor, Bounds], Tensor]:
+    """Return a function that copies a flat tensor with its shards in that order."""
+    index = upload(order, device, torch.int64)
+
+    def rearrange(flat: Tensor, bounds: Bounds) -> Tensor:
+        if isinstance(bounds, range):  # one kernel, however many ranks there are
+            return flat.view(len(order), -1).index_select(0, index.to(flat.device)).view(-1)
+        shards = split(flat, bounds)
+        return torch.cat([shards[rank] for rank in order])
+
+    return rearrange

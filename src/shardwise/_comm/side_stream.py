@@ -1,4 +1,4 @@
-"""Exchanges that go on beside the script: on a stream of an accelerator, or a thread of a CPU."""
+"""Communication that runs beside the script: on a side stream, or for CPU tensors in a thread."""
 
 import os
 import threading
@@ -12,20 +12,20 @@ from torch import Tensor
 
 from shardwise._utils.devices import on_device
 
-_THREAD = "shardwise-lane"
-# The CPU's last piece of work.
-_last: "Future[None] | None" = None
+_THREAD = "shardwise-side"
+# The last work that was given to the CPU's thread. None in a job that never uses it.
+last_cpu_work: "Future[None] | None" = None
 
 
 def run_on_side_stream(device: torch.device, work: Callable[[], None]) -> Callable[[], None]:
-    """Start `work` after all that has been queued so far. Calling the result waits for it.
+    """Start `work` after all that has been queued so far, and return a function that waits for it.
 
-    On an accelerator, only streams wait: the caller's, and the one that is current now.
+    On an accelerator only streams wait: the one that is current now, and the waiting caller's.
     """
-    global _last
+    global last_cpu_work
     if device.type == "cpu":
-        _last = _thread().submit(work)
-        return _last.result
+        last_cpu_work = _thread().submit(work)
+        return last_cpu_work.result
     module, side = torch.get_device_module(device), _stream(device)
     with on_device(device):
         origin, done = module.current_stream(device), module.Event()
@@ -43,26 +43,29 @@ def run_on_side_stream(device: torch.device, work: Callable[[], None]) -> Callab
 
 
 def record_side_stream(tensors: Iterable[Tensor]) -> None:
-    """Once freed, their memory is not used again while work aside may still be writing it."""
+    """Keep the allocator from reusing these tensors' memory while the side stream may write it."""
     for tensor in tensors:
         if tensor.device.type != "cpu":  # whose work holds what it writes
             tensor.record_stream(_stream(tensor.device))
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being recorded."""
+    """Tell whether a CUDA graph is being recorded."""
     return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())
 
 
 def wait_for_thread() -> None:
-    """Transports serve one thread at a time. An error is left to whoever waits for that work."""
-    if _last is not None and not threading.current_thread().name.startswith(_THREAD):
-        wait([_last])
+    """Wait for the CPU's thread, since a transport serves one thread at a time.
+
+    An error in that work is left to the caller that started it.
+    """
+    if last_cpu_work is not None and not threading.current_thread().name.startswith(_THREAD):
+        wait([last_cpu_work])
 
 
 @cache
 def _thread() -> ThreadPoolExecutor:
-    """One for all optimizers, so that every rank keeps to one order."""
+    """Return the one thread of all optimizers, so that every rank launches in the same order."""
     if hasattr(os, "register_at_fork"):  # a child has no such thread, and would wait for ever
         os.register_at_fork(before=wait_for_thread, after_in_child=_thread.cache_clear)
     return ThreadPoolExecutor(1, _THREAD)

@@ -1,10 +1,12 @@
-"""The exchanges of a rare collective call, such as a save, with errors that name the call.
+"""A barrier through the c10d store, and `Ranks`, for rare collective calls such as a save.
 
-It begins with a rendezvous through the store, so a rank that comes alone never pairs with a
-training collective. Rank 0 posts a fresh token, the others sign it, and rank 0 gives the verdict.
-No rank keeps a count, so a failure or a restarted job leaves nothing to fall out of step.
+Scripts tend to make these calls on rank 0 alone. A barrier through the store can never pair with a
+training collective, so that mistake ends in an error which names the call.
 
-If an interrupt has left some rank in the middle of an exchange, the whole call uses the store.
+Rank 0 posts a fresh token, the other ranks sign it, and rank 0 posts the verdict. No rank keeps a
+count, so a failed call or a restarted job leaves nothing that could fall out of step. The
+signatures also say whether an interrupt has left any rank inside an exchange on the control
+channel. If so, the rest of the call communicates through the store too.
 """
 
 import copy
@@ -20,17 +22,12 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from shardwise._comm.channel import named, peer_errors
-from shardwise._comm.group import Group, GroupOrMesh
+from shardwise._comm.group import Group, GroupOrMesh, named, peer_errors
 from shardwise._comm.sync import broadcast_object, comparing, gather_objects
+from shardwise._utils import timeouts
 
 T = TypeVar("T")
-# The rank that saves alone is nearly always rank 0, and so is the rank that comes late for a good
-# reason. Hence rank 0 waits this long, and the others as long as the process group would.
-FIRST_RANK_SECONDS = 60.0
-# Rank 0 may host the store, so it stays this long for the others to read from it.
-_PARTING_SECONDS = 10.0
-_CALL = "shardwise/meeting"
+_CALL = "shardwise/barrier"
 
 
 class _Call(NamedTuple):
@@ -40,7 +37,7 @@ class _Call(NamedTuple):
     # Empty once the verdict is in.
     operation: str = ""
     # The last call that all ranks signed. No later one can replace it before all have read it.
-    met: str = ""
+    completed: str = ""
     is_cut_short: bool = False
 
 
@@ -71,7 +68,7 @@ class Ranks:
     def rendezvous(self, timeout: float | None = None) -> "Ranks":
         """Return once all ranks have come, or raise. For calls that scripts put under `if rank`."""
         self._store_prefixes = None
-        if (call := rendezvous(self._group, self.operation, timeout)).is_cut_short:
+        if (call := store_barrier(self._group, self.operation, timeout)).is_cut_short:
             self._use_store(call.token)
         return self
 
@@ -110,7 +107,7 @@ class Ranks:
                 for key in [prefix, *keys]:
                     store.delete_key(key)
             if self.rank == 0:
-                any(not store.check(keys[-1:]) for _ in polls(_PARTING_SECONDS))
+                any(not store.check(keys[-1:]) for _ in polls(timeouts.STORE_HOST_LINGER))
         return values
 
     @contextmanager
@@ -135,7 +132,7 @@ class Ranks:
 
 
 def for_a_thread(ranks: Ranks, name: str) -> Ranks:
-    """Through the store, as a thread's collective could pair with one of training's."""
+    """Return `Ranks` that use the c10d store. A thread's collective could pair with training's."""
     own = copy.copy(ranks)
     if ranks.size > 1:
         own._use_store(name)
@@ -143,26 +140,26 @@ def for_a_thread(ranks: Ranks, name: str) -> Ranks:
 
 
 def is_cut_short(ranks: Ranks) -> bool:
-    """After a rendezvous: whether the control channel must be left alone."""
+    """Tell, after a rendezvous, whether an interrupt has left the control channel unusable."""
     return ranks._store_prefixes is not None
 
 
 def is_interrupted() -> bool:
-    """Whether this thread is handling a KeyboardInterrupt or a SystemExit."""
+    """Tell whether this thread is handling a KeyboardInterrupt or a SystemExit."""
     return isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit)
 
 
-def rendezvous(ranks: Group, operation: str, timeout: float | None = None) -> _Call:
-    """Return once every rank has called this with the same `operation`."""
+def store_barrier(ranks: Group, operation: str, timeout: float | None = None) -> _Call:
+    """Return once every rank has called this with the same `operation`, or raise on a timeout."""
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if ranks.size == 1:
         return _Call()
     if timeout is None:
-        is_hasty = ranks.rank == 0 or is_interrupted()
-        timeout = min(FIRST_RANK_SECONDS, ranks.timeout) if is_hasty else ranks.timeout
+        is_limited = ranks.rank == 0 or is_interrupted()
+        timeout = min(timeouts.STORE_BARRIER, ranks.timeout) if is_limited else ranks.timeout
     with named(operation), peer_errors():
-        call = (_call if ranks.rank == 0 else _answer)(ranks, operation, timeout)
+        call = (_lead if ranks.rank == 0 else _follow)(ranks, operation, timeout)
     if call is not None:
         return call
     advice = (
@@ -179,7 +176,11 @@ def rendezvous(ranks: Group, operation: str, timeout: float | None = None) -> _C
 
 
 def polls(timeout: float, pause: float = 0.0005) -> Iterator[None]:
-    """A blocking wait would hold the store's connection against other threads."""
+    """Yield at growing intervals until `timeout` has passed.
+
+    Callers poll, since a blocking wait would hold the c10d store's connection against other
+    threads.
+    """
     deadline = time.monotonic() + timeout
     yield
     while time.monotonic() < deadline:
@@ -192,7 +193,8 @@ def _posted(store: Any) -> _Call:
     return _Call(*json.loads(store.get(_CALL))) if store.check([_CALL]) else _Call()
 
 
-def _call(ranks: Group, operation: str, timeout: float) -> _Call | None:
+def _lead(ranks: Group, operation: str, timeout: float) -> _Call | None:
+    """Run rank 0's side of the barrier. Returns None on a timeout."""
     store, token, signatures = ranks.c10d_store, secrets.token_hex(8), 0
     call = _posted(store)._replace(token=token)
     try:
@@ -208,12 +210,13 @@ def _call(ranks: Group, operation: str, timeout: float) -> _Call | None:
         store.set(_CALL, json.dumps(call._replace(operation="")))
 
 
-def _answer(ranks: Group, operation: str, timeout: float) -> _Call | None:
+def _follow(ranks: Group, operation: str, timeout: float) -> _Call | None:
+    """Run another rank's side of the barrier. Returns None on a timeout."""
     store, signed = ranks.c10d_store, None
     signature = 1 + ranks.size * ranks.is_cut_short  # so one counter holds both sums
     for _ in polls(timeout):
         call = _posted(store)
-        if call.met == signed:
+        if call.completed == signed:
             return call._replace(token=signed)
         if call.token == signed and not call.operation:
             store.delete_key(f"{_CALL}/{signed}")  # in case this rank signed too late

@@ -1,7 +1,7 @@
-"""What ranks tell one another on the control channel.
+"""Sync points, and the other exchanges on the control channel.
 
-Every exchange begins with a `SyncPoint`, which always has the same size. So ranks that are out of
-step get an error, where they would have hung or read one message as another.
+Every exchange begins with a `SyncPoint`, whose message always has the same size. So ranks that are
+out of step get an error, where they would have hung or read one message as another.
 """
 
 import math
@@ -16,32 +16,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._comm.channel import Channel, OutOfStepError, Wait
-from shardwise._comm.group import Group
+from shardwise._comm.group import BACKWARD, Channel, GatherRequest, Group, OutOfStepError, Wait
 from shardwise._utils.devices import CPU
 
-# Room for the fields of any meeting, its topic included.
+# The size of every sync point's message: its own four fields, and up to twenty of the caller's.
 _FIELDS = 24
-# A wish is its server's key times this, plus a number that the server understands.
-WISHES = 1 << 24
-# What a rank answers in a meeting's second exchange. The highest counts.
-_PRESENT, _UNABLE, _LEFT = 0.0, 1.0, 2.0
+# A rank's answer in the confirmation round of a sync point. The highest counts.
+_PRESENT, _CANNOT_GATHER, _TIMED_OUT = 0.0, 1.0, 2.0
+# Weights and blocks are numbered below this.
+_NUMBERS = 1 << 22
 
 
 def fingerprint(facts: object) -> int:
+    """Return a 32-bit hash of `facts` as text, which ranks can compare in a sync point."""
     return zlib.crc32(str(facts).encode())
 
 
 class SyncPoint:
-    """The highest and lowest value of each field, over the ranks that gave one and not None.
+    """A barrier on the control channel, which also gives each field's extremes over the ranks.
 
-    All ranks on a `topic` list the same fields. `caller` is this rank's call, for errors.
+    All ranks on one `topic` list the same fields, and a rank that gives None for a field does not
+    count in it. If ranks arrive with different topics, all raise, and `caller` names this rank's
+    call in that error.
 
-    A rank may come with a *wish* for weights in place of a topic. All ranks then serve the lowest
-    wish, whatever they came for, and those who want something else meet again.
+    Invariant: a sync point completes on all ranks or on none, so no rank launches a collective that
+    another will miss. A rank that waits with a timeout says so in the first all-reduce, and all
+    ranks then confirm in a second. A rank that times out posts its part of the second at once, so
+    the others find it whenever they arrive, and start again.
 
-    A rank that may tire of waiting says so, and a second exchange then tells whether any did. One
-    that leaves sends its part of that at once. So a meeting takes place for all ranks or for none.
+    At stage 3 a rank may arrive with a gather request (see `negotiate_gather`). All ranks then take
+    part in the first of the requested gathers, whatever they came for, and start again. So a rank
+    that waits for anything never keeps another from its weights.
     """
 
     def __init__(
@@ -52,84 +57,92 @@ class SyncPoint:
         caller: str = "",
         *,
         is_counted: bool = True,
-        gives_way: bool = False,
+        is_optional: bool = False,
     ) -> None:
-        """Only a meeting that every rank comes to exactly once `is_counted`.
+        """Prepare the sync point. Nothing is sent until `wait`.
 
-        One that `gives_way` is called off, and is no error, if another rank came for another topic.
+        Only one that every rank enters exactly once may be counted in the group's clock. One that
+        `is_optional` is called off, with no error, if another rank came for another topic.
         """
-        self._group, self._caller, self._gives_way = group, caller or topic, gives_way
-        common = {"topic": fingerprint(topic), "wish": None, "gives_way": gives_way, "may_leave": 0}
-        self._fields = {**common, **fields}
+        self._group, self._caller, self._is_optional = group, caller or topic, is_optional
+        self._fields = {
+            "topic": fingerprint(topic),
+            "request": None,
+            "is_optional": is_optional,
+            "has_timeout": False,
+            **fields,
+        }
         self._places = {name: place for place, name in enumerate(self._fields)}
-        self._is_over = False
+        self._is_complete = False
         if is_counted:
-            group.sync_state.begin()
+            group.sync_state.advance()
 
-    def wait(self, timeout: float | None = None, insists: bool = False) -> bool:
-        """False if the meeting is off, as when a rank has not come within `timeout` seconds.
+    def wait(self, timeout: float | None = None, waits_for_laggards: bool = False) -> bool:
+        """Return True once all ranks are present, or False if the sync point is called off.
 
-        It can then be waited for again. Unless it `insists`, a rank does not wait for those who
-        have not yet come to the last meeting that it left.
+        After False it can be waited for again. While some rank has yet to enter the last sync point
+        that this rank gave up on, a wait with a timeout fails at once, unless `waits_for_laggards`.
         """
         unfinished = self._group.control.unfinished
         unfinished.add(self)
-        all_present = self._wait(timeout, insists)
+        all_present = self._wait(timeout, waits_for_laggards)
         if all_present:  # so the ranks are in step, whatever was interrupted before
             unfinished.clear()
         unfinished.discard(self)
         return all_present
 
-    def _wait(self, timeout: float | None, insists: bool) -> bool:
-        abandoned, own_wish = self._group.sync_state.abandoned, self._fields["wish"]
-        timeout = timeout if self._group.control.device == CPU else None
-        while not self._is_over:
-            while abandoned:
-                if not abandoned[0](timeout if insists or timeout is None else 0):
+    def _wait(self, timeout: float | None, waits_for_laggards: bool) -> bool:
+        control, state = self._group.control, self._group.sync_state
+        if control.device != CPU:  # a wait on a device cannot be given up
+            timeout = None
+        self._fields["has_timeout"] = timeout is not None
+        while not self._is_complete:
+            while state.abandoned:
+                if not state.abandoned[0](timeout if waits_for_laggards or timeout is None else 0):
                     return False
-                abandoned.popleft()
-            if not self._exchange(timeout):
+                state.abandoned.popleft()
+
+            # The first round. One maximum finds both extremes, as the second row is negated.
+            extremes = np.full((2, _FIELDS), -math.inf)
+            for place, value in enumerate(self._fields.values()):
+                if value is not None:
+                    extremes[:, place] = value, -value
+            wait, result = _all_reduce_max(control, extremes)
+            if not wait(timeout):
+                state.abandoned += wait, _all_reduce_max(control, np.array([_TIMED_OUT]))[0]
                 return False
-            wish = int(self.lowest("wish")) if self.has("wish") else None
-            server = None if wish is None else self._group.sync_state.servers.get(wish // WISHES)
-            is_able = wish is None or (server is not None and server.can_serve(wish % WISHES))
-            verdict = _PRESENT if is_able else _UNABLE
-            if wish is not None or self.highest("may_leave"):
-                verdict = self._confirm(verdict)
-            if verdict == _LEFT:
+            self._extremes = extremes if control.device == CPU else result.cpu().numpy()
+
+            if self.has("request"):
+                first = int(self.lowest("request"))
+                if first == self._fields["request"]:  # the caller launches its own gather
+                    if (answer := self._confirm(_PRESENT)) != _TIMED_OUT:
+                        return answer == _PRESENT
+                else:
+                    self._join_gather(_request_at(first))
+            elif self.highest("has_timeout") and self._confirm(_PRESENT) == _TIMED_OUT:
                 continue
-            if wish is not None:
-                if server is not None and verdict == _PRESENT:
-                    server.serve(wish % WISHES)
-                if wish == own_wish:
-                    return verdict == _PRESENT
             elif not self.differs("topic"):
-                self._is_over = True
-            elif self._gives_way:
+                self._is_complete = True
+            elif self._is_optional:
                 return False
-            elif not self.highest("gives_way"):
+            elif not self.highest("is_optional"):
                 callers = gather_objects(self._group, self._caller)
                 rank = next(rank for rank, caller in enumerate(callers) if caller != callers[0])
                 raise out_of_step((0, callers[0]), (rank, callers[rank]))
         return True
 
-    def _exchange(self, timeout: float | None) -> bool:
-        control, self._fields["may_leave"] = self._group.control, timeout is not None
-        # One maximum finds both extremes, as the second row is negated.
-        extremes = np.full((2, _FIELDS), -math.inf)
-        for place, value in enumerate(self._fields.values()):
-            if value is not None:
-                extremes[:, place] = value, -value
-        wait, result = _all_reduce(control, extremes)
-        if not wait(timeout):
-            self._group.sync_state.abandoned += wait, _all_reduce(control, np.array([_LEFT]))[0]
-            return False
-        self._extremes = extremes if control.device == CPU else result.cpu().numpy()
-        return True
+    def _join_gather(self, request: GatherRequest) -> None:
+        """Take part in a gather that only other ranks need, if every rank still has the weights."""
+        gatherer = self._group.sync_state.gatherers.get(request.gatherer)
+        if gatherer is None or not gatherer.can_join(request):
+            self._confirm(_CANNOT_GATHER)
+        elif self._confirm(_PRESENT) == _PRESENT:
+            gatherer.join(request)
 
-    def _confirm(self, verdict: float) -> float:
-        """Every rank has come, and so answers within its patience."""
-        wait, result = _all_reduce(self._group.control, np.array([verdict]))
+    def _confirm(self, answer: float) -> float:
+        """Run the second round. It needs no timeout, since every rank has entered the first."""
+        wait, result = _all_reduce_max(self._group.control, np.array([answer]))
         wait(None)
         return float(result)
 
@@ -140,6 +153,7 @@ class SyncPoint:
         return -float(self._extremes[1, self._places[field]])
 
     def has(self, field: str) -> bool:
+        """Tell whether any rank gave a value for this field."""
         return self.highest(field) >= self.lowest(field)
 
     def differs(self, *fields: str) -> bool:
@@ -147,15 +161,45 @@ class SyncPoint:
 
 
 @torch.inference_mode(False)  # gloo's own threads write the result
-def _all_reduce(channel: Channel, values: np.ndarray) -> tuple[Wait, Tensor]:
+def _all_reduce_max(channel: Channel, values: np.ndarray) -> tuple[Wait, Tensor]:
     staged = torch.from_numpy(values).to(channel.device)
     return channel.all_reduce(staged, "max"), staged
 
 
 def sync_ranks(group: Group, topic: str, **fields: float | None) -> SyncPoint:
+    """Wait for all ranks at a sync point, and return it. Collective."""
     sync_point = SyncPoint(group, topic, fields)
     sync_point.wait()
     return sync_point
+
+
+def negotiate_gather(group: Group, request: GatherRequest, timeout: float | None) -> bool:
+    """Return True once all ranks have agreed to launch this gather now. The caller must launch it.
+
+    Requests of other ranks that come first are served meanwhile. False means that some rank did not
+    arrive within `timeout`, or no longer has the weights.
+    """
+    fields = {"request": _position_of(request)}
+    return SyncPoint(group, "a gather request", fields, is_counted=False).wait(timeout)
+
+
+def _position_of(request: GatherRequest) -> int:
+    """Return the request's place in the order of serving, as one number that ranks can all-reduce.
+
+    Blocks come in rising order in forward and in falling order in backward, so the rank that is
+    furthest behind is served first, and catches up.
+    """
+    gatherer, kind, number = request
+    return (gatherer * 4 + kind) * _NUMBERS + (
+        _NUMBERS - 1 - number if kind == BACKWARD else number
+    )
+
+
+def _request_at(position: int) -> GatherRequest:
+    """Invert `_position_of`."""
+    rest, number = divmod(position, _NUMBERS)
+    gatherer, kind = divmod(rest, 4)
+    return GatherRequest(gatherer, kind, _NUMBERS - 1 - number if kind == BACKWARD else number)
 
 
 def out_of_step(first: tuple[int, str], second: tuple[int, str]) -> OutOfStepError:
@@ -167,6 +211,7 @@ def out_of_step(first: tuple[int, str], second: tuple[int, str]) -> OutOfStepErr
 
 @torch.inference_mode(False)  # gloo's own threads write the result
 def gather_objects(group: Group, value: Any) -> list[Any]:
+    """All-gather a picklable value. Collective."""
     if group.size == 1:
         return [value]
     own = _pickled(group, "a gather", pickle.dumps(value))
@@ -176,6 +221,7 @@ def gather_objects(group: Group, value: Any) -> list[Any]:
 
 
 def broadcast_object(group: Group, value: Any, source: int) -> Any:
+    """Broadcast a picklable value from `source`. Collective."""
     if group.size == 1:
         return value
     data = _pickled(group, "a broadcast", pickle.dumps(value) if group.rank == source else b"")
@@ -184,7 +230,7 @@ def broadcast_object(group: Group, value: Any, source: int) -> Any:
 
 
 def _pickled(group: Group, topic: str, data: bytes) -> Tensor:
-    """Padded to the longest of all ranks'. pickle ignores what follows its end."""
+    """Return `data` as a tensor, padded to the longest of all ranks'. pickle ignores padding."""
     size = int(sync_ranks(group, topic, size=len(data)).highest("size"))
     padded = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
     return padded.to(group.control.device)
@@ -192,7 +238,10 @@ def _pickled(group: Group, topic: str, data: bytes) -> Tensor:
 
 @contextmanager
 def comparing(group: Group, what: str) -> Iterator[list[str]]:
-    """The block lists facts. Its error on any rank, or the first difference, is raised on all."""
+    """Compare the facts that the block appends between the ranks. Collective.
+
+    The first difference, or an error inside the block on any rank, is raised on all ranks.
+    """
     facts: list[str] = []
     problem = None
     try:

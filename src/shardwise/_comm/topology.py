@@ -1,19 +1,22 @@
-"""Which rank gets which shard: the levels of a `sharding_scheme`, and hybrid sharding's groups."""
+"""How ranks are arranged: hosts, a `sharding_scheme`'s levels, and hybrid sharding's groups."""
 
 import math
+import os
+import socket
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._comm.channel import peer_errors
-from shardwise._comm.group import Group, GroupOrMesh
-from shardwise._comm.sync import gather_objects
+from shardwise._comm.group import Group, GroupOrMesh, peer_errors
+from shardwise._comm.sync import fingerprint, gather_objects
 from shardwise._utils.messages import suggestion
 
 Scheme = Sequence[Mapping[str, Any]]
@@ -36,7 +39,7 @@ class Level:
 
 
 def read_scheme(scheme: Scheme | None, group: Group) -> tuple[Level, ...]:
-    """Check what one rank can check alone."""
+    """Parse a `sharding_scheme`, with the checks that one rank can make alone."""
     if scheme is None:
         return (Level(1.0, tuple(group.global_ranks), None),)
     if (
@@ -91,7 +94,7 @@ def _read_level(level: Mapping[str, Any], where: str, group: Group) -> Level:
 
 
 def read_partition(lists: Any, where: str) -> Partition:
-    """Lists of global ranks that hold each rank once."""
+    """Parse lists of global ranks, which must hold each rank once."""
     world = dist.get_world_size() if dist.is_initialized() else 1
     try:
         partition = tuple(tuple(int(rank) for rank in ranks) for ranks in lists)
@@ -108,7 +111,7 @@ def read_partition(lists: Any, where: str) -> Partition:
 
 
 def read_shard_groups(given: GroupOrMesh, size: int | None, group: Group) -> Partition | None:
-    """The runs of ranks that each hold every shard. None if there is one, and so no replica."""
+    """Return hybrid sharding's groups, which each hold every shard; or None without replicas."""
     if isinstance(given, DeviceMesh) and given.ndim == 2:
         if size not in (None, given.size(1)):
             raise ValueError(
@@ -130,7 +133,7 @@ def read_shard_groups(given: GroupOrMesh, size: int | None, group: Group) -> Par
 
 
 def rows_by_host(hosts: Sequence[int]) -> list[list[int]]:
-    """The ranks in the longest rows of one length that each lie on one host."""
+    """Split the ranks into the longest rows of equal length that each lie on one host."""
     by_host: dict[int, list[int]] = {}
     for rank, host in enumerate(hosts):
         by_host.setdefault(host, []).append(rank)
@@ -141,7 +144,7 @@ def rows_by_host(hosts: Sequence[int]) -> list[list[int]]:
 
 
 def can_divide(group: Group) -> bool:
-    """`subgroup` takes every rank of the job, and gives the job's backend."""
+    """Tell whether `subgroup` can divide this group: it needs every rank, and the job's backend."""
     is_whole_job = group.global_ranks == list(range(dist.get_world_size()))
     return (
         is_whole_job and dist.get_backend_config(group.process_group) == dist.get_backend_config()
@@ -149,9 +152,9 @@ def can_divide(group: Group) -> bool:
 
 
 def subgroup(lists: Sequence[Sequence[int]], name: str = "The groups") -> dist.ProcessGroup | None:
-    """This rank's process group, of `lists` that hold each global rank once; `name` is for errors.
+    """Return this rank's process group, of `lists` that hold each global rank once.
 
-    The first time, all ranks of the job call it.
+    The first time, all ranks of the job call it. `name` is for errors.
     """
     return _own_subgroup(read_partition(lists, name))
 
@@ -178,12 +181,12 @@ def group_of(level: Level, own: Group) -> Group:
 
 
 def position_of(rank: int, companions: Iterable[tuple[int, ...]]) -> int:
-    """The shard of a global rank that has these members in each level."""
+    """Return the shard of a global rank, given the ranks of its group in each level."""
     return reduce(lambda before, ranks: before * len(ranks) + ranks.index(rank), companions, 0)
 
 
 def shard_positions(levels: Sequence[Level], group: Group) -> list[int]:
-    """Each rank's shard. Collective; refuses, on every rank, groups that do not form a grid."""
+    """Return each rank's shard. Collective; raises on all ranks unless the groups form a grid."""
     if len(levels) == 1 and levels[0].ranks == tuple(group.global_ranks):
         return list(range(group.size))
     members = dict(
@@ -203,3 +206,17 @@ def shard_positions(levels: Sequence[Level], group: Group) -> list[int]:
             "columns of a grid, as [[0, 2], [1, 3]] and [[0, 1], [2, 3]] do."
         )
     return [position_of(rank, mine) for rank, mine in members.items()]
+
+
+def machine_identity() -> int:
+    """Return a number that is equal on one machine, even in containers with other host names."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return fingerprint(boot.read_text() if boot.exists() else socket.gethostname())
+
+
+def host_identity() -> int:
+    """Return a number that is equal where processes can share memory: one user, one namespace."""
+    with suppress(OSError):
+        network = os.readlink("/proc/self/ns/net")
+        return 1 + fingerprint([machine_identity(), network, os.geteuid()])
+    return 1 + machine_identity()

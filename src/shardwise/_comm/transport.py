@@ -1,29 +1,100 @@
-"""What every transport does: reduce-scatter and all-gather, a few of them in flight.
+"""The interface of a transport, and the transport that uses the backend's own collectives.
 
-Its operations are generators, which yield each time that they need another rank. So their caller
-decides how long to wait, and can put one aside and take it up later.
+A transport does reduce-scatter and all-gather, with a few of them in flight. Its operations are
+generators, which yield each time that they need another rank. So the caller decides how long to
+wait, and can put an operation aside and resume it later.
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.channel import Wait
-from shardwise._comm.flat import FlatView
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, Wait
 
 Waits = Iterator[Wait]
 # Rank i's shard is `bounds[i]:bounds[i + 1]`. A `range` means that the shards are equal.
 Bounds = Sequence[int]
 
 
+@dataclass
+class FlatView:
+    """Several 1-D tensors that are read and written as one flat tensor, without being joined.
+
+    Part i covers `starts[i]:starts[i + 1]`.
+    """
+
+    parts: list[Tensor]
+    starts: Sequence[int]
+    # What a read gives. The parts themselves may be of another dtype.
+    dtype: torch.dtype
+    device: torch.device
+    factor: float = 1.0
+    # Whether the parts stay as they are until a transport is done with them.
+    is_stable: bool = True
+
+    @classmethod
+    def of(cls, parts: list[Tensor], start: int = 0) -> "FlatView":
+        starts = list(accumulate(map(len, parts), initial=start))
+        return cls(parts, starts, parts[0].dtype, parts[0].device)
+
+    def view(self, start: int, stop: int) -> Tensor | None:
+        """Return the range without a copy, if it lies in one part that is fit to send."""
+        first = bisect_right(self.starts, start) - 1
+        if start == stop or stop > self.starts[first + 1] or self.factor != 1 or not self.is_stable:
+            return None
+        part = self.parts[first][start - self.starts[first] : stop - self.starts[first]]
+        return part if part.dtype == self.dtype and part.is_contiguous() else None
+
+    def empty(self, start: int, stop: int) -> Tensor:
+        return torch.empty(stop - start, dtype=self.dtype, device=self.device)
+
+    def read(self, start: int, stop: int, buffer: Tensor | None = None) -> Tensor:
+        """Return the range as a view or a copy. The caller must not write to it."""
+        found = self.view(start, stop)
+        return self.copy(start, stop, buffer) if found is None else found
+
+    def copy(self, start: int, stop: int, buffer: Tensor | None = None) -> Tensor:
+        """Copy the range into the start of `buffer`, or into a new tensor, and return that."""
+        out = self.empty(start, stop) if buffer is None else buffer[: stop - start]
+        parts = self._cut(start, stop)
+        if len(parts) > 1 and out.device == self.device:
+            torch.cat(parts, out=out)
+        elif parts:
+            out.copy_(torch.cat(parts) if len(parts) > 1 else parts[0])
+        return out if self.factor == 1 else out.mul_(self.factor)
+
+    def write(self, *segments: tuple[int, Tensor]) -> None:
+        """Write each segment, which is an offset and the values from there on."""
+        for start, values in segments:
+            parts = self._cut(start, start + values.numel())
+            if len(parts) == 1:
+                parts[0].copy_(values)
+            elif parts:
+                sizes = list(map(Tensor.numel, parts))
+                torch.split_with_sizes_copy(values.to(parts[0]), sizes, out=parts)
+
+    def _cut(self, start: int, stop: int) -> list[Tensor]:
+        if start == stop:
+            return []
+        starts = self.starts
+        first, last = bisect_right(starts, start) - 1, bisect_right(starts, stop - 1) - 1
+        if first == last:
+            return [self.parts[first][start - starts[first] : stop - starts[first]]]
+        parts = self.parts[first : last + 1]
+        parts[0], parts[-1] = parts[0][start - starts[first] :], parts[-1][: stop - starts[last]]
+        return parts
+
+
 def wait_all(waits: Waits) -> None:
+    """Drive a transport's operation to the point where it is launched, with no timeout."""
     for wait in waits:
         wait(None)
 
@@ -40,7 +111,7 @@ class ReduceOutput:
     on_complete: Callable[[], None] = lambda: None
 
     def deliver(self, offset: int, terms: Sequence[Tensor]) -> None:
-        """`terms` add up to the sum from `offset` on. Offsets come in rising order."""
+        """Write the sum of `terms` to `out`, from `offset` on. Offsets come in rising order."""
         stop = offset + terms[0].numel()
         if stop == offset:
             return
@@ -69,7 +140,11 @@ def _add_up(terms: Sequence[Tensor], out: Tensor) -> Tensor:
 
 
 class Transport(ABC):
-    """Moves buckets between the ranks of a group. They end in order, at the latest in `drain`."""
+    """Moves buckets between the ranks of a group.
+
+    Operations end in the order of their launch, at the latest in `drain`. All ranks launch the same
+    operations in the same order, so no message needs a tag.
+    """
 
     name: ClassVar[str]
     # Operations that may be unfinished when the next begins: enough to keep the link busy, while
@@ -85,30 +160,97 @@ class Transport(ABC):
 
     @abstractmethod
     def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
-        """In place: this rank's shard goes out and the others' come in."""
+        """All-gather in place: this rank's shard goes out and the others' come in."""
 
     def drain(self, leave: int = 0) -> Waits:
+        """Finish the oldest operations, until at most `leave` are in flight."""
         while len(self._in_flight) > leave:
             wait, finish = self._in_flight.popleft()
             yield wait
             finish()
 
     def abandon(self) -> None:
-        """Give up after a failure."""
+        """Forget what is in flight after a failure, and mark the data channels as unusable."""
         self._in_flight.clear()
         self.group.abandon()
 
 
 def split(full: Tensor, bounds: Bounds) -> dict[int, Tensor]:
-    """Views of the shards, by rank."""
+    """Return views of the shards, by rank."""
     return dict(enumerate(full.split([stop - start for start, stop in pairwise(bounds)])))
 
 
 def chunks(bounds: Bounds, width: int) -> Iterator[tuple[int, list[tuple[int, int]]]]:
-    """Cut all shards into steps of `width` elements: (offset in a shard, each rank's range)."""
+    """Cut all shards into chunks of `width` elements. Yields the offset, and each rank's range."""
     shards = list(pairwise(bounds))
     for offset in range(0, max(stop - start for start, stop in shards), width):
         ranges = [
             (min(low + offset, high), min(low + offset + width, high)) for low, high in shards
         ]
         yield offset, ranges
+
+
+class NativeTransport(Transport):
+    """The backend's own collectives, one for each bucket: NCCL, and any backend but gloo.
+
+    Staging tensors are short-lived, and the device's allocator reuses them.
+    """
+
+    name = "native"
+
+    def __init__(self, group: Group, device: torch.device, is_one_host: bool) -> None:
+        super().__init__(group)
+        self._channel, self._is_one_host = group.data(device), is_one_host
+
+    def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
+        yield from self.drain(self.IN_FLIGHT)
+        start, stop = bounds[0], bounds[-1]
+        is_direct = total.dtype == total.out.dtype and not total.accumulates
+        widened = replace(source, dtype=total.dtype)
+        received = None
+        if not isinstance(bounds, range):
+            sent = widened.copy(start, stop)  # `reduce` overwrites its input
+            shards = split(sent, bounds)
+            own, wait = shards[self.group.rank], self._channel.reduce(shards)
+        else:
+            own = total.out if is_direct else torch.empty_like(total.out, dtype=total.dtype)
+            # A backend adds in the dtype that it sends. An all-to-all lets narrow gradients travel
+            # and be added wide; but between hosts it would send more than a ring of wide ones.
+            if source.dtype != total.dtype and self._is_one_host:
+                sent = source.read(start, stop)
+                received = torch.empty_like(sent)
+                wait = self._channel.all_to_all(received, sent)
+            else:
+                sent = widened.read(start, stop)
+                wait = self._channel.reduce_scatter(own, sent)
+
+        def finish(keep_alive: Tensor = sent) -> None:
+            if received is not None:
+                torch.sum(received.view(self.group.size, -1), 0, dtype=own.dtype, out=own)
+            total.deliver(0, [own])
+
+        self._in_flight.append((wait, finish))
+
+    def all_reduce(self, own: Tensor, total: ReduceOutput) -> None:
+        """Start to sum `own` in place over the ranks, and then deliver it to `total`.
+
+        It is called as another operation ends, so it cannot wait. The caller drains.
+        """
+        wait = self._channel.all_reduce(own, "sum")
+        self._in_flight.append((wait, partial(total.deliver, 0, [own])))
+
+    def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
+        yield from self.drain(self.IN_FLIGHT)
+        start, stop = bounds[0], bounds[-1]
+        low, high = bounds[self.group.rank], bounds[self.group.rank + 1]
+        in_place = flat.view(start, stop)
+        full = flat.empty(start, stop) if in_place is None else in_place
+        own = full[low - start : high - start]
+        if in_place is None:
+            flat.copy(low, high, own)
+        if isinstance(bounds, range):
+            wait = self._channel.all_gather(full, own)
+        else:
+            wait = self._channel.broadcast(split(full, bounds))
+        staged = [(start, full)] if in_place is None else []
+        self._in_flight.append((wait, partial(flat.write, *staged)))

@@ -111,9 +111,7 @@ class FlatState:
         if common:
             release_freed_memory(self._span.flat.device)
 
-    def lend(
-        self, state: Mapping[Any, Entry], places: range, elements: slice
-    ) -> Entry:
+    def lend(self, state: Mapping[Any, Entry], places: range, elements: slice) -> Entry:
         """The state of a run of slots, as that of one parameter."""
         lent = dict(state.get(self._params[places[0]], _NO_ENTRY))
         for key in lent.keys() & self._columns.keys():

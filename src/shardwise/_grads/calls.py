@@ -6,9 +6,8 @@ from enum import Enum
 
 import torch
 
-from shardwise._comm.channel import OutOfStepError
-from shardwise._comm.flat import broadcast_tensors
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, OutOfStepError
+from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import SyncPoint, gather_objects, out_of_step
 from shardwise._grads import edits
 from shardwise._grads.edits import ABSENT, WRITTEN, ZERO, PendingOps

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shardwise._comm.channel import OutOfStepError
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, OutOfStepError
 from shardwise._utils.devices import Download
 
 # Relative. Different models of GPU may round a sum differently.

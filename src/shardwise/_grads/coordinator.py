@@ -14,8 +14,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from shardwise._comm.channel import OutOfStepError, named
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, OutOfStepError, named
 from shardwise._comm.router import Transports
 from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
 from shardwise._grads import calls
@@ -26,11 +25,8 @@ from shardwise._grads.member import Reducer
 from shardwise._grads.reduce_scatter import Reduction
 from shardwise._grads.replica_sync import ReplicaSync
 from shardwise._params import hyperparameters
-from shardwise._utils import torch_private
+from shardwise._utils import timeouts, torch_private
 
-# A hook on a CPU waits this long for another rank, which may be blocked in a collective of the
-# model's own that needs this one. It then goes on, and leaves its gradients to the end of backward.
-PATIENCE_SECONDS = 2.0
 _STEPS = (Operation.STEP, Operation.PLAIN_STEP)
 
 _by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" = (
@@ -204,7 +200,7 @@ class Coordinator:
             "hyperparameters": fingerprint(stepping) if is_step else None,
             "skips": skips,
             "replicas": self._replicas().checksum if operation in _STEPS else None,
-            "has_weights": bool(self.group.sync_state.servers),
+            "has_weights": bool(self.group.sync_state.gatherers),
             "assigned": any(
                 each.local.assigned.partial_norms is not None for each in reducers.values()
             ),
@@ -323,9 +319,11 @@ class Coordinator:
         call = Call(Operation.BACKWARD, reducer.optimizer_id)
         blocks = self.group.is_gloo_on_cpu(reducer.router.device)
         with self._keeping_reducers():
-            backward = BackwardPass(call, self._open(call), PATIENCE_SECONDS if blocks else None)
+            backward = BackwardPass(
+                call, self._open(call), timeouts.BACKWARD_HOOK if blocks else None
+            )
             with self.exchanging(Operation.BACKWARD):
-                have_all_come = backward.sync_point.wait(backward.timeout, insists=True)
+                have_all_come = backward.sync_point.wait(backward.timeout, waits_for_laggards=True)
             if have_all_come:
                 self._reduction_of(backward)
             self.backward = backward
@@ -373,7 +371,7 @@ class Coordinator:
 
         lead = int(sync_point.lowest("backward_id"))
         kind = int(sync_point.highest("backward_argument"))
-        timeout = PATIENCE_SECONDS if sync_point.highest("has_weights") else None
+        timeout = timeouts.BACKWARD_HOOK if sync_point.highest("has_weights") else None
         return Reduction(self.group, self.reducers, lead, ranks, kind, timeout, sync)
 
     def _finish(self, reduction: Reduction, has_raised: bool = False) -> None:

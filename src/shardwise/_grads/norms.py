@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm.channel import named
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, named
 from shardwise._comm.sync import sync_ranks
 from shardwise._utils import torch_private
 from shardwise._utils.devices import as_real, on_device, widest_float

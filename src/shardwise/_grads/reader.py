@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise._comm.flat import FlatView
+from shardwise._comm.transport import FlatView
 from shardwise._grads import edits, norms
 from shardwise._grads.calls import Operation
 from shardwise._grads.coordinator import Coordinator

@@ -10,8 +10,7 @@ from itertools import chain, takewhile
 import numpy as np
 import torch
 
-from shardwise._comm.channel import OutOfStepError
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, OutOfStepError
 from shardwise._comm.sync import SyncPoint
 from shardwise._comm.transport import ReduceOutput, Waits, wait_all
 from shardwise._grads import edits, norms

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._comm.flat import broadcast_tensors
 from shardwise._comm.group import Group
+from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import broadcast_object, describe
 from shardwise._grads.buffers import Buffers
 from shardwise._params.models import Models

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.flat import broadcast_tensors
 from shardwise._comm.group import Group
-from shardwise._comm.replicated import average_sparse, average_tensors_
+from shardwise._comm.replicated import average_sparse, average_tensors_, broadcast_tensors
 from shardwise._comm.sync import fingerprint, gather_objects, sync_ranks
 from shardwise._grads.buffers import mark_equal
 from shardwise._grads.member import Reducer, live_ddp

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor
 
-from shardwise._comm.flat import FlatView
 from shardwise._comm.sync import SyncPoint
+from shardwise._comm.transport import FlatView
 from shardwise._grads import norms
 from shardwise._grads.calls import SCHEDULED, WIDENED, Call, Operation
 from shardwise._grads.coordinator import Coordinator

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._comm.channel import OutOfStepError
-from shardwise._comm.flat import broadcast_tensors
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, OutOfStepError
+from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import SyncPoint, broadcast_object, fingerprint, sync_ranks
 from shardwise._grads import norms
 from shardwise._grads.calls import NOT_AVERAGED, Call, Operation, sparse_message

@@ -12,11 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._comm.channel import named
-from shardwise._comm.flat import broadcast_tensors
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, named
+from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.router import Router
-from shardwise._comm.store_barrier import rendezvous
+from shardwise._comm.store_barrier import store_barrier
 from shardwise._comm.sync import comparing, describe, sync_ranks
 from shardwise._comm.topology import Level, Scheme, position_of, read_scheme, read_shard_groups
 from shardwise._grads.calls import Call, Operation
@@ -240,7 +239,7 @@ class Engine:
     @contextmanager
     def rare_collective(self, operation: str) -> Iterator[None]:
         """Around a call that scripts tend to make on rank 0 alone. It works after `close`, too."""
-        rendezvous(self.group, operation)
+        store_barrier(self.group, operation)
         with named(operation), torch.no_grad(), on_device(self.parameters.device):
             yield
 

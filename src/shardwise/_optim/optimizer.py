@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 
-from shardwise._comm.channel import named
-from shardwise._comm.group import GroupOrMesh
+from shardwise._comm.group import GroupOrMesh, named
 from shardwise._comm.sync import comparing
 from shardwise._comm.topology import Scheme
 from shardwise._grads.calls import Operation

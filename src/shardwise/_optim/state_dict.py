@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.channel import named
-from shardwise._comm.flat import broadcast_bytes
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, named
+from shardwise._comm.replicated import broadcast_bytes
 from shardwise._comm.router import Router
 from shardwise._comm.sync import gather_objects
 from shardwise._optim.inner import InnerOptimizer

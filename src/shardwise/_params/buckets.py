@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._comm.flat import FlatView
+from shardwise._comm.transport import FlatView
 from shardwise._params.layout import BucketLayout, Piece
 from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._stage3.weight import WeightShard

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._comm.channel import OutOfStepError
+from shardwise._comm.group import OutOfStepError
 from shardwise._comm.router import Router
 from shardwise._comm.sync import fingerprint
 from shardwise._params.buckets import Bucket, Slot

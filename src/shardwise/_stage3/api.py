@@ -17,9 +17,8 @@ from torch.nn.modules.module import (
 )
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardwise._comm.channel import named
-from shardwise._comm.flat import broadcast_tensors
-from shardwise._comm.group import Group
+from shardwise._comm.group import Group, named
+from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import comparing, describe
 from shardwise._comm.topology import read_shard_groups
 from shardwise._params.options import PARAMETER_OPTIONS, Options

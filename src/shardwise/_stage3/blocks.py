@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._comm.group import BACKWARD, FORWARD
 from shardwise._stage3.gather import GatherBuffer, Gatherer
 from shardwise._stage3.lost_writes import LostWrites
 from shardwise._stage3.parameter import is_sharded
@@ -18,9 +19,6 @@ from shardwise._utils.modules import is_callable
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # A block that holds more than this share of the model, and this many bytes, is split if it can be.
 _LARGEST_SHARE, _SMALLEST_SPLIT_BYTES = 1 / 4, 16 << 20
-# Wishes are served lowest first. A single weight's is its number, and blocks' follow from here:
-# rising in a forward pass and falling in a backward one, so that a rank which is behind catches up.
-_FORWARD, _BACKWARD = 1 << 22, 3 << 22
 
 
 def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Parameter]]]:
@@ -147,11 +145,6 @@ class Blocks:
             for handle in self._hooks.pop(module, ()):
                 handle.remove()
 
-    def buffers_of(self, item: int) -> list[GatherBuffer] | None:
-        if item < _FORWARD:
-            return None
-        return self.blocks[min(item - _FORWARD, _BACKWARD - item)].buffers()
-
     # Forward and backward.
 
     def pre_forward(self, blocks: Sequence[Block], is_training: bool, stack: ExitStack) -> None:
@@ -257,10 +250,8 @@ class Blocks:
         self._spare.clear()
         for buffer in buffers:
             self._check_escaped(buffer)
-        item = (
-            _BACKWARD - block.number if torch_private.is_in_backward() else _FORWARD + block.number
-        )
-        if self._gatherer.start(item, buffers, is_needed=current is None):
+        kind = BACKWARD if torch_private.is_in_backward() else FORWARD
+        if self._gatherer.start(kind, block.number, buffers, is_prefetch=current is not None):
             self._gathered[block] = buffers, set(map(_current_stream, buffers))
         return block in self._gathered
 

@@ -2,26 +2,23 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.channel import PeerError, named
 from shardwise._comm.cpu import sync_over_local_sockets
-from shardwise._comm.flat import FlatView
-from shardwise._comm.group import Group
+from shardwise._comm.group import GatherRequest, Group, PeerError, named
 from shardwise._comm.router import Router, Transports
-from shardwise._comm.sync import WISHES, SyncPoint
+from shardwise._comm.sync import negotiate_gather
 from shardwise._comm.topology import Partition, read_scheme
+from shardwise._comm.transport import FlatView
 from shardwise._stage3.weight import Weight, WeightShard
 from shardwise._unshard.source import ShardSource
+from shardwise._utils import timeouts
 from shardwise._utils.devices import on_device
-
-# How long a rank waits at a vote. Ranks in step come far sooner, and a lone one waits only once.
-VOTE_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -77,7 +74,7 @@ class Gatherer:
         group: Group,
         shard_groups: Partition | None,
         transport: str,
-        buffers_of: Callable[[int], list[GatherBuffer]],
+        buffers_of: Callable[[GatherRequest], list[GatherBuffer]],
     ) -> None:
         """Collective. `buffers_of` gives what a wish's number stands for, if this rank has it."""
         self._group, self._shard_groups, self._transport = group, shard_groups, transport
@@ -92,10 +89,9 @@ class Gatherer:
         self._transports: Transports = {}
         # By device. The stream is ours, so that copies from the host overlap the model's work.
         self._routers: dict[torch.device, tuple[Router, Any]] = {}
-        self._wished: tuple[int, list[GatherBuffer]] = (-1, [])
         self.in_flight: list[GatherBuffer] = []
         if group.size > 1:
-            group.sync_state.servers[self.source.key] = self
+            group.sync_state.gatherers[self.source.key] = self
             if transport == "auto":
                 sync_over_local_sockets(group)
 
@@ -130,36 +126,44 @@ class Gatherer:
         with on_device(device), torch.get_device_module(device).stream(stream), torch.no_grad():
             yield router
 
-    def start(self, item: int, buffers: list[GatherBuffer], is_needed: bool = True) -> bool:
-        """Begin to fill the runs' rooms. Unless that `is_needed`, only if all ranks come."""
-        if self._group.size == 1:
-            self.all_gather(buffers)
-            return True
-        wish, self._wished = self.source.key * WISHES + item, (item, buffers)
-        vote = SyncPoint(self._group, "a vote", {"wish": wish}, is_counted=False)
-        is_alone = self.source.allows_remote_reads
-        try:
-            # A rank that has ended closes the channel. Asking it then works, or says why not.
-            with named("Gathering weights"), suppress(*[PeerError] * is_alone):
-                if vote.wait(VOTE_SECONDS if is_alone else None):
+    def start(
+        self, kind: int, number: int, buffers: list[GatherBuffer], is_prefetch: bool = False
+    ) -> bool:
+        """Start to fill `buffers` with that weight or block. `finish` waits for them.
+
+        It is an all-gather if all ranks arrive in time, and otherwise a remote read. A prefetch is
+        not worth a remote read, so it then does nothing and returns False.
+        """
+        can_read_remotely = self.source.allows_remote_reads
+        request = GatherRequest(self.source.key, kind, number)
+        timeout = timeouts.NEGOTIATION if can_read_remotely else None
+        with named("Gathering weights"):
+            try:
+                if self._group.size == 1 or negotiate_gather(self._group, request, timeout):
+                    self.all_gather(buffers)
                     return True
-        finally:
-            self._wished = (-1, [])
-        if is_needed and not is_alone:
+            except PeerError:
+                # A rank that has ended closes the channel. A remote read works, or says why not.
+                if not can_read_remotely:
+                    raise
+        if is_prefetch:
+            return False
+        if not can_read_remotely:
             raise RuntimeError("Another rank has dropped or closed this sharded model.")
-        for buffer in buffers if is_needed else ():
+        for buffer in buffers:
             self._read_remotely(buffer)
-        return is_needed
+        return True
 
-    def can_serve(self, item: int) -> bool:
-        return bool(self._buffers_of(item))
+    def has_weights(self) -> bool:
+        return True
 
-    def serve(self, item: int) -> None:
-        if item == self._wished[0]:
-            self.all_gather(self._wished[1])
-        else:
-            self.all_gather([buffer.allocate() for buffer in self._buffers_of(item)])
-            self.finish()
+    def can_join(self, request: GatherRequest) -> bool:
+        return bool(self._buffers_of(request))
+
+    def join(self, request: GatherRequest) -> None:
+        """Send this rank's shards for another rank's gather, and discard what arrives."""
+        self.all_gather([buffer.allocate() for buffer in self._buffers_of(request)])
+        self.finish()
 
     def all_gather(self, buffers: list[GatherBuffer]) -> None:
         """Collective."""

@@ -11,22 +11,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from shardwise._comm.channel import OutOfStepError, PeerError, named
-from shardwise._comm.flat import broadcast_tensors
-from shardwise._comm.group import Group
+from shardwise._comm.group import WEIGHT, GatherRequest, Group, OutOfStepError, PeerError, named
+from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
 from shardwise._comm.topology import read_shard_groups
 from shardwise._params.layout import BucketLayout, TensorSpec, flat_layout
 from shardwise._params.options import Options
-from shardwise._stage3 import gather
 from shardwise._stage3.aliases import tensors_on
 from shardwise._stage3.blocks import Blocks
 from shardwise._stage3.gather import GatherBuffer, Gatherer
 from shardwise._stage3.lost_writes import lost_write_message
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import Weight, WeightShard, owns_its_memory, weight_of
-from shardwise._unshard import server
-from shardwise._utils import torch_private
+from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, host_memory, on_device, wait_for
 from shardwise._utils.strides import overlaps
 
@@ -116,18 +113,19 @@ class WeightStore:
 
     # Reading.
 
-    def _buffers_of(self, item: int) -> list[GatherBuffer]:
-        buffers = self.blocks.buffers_of(item)
-        if buffers is None and item in self.weights:
-            return [GatherBuffer.of([self.weights[item]])]
-        return buffers or []
+    def _buffers_of(self, request: GatherRequest) -> list[GatherBuffer]:
+        """Return the buffers that a request fills, or none if this rank lacks those weights."""
+        if request.kind != WEIGHT:
+            return self.blocks.blocks[request.number].buffers()
+        weight = self.weights.get(request.number)
+        return [] if weight is None else [GatherBuffer.of([weight])]
 
     def gather(self, weight: Weight) -> Tensor:
         """A new tensor, on any rank."""
         if (view := self.blocks.view_if_gathered(weight)) is not None:
             return view.clone()
         buffer = GatherBuffer.of([weight]).allocate()
-        self.gatherer.start(weight.number, [buffer])
+        self.gatherer.start(WEIGHT, weight.number, [buffer])
         self.gatherer.finish()
         return buffer.view(weight)
 
@@ -185,9 +183,11 @@ class WeightStore:
         waits_long = is_urgent and not self._has_waited
         while self.group.size > 1:
             fields = {"number": weight.number, "facts": facts}
-            sync_point = SyncPoint(self.group, "a write", fields, is_counted=False, gives_way=True)
+            sync_point = SyncPoint(
+                self.group, "a write", fields, is_counted=False, is_optional=True
+            )
             all_present = sync_point.wait(
-                server.SILENCE_SECONDS if waits_long else gather.VOTE_SECONDS, waits_long
+                timeouts.URGENT_WRITE if waits_long else timeouts.NEGOTIATION, waits_long
             )
             if not all_present and self.group.sync_state.abandoned:
                 self._has_waited |= waits_long

@@ -1,4 +1,4 @@
-"""A Python object and its tensors as one run of bytes, read from a device without a kernel."""
+"""A Python object and its tensors as one stream of bytes, read from a device without a kernel."""
 
 import pickle
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from shardwise._utils.devices import CPU
 
 
 class Message(pickle.Pickler):
-    """The pickled outline, and then each tensor's memory. Nothing is copied until `chunks`."""
+    """The object's pickle, and then each tensor's memory. Nothing is copied until `chunks`."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(stream := BytesIO())
@@ -33,7 +33,10 @@ class Message(pickle.Pickler):
         return start, tuple(value.shape), value.stride(), value.dtype
 
     def chunks(self, staging: Tensor) -> Iterator[Tensor]:
-        """Fills `staging` over and over. Copies from a device are only queued."""
+        """Yield the bytes by filling `staging` over and over.
+
+        Copies from a device are only queued.
+        """
         filled = 0
         for part in self._parts:
             while count := min(len(part), len(staging) - filled):
@@ -47,7 +50,7 @@ class Message(pickle.Pickler):
 
 
 class _Reader(pickle.Unpickler):
-    """Gives each tensor memory of its own."""
+    """Unpickles a `Message`, and gives each tensor memory of its own."""
 
     def __init__(self, received: Tensor, outline_bytes: int) -> None:
         super().__init__(BytesIO(received[:outline_bytes].numpy().tobytes()))
@@ -62,11 +65,11 @@ class _Reader(pickle.Unpickler):
 
 
 def open_message(received: Tensor, outline_bytes: int) -> Any:
-    """The object, with its tensors on the CPU."""
+    """Return the object in a received `Message`, with its tensors on the CPU."""
     return _Reader(received, outline_bytes).load()
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
-    """The bytes from its first element to its last."""
+    """Return a view of the bytes from the tensor's first element to its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,)).view(torch.uint8)

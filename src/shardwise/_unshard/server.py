@@ -1,7 +1,7 @@
-"""Requests for a rank's pieces, and the thread that answers them whatever the script is doing.
+"""The shard server: a thread that answers other ranks' remote reads, whatever the script is doing.
 
-They have a gloo group of their own. One timeout closes a whole gloo group, so limits are kept
-outside it. A request is a few integers: the thread unpickles nothing.
+Requests have a gloo group of their own. One timeout closes a whole gloo group, so limits are kept
+outside it. A request is three integers, so the thread unpickles nothing.
 """
 
 import _thread
@@ -17,6 +17,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,12 +25,10 @@ from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._unshard.message import Message, open_message
-from shardwise._utils import torch_private
+from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, on_device
 
-# How long a reader waits for a sign of life, and a rank that has ended waits for a request.
-SILENCE_SECONDS = 60.0
-_NEVER = timedelta(days=3650)
+_NEVER = timedelta(seconds=timeouts.NEVER)
 # Large enough to hide a message's latency, and small enough to keep pinned.
 _CHUNK_BYTES = 4 << 20
 _REQUEST_TAG, _ANSWER_TAG, _UNUSED_TAG = range(3)
@@ -45,7 +44,7 @@ class Outcome(IntEnum):
 
 @dataclass
 class Version:
-    """Of a rank's pieces."""
+    """The version of the pieces that a rank serves."""
 
     # Rises before a change and again after it, so an answer is whole if this has not moved.
     count: int = 0
@@ -64,7 +63,7 @@ class Served:
 
 @dataclass
 class _Request:
-    """One request, which its own thread sees through even if the reader has given up."""
+    """One remote read. Its own thread completes it, even if the reader has given up."""
 
     outcome: Outcome = Outcome.SILENT
     message: tuple[Tensor, int] | None = None
@@ -72,19 +71,24 @@ class _Request:
 
 
 class ShardServer:
-    """This rank's end of the requests in one process group."""
+    """This rank's end of the remote reads in one process group: it serves, and it asks.
+
+    Invariant: a rank keeps its pieces until every other rank has released them, so a slow reader is
+    never cut off by a rank that drops its optimizer or ends. A rank releases when it does either,
+    or when it enters a sync point that a rank which has released will miss. The thread launches no
+    kernel and allocates nothing on the device, so it can answer while the script sits in a
+    collective.
+    """
 
     def __init__(self, group: Group) -> None:
-        """Collective."""
+        """Open the gloo group for requests. Collective."""
         self._backend, self._pid = group.new_gloo(), os.getpid()
         self._peers = [rank for rank in range(group.size) if rank != group.rank]
         self._sync_state = group.sync_state
-        self._sync_state.on_begin = weakref.WeakMethod(self._follow_releases)
         # By key, until every other rank has released them. The thread runs while there are any.
         self._served: dict[int, Served] = {}
-        # The keys that this rank has not released; and after which meeting another rank did.
+        # The keys that this rank has not released, and so may still read.
         self._held: set[int] = set()
-        self._released_after: dict[int, int] = {}
         self._lock, self._asking = threading.RLock(), threading.Lock()
         self._is_idle = threading.Event()
         self._is_idle.set()
@@ -107,26 +111,19 @@ class ShardServer:
                 self._in_thread(self._serve)
 
     def expect(self, device: torch.device) -> None:
-        """Ahead of any request for pieces there, as pinning memory may wait for the device."""
+        """Allocate staging for `device` before any request, as pinning may wait for the device."""
         self._staging_for(device)
 
     def holds(self, key: int) -> bool:
         return key in self._held
 
     def release(self, key: int) -> None:
-        """This rank will ask no more. Safe from the garbage collector, on any thread."""
+        """Tell the other ranks that this one will read `key` no more. Safe from a finalizer."""
         if self._pid == os.getpid() and key in self._held:
             self._held.discard(key)
             count = self._sync_state.count
             told = self._in_thread(lambda: self._tell_released(key, count, _NEVER))
             self._telling = [told, *(each for each in self._telling if not each.is_set())]
-
-    def _follow_releases(self) -> None:
-        """A rank that has gone on to a meeting will ask no more of one that has left."""
-        for key, count in list(self._released_after.items()):
-            if self._sync_state.count > count:
-                self._released_after.pop(key, None)
-                self.release(key)
 
     def _tell_released(self, key: int, count: int, limit: timedelta) -> None:
         message, sends = _integers(key, _RELEASE, count), []
@@ -138,7 +135,10 @@ class ShardServer:
                 send.wait(limit)
 
     def _in_thread(self, function: Callable[[], None]) -> threading.Event:
-        """Gives the event of its end. A finalizer must not take `threading.Thread`'s locks."""
+        """Run `function` in a new thread, and return the event of its end.
+
+        It uses `_thread`, since a finalizer must not take the locks of `threading.Thread`.
+        """
         ended = threading.Event()
 
         def run() -> None:
@@ -164,8 +164,8 @@ class ShardServer:
     def read_from(self, peer: int, key: int, item: int, version: int) -> tuple[Outcome, Any]:
         pending, request = _Request(), _integers(key, item, version)
         ended = self._in_thread(lambda: self._fetch(pending, peer, request))
-        while not ended.wait(pending.last_heard + SILENCE_SECONDS - time.monotonic()):
-            if time.monotonic() >= pending.last_heard + SILENCE_SECONDS:
+        while not ended.wait(pending.last_heard + timeouts.REMOTE_SILENCE - time.monotonic()):
+            if time.monotonic() >= pending.last_heard + timeouts.REMOTE_SILENCE:
                 return Outcome.SILENT, None
         is_complete = pending.outcome in (Outcome.ANSWERED, Outcome.FAILED)
         return pending.outcome, open_message(
@@ -212,8 +212,8 @@ class ShardServer:
         self._served[key].releases += 1
         if self._served[key].releases == len(self._peers):
             del self._served[key]
-        self._released_after.setdefault(key, count)
-        self._follow_releases()
+        # A rank that goes on to a sync point which the sender will miss has no more use for it.
+        self._sync_state.call_after(key, count, partial(self.release, key))
 
     def _answer(self, peer: int, key: int, item: int, wanted: int) -> None:
         served = self._served[key]
@@ -260,12 +260,14 @@ class ShardServer:
             told.wait(seconds)
 
     def _linger(self, since: float) -> None:
-        while (left := max(since, self._last_asked) + SILENCE_SECONDS - time.monotonic()) > 0:
+        while (
+            left := max(since, self._last_asked) + timeouts.REMOTE_SILENCE - time.monotonic()
+        ) > 0:
             if self._is_idle.wait(left):
                 return
 
     def _close(self) -> None:
-        """A thread that woke inside gloo while the interpreter ends would abort the process."""
+        """Close the connections: a thread that woke inside gloo at exit would abort the process."""
         if self._have_threads_ended():
             return
         for peer in self._peers:  # a wait that times out closes every connection
@@ -274,7 +276,7 @@ class ShardServer:
         self._have_threads_ended()  # all but one that waits for a request, which cannot come now
 
     def _have_threads_ended(self) -> bool:
-        deadline = time.monotonic() + 0.1
+        deadline = time.monotonic() + timeouts.SERVER_THREADS_END
         while self._calls and time.monotonic() < deadline:
             time.sleep(0.002)
         return not self._calls
@@ -285,16 +287,19 @@ _open: "weakref.WeakSet[ShardServer]" = weakref.WeakSet()
 
 @atexit.register
 def _end() -> None:
-    """Go on answering until no rank will ask. After an exception, leave at once."""
+    """At exit, go on serving until no rank will ask. After an exception, leave at once."""
     error = sys.exc_info()[1]  # multiprocessing calls this while it is still on its way
     has_failed = hasattr(sys, "last_value") or bool(getattr(error, "code", error is not None))
     ours, now = [each for each in _open if each._pid == os.getpid()], time.monotonic()
     _open.clear()
     try:
         for each in ours:
-            each._release_all(0.5 if has_failed else SILENCE_SECONDS)
-        for each in () if has_failed else ours:
-            each._linger(now)
+            each._release_all(
+                timeouts.RELEASE_AFTER_FAILURE if has_failed else timeouts.REMOTE_SILENCE
+            )
+        if not has_failed:
+            for each in ours:
+                each._linger(now)
     finally:
         for each in ours:
             each._close()

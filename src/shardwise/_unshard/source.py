@@ -1,4 +1,4 @@
-"""Reading what lies in pieces on several ranks: together if all ranks read, and else alone."""
+"""Sharded data that a rank can read in full: with a collective if all ranks read, else remotely."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,17 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise._comm.channel import named
-from shardwise._comm.group import Group
-from shardwise._comm.store_barrier import polls, rendezvous
+from shardwise._comm.group import Group, named
+from shardwise._comm.store_barrier import polls, store_barrier
 from shardwise._comm.sync import fingerprint, sync_ranks
-from shardwise._unshard import server
 from shardwise._unshard.server import Outcome, Served, ShardServer, Version
+from shardwise._utils import timeouts
 from shardwise._utils.devices import CPU, on_device
 
-# How long a reader waits for company: long in a script that has never read alone; after that,
-# about what reading alone would take.
-FIRST_GRACE_SECONDS, _GRACE_SECONDS, _LONE_BYTES_A_SECOND = 1.0, 0.02, 1e9
 # A change that all ranks make together rounds the version up to a multiple of this. So ranks whose
 # counts have drifted apart agree again.
 _EPOCH = 1 << 24
@@ -35,11 +31,11 @@ class _Reads:
     """What the sources of one process group share."""
 
     # None if the hosts cannot reach one another through gloo.
-    answers: ShardServer | None
+    server: ShardServer | None
     store: Any
-    # The meeting after which this rank last read alone.
+    # The count of sync points at this rank's last remote read.
     remote_after: int | None = None
-    # A vote that this rank opened. All ranks are past it once they have met again.
+    # The store key of a negotiation that this rank opened. It can go after the next sync point.
     opened: str | None = None
 
 
@@ -47,13 +43,20 @@ _by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Reads]" = weakref.Weak
 
 
 class ShardSource:
-    """Data of which each rank holds a piece. `answer(item)` gives this rank's, to any that asks.
+    """Data of which each rank holds a piece: the gradients, the optimizer state, or weights.
 
-    A reader gets pieces only from ranks that have made the same changes as itself.
+    Invariant: a remote read never mixes two versions of the data. Each rank counts its changes,
+    once before and once after each, and a request carries the reader's count. A rank that is behind
+    is asked again, and one that is ahead, even by the end of its answer, refuses. In training the
+    pieces change only after a sync point, which the reader has yet to enter, so no rank is ahead.
     """
 
     def __init__(self, group: Group, name: str, fix: str, answer: Callable[[int], Any]) -> None:
-        """Collective. `name` and `fix`, the collective way to read it, are for errors."""
+        """Register the data with this rank's shard server. Collective.
+
+        `answer(item)` returns this rank's piece, and runs in the server's thread. `name`, and
+        `fix`, the collective way to read the data, are for errors.
+        """
         self._group, self._name, self._fix = group, name, fix
         self._version, self._depth = Version(), 0
         self._server: ShardServer | None = None
@@ -65,18 +68,18 @@ class ShardSource:
             own = ShardServer(group) if group.is_joined_by_gloo else None
             _by_group[group.process_group] = _Reads(own, group.c10d_store)
         self._reads = _by_group[group.process_group]
-        self._server, self.key = self._reads.answers, group.sync_state.count
+        self._server, self.key = self._reads.server, group.sync_state.count
         if self._server:
             self._server.register(self.key, Served(answer, self._version), group.device or CPU)
-        sync_ranks(group, "a new source")  # so no rank asks before all have offered
+        sync_ranks(group, "a new source")  # so no rank reads before all have registered
 
     def expect(self, device: torch.device) -> None:
-        """Some pieces will lie there."""
+        """Prepare to serve pieces that lie on `device`."""
         if self._server:
             self._server.expect(device)
 
     def release(self) -> None:
-        """This rank will read no more. Its pieces are kept until every other has said so."""
+        """Tell the other ranks that this one will read no more. Its pieces stay until all have."""
         if self._server:
             self._server.release(self.key)
 
@@ -116,12 +119,12 @@ class ShardSource:
         return self._server is not None
 
     def all_ranks_read(self, read: object, nbytes: int) -> bool:
-        """Whether all ranks make this `read` now. It is true on all of them or on none."""
+        """Tell whether all ranks make this `read` now. It is true on all of them or on none."""
         group, reads = self._group, self._reads
         self._require_steady()
         with named(f"Reading {self._name}"):
             if not self._server and not group.is_fake:
-                rendezvous(group, f"Without gloo, reading {self._name}")
+                store_barrier(group, f"Without gloo, reading {self._name}")
             elif self._server and not self._negotiate(read, nbytes):
                 reads.remote_after = group.sync_state.count
                 return False
@@ -133,37 +136,45 @@ class ShardSource:
             raise ReadError(f"Cannot read {self._name} inside the step or load that changes it.")
 
     def _negotiate(self, read: object, nbytes: int) -> bool:
-        """The last rank to come says "together", unless one that tired of waiting was first."""
+        """Decide through the c10d store whether all ranks make this read together.
+
+        Readers count themselves under a key that names the read. The last to arrive proposes
+        "together", and one that times out proposes "alone". One `compare_set` keeps the first
+        proposal, so all ranks get the same verdict, and there is no collective to cancel.
+        """
         group, reads, store = self._group, self._reads, self._reads.store
         if reads.remote_after == group.sync_state.count or not dist.is_initialized():
             return False
         facts = fingerprint([self.key, self._version.count, read])
         key, verdict = f"shardwise/read/{group.sync_state.count}/{facts}", _ALONE
-        grace = FIRST_GRACE_SECONDS if reads.remote_after is None else _GRACE_SECONDS
+        is_first = reads.remote_after is None
+        timeout = timeouts.FIRST_COLLECTIVE_READ if is_first else timeouts.COLLECTIVE_READ
+        timeout += nbytes / timeouts.REMOTE_READ_BYTES_A_SECOND
         with suppress(RuntimeError):  # the store's host may have ended
-            for old in (reads.opened, f"{reads.opened}/verdict") if reads.opened else ():
-                store.delete_key(old)
+            if reads.opened:
+                store.delete_key(reads.opened)
+                store.delete_key(f"{reads.opened}/verdict")
             readers = store.add(key, 1)
             reads.opened = key if readers == 1 else None
             if readers < group.size:
-                timeout = polls(grace + nbytes / _LONE_BYTES_A_SECOND, pause=5e-5)
-                any(store.check([f"{key}/verdict"]) for _ in timeout)
-            wish = _TOGETHER if readers == group.size else _ALONE
-            verdict = store.compare_set(f"{key}/verdict", "", wish)
+                any(store.check([f"{key}/verdict"]) for _ in polls(timeout, pause=5e-5))
+            proposal = _TOGETHER if readers == group.size else _ALONE
+            verdict = store.compare_set(f"{key}/verdict", "", proposal)
         return bool(verdict == _TOGETHER)
 
     def read_from(self, rank: int, item: int) -> Any:
-        """That rank's answer, with its tensors on the CPU."""
+        """Return that rank's piece of `item` by a remote read, with its tensors on the CPU."""
         assert self._server is not None
         self._require_steady()
         outcome, answer = Outcome.GONE, None
-        for _ in polls(server.SILENCE_SECONDS) if self._server.holds(self.key) else ():
-            outcome, answer = self._server.read_from(rank, self.key, item, self._version.count)
-            if outcome is not Outcome.BEHIND:
-                break
+        if self._server.holds(self.key):
+            for _ in polls(timeouts.REMOTE_SILENCE):
+                outcome, answer = self._server.read_from(rank, self.key, item, self._version.count)
+                if outcome is not Outcome.BEHIND:
+                    break
         if outcome is Outcome.ANSWERED:
             return answer
-        limit, barrier = f"{server.SILENCE_SECONDS:g} s", "torch.distributed.barrier()"
+        limit, barrier = f"{timeouts.REMOTE_SILENCE:g} s", "torch.distributed.barrier()"
         cause = {
             Outcome.BEHIND: f"has not made this rank's last load or set_full_* call in {limit}. "
             "Make those calls on every rank",
