@@ -13,7 +13,7 @@ from shardwise.integration import Controls, parameters_of
 
 from ._backward import BackwardScaling
 from ._loss_scale import LossScaler
-from ._stage_3_names import NoHooks
+from ._stage_3_names import NoHooks, forget
 
 _newest_first: list["weakref.ref[EngineOptimizer]"] = []
 
@@ -92,6 +92,8 @@ class EngineOptimizer(ShardedOptimizer):
     def close(self) -> None:
         self.release()
         super().close()
+        if (model := Controls(self).options.module) is not None:
+            forget(model)
 
     def release(self) -> None:
         """As `close`, but sharded weights stay so."""

@@ -37,7 +37,7 @@ def group_of(mpu: Any) -> dist.ProcessGroup | None:
 def shard(model: nn.Module, options: Options, device: torch.device) -> None:
     shardwise.shard_parameters(model, **options.of_parameters(), device=device)
     shardwise.sync_buffers(model, options.process_group)
-    _stage_3_names.describe(model.parameters())
+    _stage_3_names.describe(model, model.parameters())
 
 
 def replicate(model: nn.Module, options: Options, device: torch.device) -> None:
@@ -48,5 +48,6 @@ def replicate(model: nn.Module, options: Options, device: torch.device) -> None:
                 'that engine\'s destroy() first, or set "stage": 3 for this one too.'
             )
         unshard_parameters(model)
+        _stage_3_names.forget(model)
     model.to(device)
     sync_module(model, options.process_group)

@@ -178,7 +178,7 @@ class _Building(TorchFunctionMode):
         if param is None or param.is_meta:
             return
         self._made[id(param)] = param
-        _stage_3_names.describe([param])
+        _stage_3_names.describe(module, [param])
         if param.device != self._device:
             param.data = param.data.to(self._device)
 

@@ -18,6 +18,7 @@ from shardwise._params.parameters import parameters_of
 from shardwise._stage3.api import unshard_parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._utils.messages import nearest, require, suggestion
+from shardwise._utils.overrides import add_tensor_attribute
 from shardwise._utils.torch_private import after_backward
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "Fusion",
     "Options",
     "Ranks",
+    "add_tensor_attribute",
     "after_backward",
     "build_optimizer",
     "combine_norms",

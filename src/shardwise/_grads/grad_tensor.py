@@ -182,9 +182,6 @@ class GradTensor(Tensor):
         return pin
 
 
-torch_private.allow_foreach(GradTensor)
-
-
 def make_grad_tensor(reducer: ReducerLike, index: int, like: Tensor) -> GradTensor:
     """With the strides of the whole gradient, by which torch chooses between a view and a copy."""
     strides = None if like.is_contiguous() or not is_dense(like) else like.stride()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._grads import stock_hooks
 from shardwise._grads.assigned import AssignedGradients
 from shardwise._grads.edits import ABSENT, PendingOps
 from shardwise._grads.full_grad import Access, FullGrads
@@ -109,6 +110,8 @@ class LocalGradients:
 
         The script may still hold one that `is_assigned`.
         """
+        if is_assigned:
+            stock_hooks.require_clips_seen()
         if type(grad) is GradTensor:
             grad = self._ordinary(index, grad)
         if type(grad) is GradTensor:

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from shardwise._comm.router import Router
 from shardwise._grads import stock_hooks
 from shardwise._grads.consistency import DeviceChecks
+from shardwise._grads.grad_tensor import GradTensor
 from shardwise._grads.local import LocalGradients
 from shardwise._grads.replica import Replica
 from shardwise._params.options import Stage
@@ -140,9 +141,9 @@ class Reducer:
         owner, parameters = self.local.owner, self.parameters
         if owner is None or self.choice.stage == 1:
             return
-        stock_hooks.listen(owner)
+        stock_hooks.listen(owner, GradTensor)
         if self.replica.trainable():
-            stock_hooks.watch_plain_optimizers()
+            stock_hooks.watch_plain_optimizers(owner)
         if parameters.options.reduce_in_step:
             return
         self.replica.watch(owner.on_other_gradient)

@@ -80,7 +80,7 @@ class HandleOwner:
         if reducer.choice.decide() == 1:
             reducer.unwatch()
             return
-        stock_hooks.watch_plain_optimizers()
+        stock_hooks.watch_plain_optimizers(self)
         with coordinator.lock:
             if reducer.is_syncing and coordinator.running_backward() is None:
                 coordinator.begin_backward(reducer)

@@ -14,6 +14,7 @@ from torch import Tensor
 from shardwise._comm.group import Group
 from shardwise._comm.replicated import average_sparse, average_tensors_, broadcast_tensors
 from shardwise._comm.sync import fingerprint, gather_objects, sync_ranks
+from shardwise._grads import stock_hooks
 from shardwise._grads.buffers import mark_equal
 from shardwise._grads.member import Reducer, live_ddp
 from shardwise._grads.replica import Fact, Replica
@@ -81,6 +82,8 @@ class ReplicaSync:
             idle: Optimizers that the pass did not reach. Their models may yet need their buffers
                 for a backward pass.
         """
+        if self._params and not self._after_backward:
+            stock_hooks.require_clips_seen()
         if self._new or not is_agreed:
             is_agreed = self._compare_new(is_agreed)
         is_sparse = {key: _kind(param.grad)[-1] for key, param in self._params.items()}

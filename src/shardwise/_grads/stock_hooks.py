@@ -6,17 +6,15 @@ these two users announce themselves.
 """
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Collection
-from functools import cache, partial
 from typing import Any, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardwise._utils import torch_private
+from shardwise._utils import overrides, torch_private
+from shardwise._utils.overrides import CLIPS, PLAIN_STEP, Lease, Override
 
 
 class Listener(Protocol):
@@ -27,29 +25,35 @@ class Listener(Protocol):
     def before_plain_step(self, params: Collection[int]) -> None: ...
 
 
-# In the order of their making, which all ranks share.
-_listeners: "weakref.WeakKeyDictionary[Listener, None]" = weakref.WeakKeyDictionary()
+# In the order of their making, which all ranks share; each with its leases, by override.
+_listeners: "weakref.WeakKeyDictionary[Listener, dict[Override, Lease | None]]" = (
+    weakref.WeakKeyDictionary()
+)
 _thread = threading.local()
 
 
-def listen(listener: Listener) -> None:
-    if not _listeners and not torch_private.wrap_stock_clips(_wrapped):
-        warnings.warn(
-            "On this version of torch, shardwise cannot see clip_grad_norm_ and clip_grad_value_. "
-            "If you assign to p.grad, clip with optimizer.clip_grad_norm.",
-            stacklevel=2,
-        )
-    _listeners[listener] = None
+def listen(listener: Listener, grad_class: type[Tensor]) -> None:
+    """Tell `listener` of torch's clips, which then dispatch once for a list of `grad_class`."""
+    if listener not in _listeners:
+        foreach = overrides.foreach_support(grad_class)
+        _listeners[listener] = {CLIPS: CLIPS.lease(_clip), foreach: foreach.lease()}
 
 
 def stop_listening(listener: Listener) -> None:
-    _listeners.pop(listener, None)
-    if not _listeners:
-        torch_private.wrap_stock_clips(None)
+    for override, lease in _listeners.pop(listener, {}).items():
+        # The collector may be calling this while torch goes through its step hooks.
+        if lease is not None and override is not PLAIN_STEP:
+            lease.close()
 
 
-def _wrapped(clip: Callable[..., Any]) -> Callable[..., Any]:
-    return torch_private.never_compiled(partial(_clip, clip))
+def require_clips_seen() -> None:
+    """Raise if a gradient that is this rank's own may have been clipped before it was averaged."""
+    if CLIPS.holds is False:
+        overrides.refuse(
+            "see whether torch's clips were given a gradient that was not averaged yet",
+            "Pass reduce_in_step=True and clip with optimizer.clip_grad_norm, or use stage=1 under "
+            "DistributedDataParallel.",
+        )
 
 
 def _clip(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,15 +73,17 @@ def _clip(clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) 
     return result
 
 
-@cache
-def watch_plain_optimizers() -> None:
-    """For good: torch may be going through its hooks when the last optimizer is collected."""
-    register_optimizer_step_pre_hook(_before_step)
+def watch_plain_optimizers(listener: Listener) -> None:
+    """Tell the listeners of each plain optimizer's step too, as long as this one listens."""
+    leases = _listeners.get(listener)
+    if leases is not None and PLAIN_STEP not in leases:
+        leases[PLAIN_STEP] = PLAIN_STEP.lease(_before_step) or overrides.refuse(
+            "see a plain optimizer step the rest of the model",
+            "Give all trainable parameters to sharded optimizers.",
+        )
 
 
-@torch_private.never_compiled
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if _listeners and not hasattr(type(optimizer), "local_optimizer"):
-        ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        for listener in list(_listeners):
-            listener.before_plain_step(ids)
+def _before_step(optimizer: Optimizer) -> None:
+    ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    for listener in list(_listeners):
+        listener.before_plain_step(ids)

@@ -33,7 +33,7 @@ from shardwise._optim.offload import Offload
 from shardwise._optim.overlap import Overlap
 from shardwise._optim.state import ShardedState
 from shardwise._optim.state_dict import FullState
-from shardwise._optim.supported import is_elementwise
+from shardwise._optim.supported import is_elementwise, is_stock, lease_collective_guard
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
 from shardwise._params.parameters import Parameters, listed
@@ -41,6 +41,7 @@ from shardwise._stage3 import api
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import sharded_models, stores_of
 from shardwise._unshard.source import ShardSource
+from shardwise._utils import overrides
 from shardwise._utils.devices import CPU, on_device, wait_for
 from shardwise._utils.strides import memory_order
 
@@ -100,6 +101,8 @@ class Engine:
 
         self.overlap = Overlap(self.parameters, self._fail_last_step)
 
+        is_guarded = group.size > 1 and not is_stock(type(built))
+        self._collective_guard = lease_collective_guard(built) if is_guarded else None
         self.steps = 0
         self.grad_norm: Tensor | None = None
         # Whether GradScaler leaves unscaling and skipping to `step`, as it does for fused kernels.
@@ -165,7 +168,9 @@ class Engine:
         follow_optimizers()
         for shard in self.parameters.weight_shards:
             shard.is_trained = False
-        self.overlap.close()
+        self._collective_guard = None
+        self.overlap.close(self.parameters.buckets)
+        overrides.restore_torch()
 
     def _fail_last_step(self, error: Exception) -> None:
         with self.state.partly_updated_until_done("step"), self.exchanging(Operation.STEP):

@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from shardwise._comm.side_stream import run_on_side_stream
 from shardwise._stage3.parameter import read_call
-from shardwise._utils import torch_private
+from shardwise._utils import overrides, torch_private
 
 
 class Gathers(Protocol):
@@ -32,14 +33,31 @@ def can_guard(param: Tensor) -> bool:
     return type(param) is nn.Parameter and not param.is_complex()
 
 
-def guard(params: Sequence[Tensor]) -> None:
-    torch_private.before_copying_negated(_before_kernel)
-    torch_private.before_aliasing_negated(_before_kernel, params[0].device.type)
+def lease_guards(device: torch.device) -> dict[str, overrides.Lease] | None:
+    """Return the marks that `guard` needs, or None if torch's dispatcher would not show a use."""
+    needed = {
+        overrides.BEFORE_COPY: overrides.NEGATED_COPY,
+        overrides.BEFORE_ALIAS: overrides.NEGATED_ALIAS,
+        "shardwise_before_assignment": overrides.negated_assignment(device),
+    }
+    leases = {name: lease for name, each in needed.items() if (lease := each.lease(_before_kernel))}
+    return leases if len(leases) == len(needed) else None
+
+
+def guard(params: Sequence[Tensor], marks: dict[str, overrides.Lease]) -> None:
+    """Make the next use of each parameter wait for its gather."""
     for param in params:
-        # For good, since a view may take the mark with it.
-        vars(param.untyped_storage())["has_been_guarded"] = True
+        # They stay on the storage, since a view may take the negation with it.
+        vars(param.untyped_storage()).update(marks)
         torch_private.mark_negated(param, True)
         param.__class__ = _InFlightParameter
+
+
+def unmark(param: Tensor) -> None:
+    """Take the marks off a released parameter's storage, which nothing else may be viewing."""
+    marks = vars(param.untyped_storage())
+    for name in [name for name, value in marks.items() if isinstance(value, overrides.Lease)]:
+        del marks[name]
 
 
 def release(tensors: Iterable[Any]) -> None:
@@ -55,9 +73,8 @@ def _wait_for_all() -> None:
 
 
 def _before_kernel(tensor: Tensor) -> None:
-    if hasattr(tensor.untyped_storage(), "has_been_guarded"):
-        _wait_for_all()
-        _release_orphans([tensor])
+    _wait_for_all()
+    _release_orphans([tensor])
 
 
 def _release_orphans(tensors: Sequence[Tensor]) -> None:

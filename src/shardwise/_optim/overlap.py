@@ -21,7 +21,9 @@ from shardwise._optim import in_flight
 from shardwise._params.buckets import Bucket
 from shardwise._params.parameters import Parameters
 from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU
 from shardwise._utils.modules import is_callable
+from shardwise._utils.overrides import Lease
 
 # A module that holds more than this share of the model's bytes is not one block, if it has parts.
 _LARGEST_SHARE = 1 / 4
@@ -74,6 +76,8 @@ class Overlap:
         self._unseen = -1
         # For each bucket, how many tensors of ours live on each parameter's memory.
         self._own_views: list[list[int]] = []
+        # The leases on the dispatcher's overrides. Without them, a step waits for all the weights.
+        self._marks: dict[str, Lease] | None = None
         in_flight.gathers.add(self)
 
     def begin_step(self, parameters: Parameters, model: nn.Module | None) -> int:
@@ -98,12 +102,13 @@ class Overlap:
             reason = _VIEWED if viewed > self._unseen else _UNSEEN
             warnings.warn(_LITTLE_EFFECT.format(reason), stacklevel=2)
         # Until a pass has shown that the blocks are called.
-        return len(sizes) if is_new else held
+        return len(sizes) if is_new or self._marks is None else held
 
     def _arrange(self, parameters: Parameters, model: nn.Module) -> None:
         self._remove_hooks()
         buckets = parameters.buckets
         self._generation, self._device = parameters.generation, parameters.device
+        self._marks = in_flight.lease_guards(self._device or CPU)
         gathered = parameters.sharded_among(range(len(buckets)))
         self._bucket_of = {id(slot.param): n for n in gathered for slot in buckets[n].slots}
         record_side_stream(slot.param for slot in parameters.slots.values())
@@ -130,7 +135,8 @@ class Overlap:
     def end_step(self, held: int) -> None:
         self.wait(held)
         for gather in self._guarded:
-            in_flight.guard(gather.params)
+            assert self._marks is not None
+            in_flight.guard(gather.params, self._marks)
         self._remove_hooks()
         self._awaited = {block for block in self._blocks if block.last > self._unseen}
         for block in self._awaited:
@@ -161,9 +167,20 @@ class Overlap:
             self._awaited.discard(block)
             _unhook(block)
 
-    def close(self) -> None:
+    def close(self, buckets: Sequence[Bucket]) -> None:
+        """Wait for all gathers, and give up the overrides wherever no view may still need them."""
         self._remove_hooks()
         self.wait()
+        if self._marks is None:
+            return
+        self._marks = None
+        for bucket in buckets:
+            for slot, count in zip(bucket.slots, _own_views(bucket), strict=True):
+                if (
+                    in_flight.can_guard(slot.param)
+                    and torch_private.view_count(slot.param) == count
+                ):
+                    in_flight.unmark(slot.param)
 
     def _remove_hooks(self) -> None:
         while self._awaited:

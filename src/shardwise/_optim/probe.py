@@ -19,6 +19,7 @@ from shardwise._optim.supported import (
     CommunicationError,
     is_elementwise,
     is_stock,
+    lease_collective_guard,
 )
 from shardwise._optim.trial import Edit, ParamGroup, Trial, TrialError
 from shardwise._utils import torch_private
@@ -32,6 +33,7 @@ def needs_neighbours(built: Optimizer) -> bool:
     kind = type(built)
     if is_stock(kind) or kind.__module__.startswith("shardwise."):
         return False
+    lease_collective_guard(built)  # now, or its error would pass for a trial that failed
     # The count also shows a collective that a thread makes, or that bypasses torch's dispatcher.
     collectives = torch_private.collective_count(dist.group.WORLD)
     groups, keys = _sample(built)

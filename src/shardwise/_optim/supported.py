@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from shardwise._params.options import OPTION_NAMES
-from shardwise._utils import torch_private
+from shardwise._utils import overrides
 from shardwise._utils.messages import suggestion
 
 _Class = TypeVar("_Class", bound=type[Optimizer])
@@ -51,9 +51,24 @@ class CommunicationError(ValueError):
         )
 
 
-def refusing_collectives(optimizer: Optimizer) -> AbstractContextManager[None]:
-    """Around its `step`. Ranks list different tensors, so a collective would mix them, or hang."""
-    return torch_private.without_collectives(partial(CommunicationError, type(optimizer)))
+def lease_collective_guard(optimizer: Optimizer) -> overrides.Lease:
+    """Keep the kernels for `refusing_collectives` installed, or raise if they do not work."""
+    return overrides.COLLECTIVES.lease() or overrides.refuse(
+        f"see whether {type(optimizer).__name__} communicates between the ranks itself",
+        "Use one of torch's own optimizer classes.",
+    )
+
+
+@contextmanager
+def refusing_collectives(optimizer: Optimizer) -> Iterator[None]:
+    """Refuse any collective in a class's `step`.
+
+    Ranks list different tensors, so it would mix them up, or hang.
+    """
+    lease = lease_collective_guard(optimizer)
+    with overrides.without_collectives(partial(CommunicationError, type(optimizer))):
+        yield
+    del lease
 
 
 def is_stock(optimizer_class: type) -> bool:

@@ -3,10 +3,9 @@
 import gc
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +14,6 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwise._comm.group import Group, named
 from shardwise._comm.replicated import broadcast_tensors
@@ -25,7 +23,7 @@ from shardwise._params.options import PARAMETER_OPTIONS, Options
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import WeightStore, store_of, stores_of
 from shardwise._stage3.weight import Weight, has_weight, weight_of
-from shardwise._utils import torch_private
+from shardwise._utils import overrides, torch_private
 from shardwise._utils.messages import suggestion
 from shardwise._utils.modules import IGNORE_LIST, Ignored
 from shardwise._utils.strides import is_dense, overlaps
@@ -36,8 +34,8 @@ _SHORTEST_VECTOR = 1 << 16
 # Otherwise Hugging Face's `from_pretrained` reads the whole model ahead, in threads.
 _LAZY_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
-# In the order of their making, which all ranks share.
-_stores: "weakref.WeakKeyDictionary[WeightStore, None]" = weakref.WeakKeyDictionary()
+# In the order of their making, which all ranks share; each with its lease on the step hook.
+_stores: "weakref.WeakKeyDictionary[WeightStore, overrides.Lease]" = weakref.WeakKeyDictionary()
 # Of the `init_sharded` contexts that are open.
 _building: list[WeightStore] = []
 
@@ -177,6 +175,10 @@ def unshard_parameters(module: nn.Module) -> None:
         store.blocks.unhook(module.modules())
         for param in module.parameters():
             store.replicated.pop(id(param), None)
+    for store, lease in list(_stores.items()):
+        if not (store.weights or store.is_building):
+            lease.close()
+    overrides.restore_torch()
 
 
 def inherit(options: Options, params: Iterable[Tensor]) -> Options:
@@ -317,9 +319,11 @@ def _new_store(group: Group, options: Options) -> WeightStore | None:
     """None if there is nothing to gain."""
     if group.size == 1 and not options.offload_parameters:
         return None
-    _guard_plain_optimizers()
+    lease = overrides.PLAIN_STEP.lease(_refuse_plain_step) or overrides.refuse(
+        "see a plain optimizer step a sharded weight", "Use stage=2."
+    )
     store = WeightStore(group, replace(options, module=None))
-    _stores[store] = None
+    _stores[store] = lease
     return store
 
 
@@ -386,18 +390,11 @@ def _after_state_dict(module: nn.Module, *_: Any) -> None:
     _before_state_dict(module, "", keep_vars=True)
 
 
-@cache
-def _guard_plain_optimizers() -> None:
-    def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        groups: Sequence[Any] = optimizer.param_groups
-        if not hasattr(type(optimizer), "local_optimizer") and any(
-            is_sharded(param) and type(param.grad) is Tensor and store_of(param).group.size > 1
-            for group in groups
-            for param in group["params"]
-        ):
-            raise RuntimeError(
-                f"This {type(optimizer).__name__} would update weights that stage 3 has sharded, "
-                "of which no rank holds all. Use optimizer = shardwise.shard_optimizer(optimizer)."
-            )
-
-    register_optimizer_step_pre_hook(check)
+def _refuse_plain_step(optimizer: torch.optim.Optimizer) -> None:
+    """Raise if a plain optimizer is about to step a sharded weight with a local gradient."""
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    if any(is_sharded(p) and type(p.grad) is Tensor and store_of(p).group.size > 1 for p in params):
+        raise RuntimeError(
+            f"This {type(optimizer).__name__} would update weights that stage 3 has sharded, "
+            "of which no rank holds all. Use optimizer = shardwise.shard_optimizer(optimizer)."
+        )

@@ -5,10 +5,12 @@ So the placeholder is marked as lazily negated, which makes torch copy it before
 it, and that copy raises. Code that takes its address finds NaN.
 """
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 
-from shardwise._utils import torch_private
+from shardwise._utils import overrides, torch_private
 
 _UNREADABLE = (
     "A sharded parameter was used in a way that shardwise cannot see, as by torch.tensor(p), "
@@ -18,12 +20,14 @@ _UNREADABLE = (
 
 
 def placeholder(like: Tensor, device: torch.device) -> Tensor:
-    torch_private.before_copying_negated(_require_data)
+    """Return a tensor of that shape and dtype which takes one element, and raises if it is read."""
     element = like.new_full((), torch.nan, device=device)
-    vars(element.untyped_storage())["is_placeholder"] = True
+    lease = overrides.NEGATED_COPY.lease(_refuse_read) or overrides.refuse(
+        "see every use of a sharded weight", "Use stage=2."
+    )
+    setattr(element.untyped_storage(), overrides.BEFORE_COPY, lease)
     return torch_private.negated_lazily(element.expand(like.shape))
 
 
-def _require_data(tensor: Tensor) -> None:
-    if hasattr(tensor.untyped_storage(), "is_placeholder"):
-        raise RuntimeError(_UNREADABLE)
+def _refuse_read(tensor: Tensor) -> NoReturn:
+    raise RuntimeError(_UNREADABLE)

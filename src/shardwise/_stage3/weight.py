@@ -362,7 +362,7 @@ class Weight:
         self.defer_entries()
         self._set_data(self.full_copy)
         self.param.__class__ = nn.Parameter
-        del self.param.sharded_weight
+        del self.param.sharded_weight, self._placeholder
 
     def on_copy(self, param: nn.Parameter) -> None:
         self.store.on_copy(param)

@@ -1,8 +1,7 @@
 """Every use of a private torch name in the core, so that a torch upgrade has one place to break."""
 
 import gc
-import threading
-import warnings
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -51,13 +50,9 @@ write_count = attrgetter("_version")
 # Of a tensor, how many hold it in C++. Python counts once.
 use_count = methodcaller("_use_count")
 group_store: Any = dist.distributed_c10d._get_process_group_store
-# All that `other.data = tensor` dispatches. Being composite, it ends at autograd's key if it can.
-_ASSIGNING_DATA = "_has_compatible_shallow_copy_type"
-_negated_checks: dict[tuple[str, str], set[Callable[[Tensor], None]]] = {}
-# A dispatch key that torch itself never turns on.
-_SPARE_KEY = "TESTING_ONLY_GenericMode"
-_guarded = threading.local()
-_clip_bodies: list[tuple[Any, Any]] = []
+without_dispatch_modes = _python_dispatch._disable_current_modes
+# Removes a `torch.library.Library`'s kernels, and so brings back those that they replaced.
+destroy_library = methodcaller("_destroy")
 # Each maps handle ids to hooks.
 _OPTIMIZER_HOOKS = (
     "_optimizer_step_pre_hooks",
@@ -69,9 +64,35 @@ _OPTIMIZER_HOOKS = (
 )
 
 
-def allow_foreach(cls: type[Tensor]) -> None:
-    """Stock clipping then dispatches once for a list of `cls`, not once a tensor."""
-    _foreach_utils._foreach_supported_types.append(cls)
+def foreach_types() -> list[type]:
+    """Return torch's own list of the tensor classes that its clips pass to foreach operators."""
+    return cast(list[type], _foreach_utils._foreach_supported_types)
+
+
+def has_foreach_support(tensor: Tensor) -> bool:
+    return _foreach_utils._has_foreach_support([tensor], tensor.device)
+
+
+def operator_names() -> list[str]:
+    """Return the qualified name of every operator that the dispatcher knows."""
+    return torch._C._dispatch_get_all_op_names()
+
+
+def including_dispatch_key(key: str) -> AbstractContextManager[Any]:
+    return torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(key))
+
+
+def dispatch_keys_after(key: str) -> Any:
+    return torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, key))
+
+
+def autograd_key(device_type: str) -> str:
+    return "Autograd" + str(vars(torch._C)["_dispatch_key_for_device"](device_type))
+
+
+def wait_tensor(tensor: Tensor) -> None:
+    """Call an operator of c10d's that needs no process group, and does nothing to this tensor."""
+    torch.ops._c10d_functional.wait_tensor(tensor)
 
 
 def operator_name(operator: Any) -> str:
@@ -140,59 +161,9 @@ def own_parameter(module: torch.nn.Module, key: str) -> Any:
     return None
 
 
-def wrap_stock_clips(wrap: Callable[[Any], Any] | None) -> bool:
-    """Have torch's clips call `wrap(their body)`, or with None their body. False if that fails.
-
-    Scripts import them by name. But each is a decorator's closure, so its body can be replaced.
-    """
-    clips = [torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_]
-    for clip in [*clips, torch.nn.utils.clip_grads_with_norm_] if not _clip_bodies else ():
-        body = getattr(clip, "__wrapped__", None)
-        cells = getattr(clip, "__closure__", None) or ()
-        _clip_bodies.extend((cell, body) for cell in cells if cell.cell_contents is body)
-    for cell, body in _clip_bodies:
-        cell.cell_contents = body if wrap is None else wrap(body)
-    return len(_clip_bodies) > len(clips)
-
-
 def source_rank(received: Any) -> int:
     """Of a finished receive from any rank."""
     return int(received._source_rank())
-
-
-@contextmanager
-def without_collectives(error: Callable[[], Exception]) -> Iterator[None]:
-    """On this thread a collective raises before it starts, and again at the end if it is caught.
-
-    Only collectives have a kernel for the key that this turns on, so other operators cost no more.
-    """
-    _guard_collectives()
-    attempts = vars(_guarded).setdefault("attempts", [])
-    try:
-        with torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(_SPARE_KEY)):
-            yield
-    finally:
-        if attempts:
-            attempts.clear()
-            raise error()
-
-
-@cache
-def _guard_collectives() -> list[torch.library.Library]:
-    """The kernels last as long as the result does."""
-
-    def refuse(*_: Any, **__: Any) -> None:
-        vars(_guarded).setdefault("attempts", []).append(None)
-        raise RuntimeError("No collective may run here.")
-
-    libraries = {"_": torch.library.Library("_", "IMPL")}
-    libraries["_"].fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
-    for operator in torch._C._dispatch_get_all_op_names():
-        space, _, name = operator.partition("::")
-        if "c10d" in space or space == "symm_mem":
-            libraries[space] = libraries.get(space) or torch.library.Library(space, "IMPL")
-            libraries[space].impl(name, refuse, _SPARE_KEY)
-    return list(libraries.values())
 
 
 def collective_count(group: Any) -> int:
@@ -266,56 +237,6 @@ def can_read_saved_tensor_hooks() -> bool:
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The innermost pair."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-@cache
-def before_copying_negated(check: Callable[[Tensor], None]) -> None:
-    """From now on, call `check` on each lazily negated tensor that is part of a copy.
-
-    torch copies such a tensor before any kernel reads it, however the kernel was reached. `set_`
-    counts as a copy, since it would take the memory and drop the mark.
-    """
-    for name in ("copy_", "set_.source_Tensor"):
-        _intercept_negated(name, check)
-
-
-@cache
-def before_aliasing_negated(check: Callable[[Tensor], None], device_type: str) -> None:
-    """The same, for the ways of making another tensor on its memory."""
-    for name in ("detach", "alias", _ASSIGNING_DATA):
-        _intercept_negated(name, check)
-    backend = vars(torch._C)["_dispatch_key_for_device"](device_type)
-    _intercept_negated(_ASSIGNING_DATA, check, f"Autograd{backend}")
-
-
-def _intercept_negated(name: str, check: Callable[[Tensor], None], key: str = "Negative") -> None:
-    is_registered = (name, key) in _negated_checks
-    checks = _negated_checks.setdefault((name, key), set())
-    checks.add(check)
-    if is_registered:
-        return
-    packet, _, overload = name.partition(".")
-    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    # Only a backend has ever seen an assignment, and some have a kernel of their own for it.
-    last_skipped = "BackendSelect" if name == _ASSIGNING_DATA else "Negative"
-    below = torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, last_skipped))
-
-    def kernel(keys: Any, *args: Any) -> Any:
-        with without_torch_function():
-            for tensor in [each for each in args if isinstance(each, Tensor) and each.is_neg()]:
-                for each in checks if has_storage(tensor) else ():
-                    each(tensor)
-            return operator.redispatch(keys & below, *args)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that this replaces a kernel, which only passes through
-        _aten().impl(name, kernel, key, with_keyset=True)
-
-
-@cache
-def _aten() -> torch.library.Library:
-    """Its kernels last as long as it does."""
-    return torch.library.Library("aten", "IMPL")
 
 
 def cast_leaf(tensor: Tensor) -> Tensor | None:
@@ -425,6 +346,11 @@ def step_without_hooks(optimizer: Optimizer, **kwargs: Any) -> None:
 
 def optimizer_hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]]:
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def global_step_pre_hooks() -> Any:
+    """Return torch's own OrderedDict of the hooks that run before every optimizer's step."""
+    return vars(sys.modules[Optimizer.__module__])["_global_optimizer_pre_hooks"]
 
 
 def take_optimizer_hooks(optimizer: Optimizer) -> dict[str, Any]:
