@@ -13,7 +13,7 @@ from torch.distributed.algorithms import Join
 from torch.multiprocessing.reductions import reduce_tensor
 
 import shardwise
-from shardwise._grads import reader
+from shardwise._grads import full_grad
 from shardwise._utils.devices import widest_float
 from tests.accelerator.support import device, is_simulated, pair, steady_waits
 from tests.core.test_channels import run_model_with_collectives
@@ -416,7 +416,7 @@ def run_whole_gradients(votes):
             model[2].weight.grad.add_(model[2].weight.detach(), alpha=0.1)
         ours.clip(0.1)
 
-    with mock.patch.object(reader, "NEGOTIATE_FROM_BYTES", 0 if votes else 1 << 30):
+    with mock.patch.object(full_grad, "NEGOTIATE_FROM_BYTES", 0 if votes else 1 << 30):
         ours.train(between=edit)
     assert races() == before
 

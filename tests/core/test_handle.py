@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardwise._grads import full_grad
-from shardwise._grads.reader import GradientReader
+from shardwise._grads.full_grad import GradientReader
 from tests.core.pair import Pair
 from tests.support.company import patient
 from tests.support.reference import (

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import optim
 
 from shardwise._comm.store_barrier import polls
-from shardwise._grads import reader
+from shardwise._grads import full_grad
 from shardwise._optim.state import ShardedState
 from shardwise._unshard import server
 from shardwise._unshard.message import Message, open_message
@@ -92,7 +92,7 @@ def test_reads_where_a_scheme_has_reordered_the_shards(pool4):
 def run_together():
     pair = Pair(optim.Adam, options={"process_group": dist.new_group()}).train(1)
     with (
-        mock.patch.object(reader, "NEGOTIATE_FROM_BYTES", 0),
+        mock.patch.object(full_grad, "NEGOTIATE_FROM_BYTES", 0),
         patient(),
         mock.patch.object(
             server.ShardServer, "read_from", side_effect=AssertionError("read alone")

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from torch import nn, optim
 from torch.distributed.algorithms import Join
 
-from shardwise._grads import reader
+from shardwise._grads import full_grad
+from shardwise._grads.full_grad import GradientReader
 from shardwise._utils import devices, timeouts
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
@@ -115,7 +116,7 @@ def run_actions(actions, optimizer_class, votes):
     pair, kept = Pair(optimizer_class, model=model), ([], [])
     pair.backward()
     with (
-        mock.patch.object(reader, "NEGOTIATE_FROM_BYTES", 0 if votes else 1 << 30),
+        mock.patch.object(full_grad, "NEGOTIATE_FROM_BYTES", 0 if votes else 1 << 30),
         mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02),
     ):
         for action, *arguments in actions:
@@ -306,7 +307,7 @@ def run_compiled():
     pair.backward()
     compiled = torch.compile(lambda grad: grad.abs().sum(), backend="aot_eager")
     assert_close(*(compiled(model[0].weight.grad) for model, _ in pair.sides))
-    with mock.patch.object(reader.GradientReader, "read", side_effect=AssertionError("made whole")):
+    with mock.patch.object(GradientReader, "read", side_effect=AssertionError("made whole")):
         pair.wrapped = torch.compile(pair.model, backend="aot_eager")
         pair.backward()
     pair.step()

@@ -8,8 +8,8 @@ from itertools import zip_longest
 from torch.optim import Optimizer
 
 from shardwise._comm.store_barrier import is_interrupted
+from shardwise._grads.consistency import read_hyperparameters
 from shardwise._optim.engine import live_engines
-from shardwise._params import hyperparameters
 
 from .files import CheckpointError
 from .models import Models, parameters_in
@@ -42,7 +42,7 @@ def moment_of(optimizers: Mapping[str, Optimizer]) -> list[str]:
     facts = []
     for engine in filter(None, map(engine_of, optimizers.values())):
         facts.append(f"{engine.steps} steps")
-        for number, group in enumerate(hyperparameters.read(engine.parameters)):
+        for number, group in enumerate(read_hyperparameters(engine.parameters)):
             facts += (f"{name}={value} in group {number}" for name, value in group.items())
     return facts
 

@@ -129,7 +129,7 @@ class SyncPoint:
             elif not self.highest("is_optional"):
                 callers = gather_objects(self._group, self._caller)
                 rank = next(rank for rank, caller in enumerate(callers) if caller != callers[0])
-                raise out_of_step((0, callers[0]), (rank, callers[rank]))
+                raise different_calls((0, callers[0]), (rank, callers[rank]))
         return True
 
     def _join_gather(self, request: GatherRequest) -> None:
@@ -202,7 +202,7 @@ def _request_at(position: int) -> GatherRequest:
     return GatherRequest(gatherer, kind, _NUMBERS - 1 - number if kind == BACKWARD else number)
 
 
-def out_of_step(first: tuple[int, str], second: tuple[int, str]) -> OutOfStepError:
+def different_calls(first: tuple[int, str], second: tuple[int, str]) -> OutOfStepError:
     return OutOfStepError(
         f"The ranks are out of step: rank {first[0]} called {first[1]}, but rank {second[0]} "
         f"called {second[1]}. Every rank must make the same collective calls in the same order."

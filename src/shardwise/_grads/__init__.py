@@ -1,1 +1,1 @@
-"""Gradients: backward hooks, their reduction, and what `p.grad` stands for."""
+"""Gradients: from autograd's hooks through the reduce-scatter to the shards, and `p.grad`."""

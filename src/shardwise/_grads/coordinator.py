@@ -1,8 +1,4 @@
-"""Keeps the ranks of a process group in step, for all the optimizers on it.
-
-One backward pass can reach several optimizers, in another order on each rank. So they share one
-reduction, and the ranks meet on the control channel before anything collective.
-"""
+"""The coordinator, which keeps the ranks of a process group in step for all its optimizers."""
 
 import threading
 import warnings
@@ -17,17 +13,18 @@ import torch.distributed as dist
 from shardwise._comm.group import Group, OutOfStepError, named
 from shardwise._comm.router import Transports
 from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
-from shardwise._grads import calls
-from shardwise._grads.calls import Call, Operation
-from shardwise._grads.edits import ABSENT, ZERO
+from shardwise._grads import out_of_step
+from shardwise._grads.calls import SCHEDULED, Call, Operation, Participants
+from shardwise._grads.consistency import read_hyperparameters
 from shardwise._grads.grad_tensor import refuse_in_backward
-from shardwise._grads.member import Reducer
-from shardwise._grads.reduce_scatter import Reduction
+from shardwise._grads.reduce_scatter import Reduction, Schedule, warn_if_compiled_whole
+from shardwise._grads.reducer import Reducer, due_in_replicas
 from shardwise._grads.replica_sync import ReplicaSync
-from shardwise._params import hyperparameters
+from shardwise._grads.shards import ABSENT, ZERO
 from shardwise._utils import timeouts, torch_private
 
 _STEPS = (Operation.STEP, Operation.PLAIN_STEP)
+_OPERATIONS = list(Operation)
 
 _by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" = (
     weakref.WeakValueDictionary()
@@ -35,17 +32,15 @@ _by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" 
 
 
 def coordinator_for(group: Group) -> "Coordinator":
-    """Collective. A rank may have collected the last one already; then all start afresh."""
+    """Return the group's coordinator, or a new one on all ranks if any has lost it. Collective."""
     known = _by_group.get(group.process_group)
-    optimizer_id = known.next_id if known and known.reducers and not known.failure else -1
-    if (
-        not sync_ranks(group, "a new optimizer", id=optimizer_id).differs("id")
-        and optimizer_id >= 0
-    ):
-        assert known is not None
+    next_id = known.next_id if known and known.reducers and not known.failure else -1
+    is_agreed = not sync_ranks(group, "a new optimizer", next_id=next_id).differs("next_id")
+    if known and is_agreed and next_id >= 0:
         return known
-    for reducer in list(known.reducers.values()) if known else ():
-        reducer.close("was dropped, or failed, on another rank")
+    if known:
+        for reducer in known.reducers.values():
+            reducer.close("was dropped, or failed, on another rank")
     fresh = _by_group[group.process_group] = Coordinator(group)
     return fresh
 
@@ -56,76 +51,310 @@ class BackwardPass:
 
     call: Call
     sync_point: SyncPoint
+    # How long a hook waits for another rank. None where a wait does not block the host.
     timeout: float | None
-    # Its callback, which autograd frees if the pass raises.
+    # A weak reference to its final callback, which autograd frees if the pass raises.
     end: Callable[[], object] = lambda: None
-    # None while some rank has not come to the meeting.
+    # None while some rank has not entered the sync point.
     reduction: Reduction | None = None
 
 
 class Coordinator:
-    """The meetings and reductions of one process group."""
+    """Runs the sync points and the reductions of one process group.
+
+    One backward pass can reach several optimizers, in another order on each rank, so they share one
+    coordinator and one reduction.
+
+    Invariant: no rank launches a collective of the training loop before a sync point has shown that
+    all ranks launch the same one, on the same optimizers, layouts and pending ops. A difference
+    raises on every rank, with two exceptions:
+
+    - A reduction goes first. A rank that came for something else takes part in it, and then repeats
+      its call. That serves a rank whose backward pass reached no parameter, or that is in Join.
+    - A rank that came late to a reduction copies the others' pending ops, which it could not have
+      computed.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.transports: Transports = {}
         self._reducers: dict[int, Reducer] = {}
+        self._schedules: dict[int, Schedule] = {}
         self.next_id = 0
+        # What went wrong in an exchange, after which the ranks cannot go on.
         self.failure: str | None = None
         # Autograd has a thread for each device.
         self.lock = threading.RLock()
         self.backward: BackwardPass | None = None
-        # Inside torch's Join, one of these tells the joined ranks of each meeting.
+        # Inside torch's Join, one of these tells the joined ranks of each sync point.
         self.join_notices: list[weakref.WeakMethod[Callable[[], bool]]] = []
         self.counts_joined_ranks = True
-        # This rank took part in the last reduction late, so it may have missed edits.
+        # This rank took part in the last reduction late, so it may have missed pending ops.
         self._came_late = False
         # The script has called `full_grad` since its last collective call.
         self.has_read = False
-        self._meetings_under_way = 0
+        # By optimizer, the backward passes that began with it, until it is found compiled whole.
+        self._passes: dict[int, int] = {}
+        self._open_sync_points = 0
         self._dropped: list[Reducer] = []
 
-    def enrol(self, reducer: Reducer) -> None:
-        reducer.optimizer_id, self._reducers[self.next_id] = self.next_id, reducer
-        self.next_id += 1
+    # Backward.
 
-    def close(self, reducer: Reducer, reason: str) -> None:
-        self._reducers.pop(reducer.optimizer_id, None)
-        reducer.close(reason)
+    def begin_backward(self, reducer: Reducer) -> None:
+        """Enter the sync point of a reduction, from the first hook of a backward pass."""
+        if (key := reducer.optimizer_id) in self._passes:
+            self._passes[key] += 1
+            # Looking walks the heap, so it is done ever more rarely.
+            if self._passes[key].bit_count() == 1 and warn_if_compiled_whole(reducer.parameters):
+                del self._passes[key]
+        self._refresh()
+        reducer.preallocate()
+        call = Call(Operation.BACKWARD, reducer.optimizer_id, SCHEDULED)
+        blocks_host = self.group.is_gloo_on_cpu(reducer.router.device)
+        with self._keeping_reducers():
+            timeout = timeouts.BACKWARD_HOOK if blocks_host else None
+            backward = BackwardPass(call, self._enter(call), timeout)
+            with self.exchanging(Operation.BACKWARD):
+                all_present = backward.sync_point.wait(timeout, waits_for_laggards=True)
+            if all_present:
+                self._reduction_of(backward)
+            self.backward = backward
 
-    def drop(self, reducer: Reducer) -> None:
-        """From the collector, at any time and on any thread."""
-        self._dropped.append(reducer)
-        if self.lock.acquire(blocking=False):
-            try:
-                self._close_dropped()
-            finally:
-                self.lock.release()
+        def end() -> None:
+            with self.lock:
+                if self.backward is backward:
+                    self._end_backward(backward, has_raised=False)
 
-    def _close_dropped(self) -> None:
-        is_awaited = self.backward is not None and self.backward.reduction is None
-        while self._dropped and not (self._meetings_under_way or is_awaited):
-            self.close(self._dropped.pop(), "was dropped")
+        backward.end = weakref.ref(end)
+        torch_private.after_outermost_backward(end)
 
-    @contextmanager
-    def _keeping_reducers(self) -> Iterator[None]:
-        """What a rank announces at a meeting must hold until it has acted on it."""
+    def on_gradient_ready(self, reducer: Reducer, index: int) -> None:
+        """Launch the buckets that this gradient completes, if all ranks are in the reduction."""
+        if (backward := self.backward) is None or (reduction := backward.reduction) is None:
+            return
+        if reduction.mark_ready(reducer.optimizer_id, index):
+            with self.exchanging(Operation.BACKWARD):
+                reduction.launch_ready(backward.timeout)
+
+    def _end_backward(self, backward: BackwardPass, has_raised: bool) -> None:
+        with self._keeping_reducers():
+            self.backward = None
+            reduction = self._reduction_of(backward)
+        with self.exchanging(Operation.BACKWARD):
+            self._finish(reduction, has_raised)
+
+    def _reduction_of(self, backward: BackwardPass) -> Reduction:
+        """Return the pass's reduction, and first wait for the other ranks if it has not begun."""
+        if backward.reduction is None:
+            sync_point = self._complete(backward.call, backward.sync_point)
+            with self.exchanging(Operation.BACKWARD):
+                backward.reduction = self._start_reduction(sync_point)
+        return backward.reduction
+
+    def _start_reduction(self, sync_point: SyncPoint, joined: bool = False) -> Reduction:
+        first = _first_call(sync_point)
+        assert first is not None
+        return Reduction(
+            self.group,
+            self.reducers,
+            first,
+            self._schedules[first.optimizer_id],
+            self._participants(sync_point, joined),
+            has_gathers=bool(sync_point.highest("has_weights")),
+        )
+
+    def _finish(self, reduction: Reduction, has_raised: bool = False) -> None:
+        for optimizer_id, used in reduction.finish().items():
+            reduction.reducers[optimizer_id].after_reduction(used, has_raised)
+
+    def reduce_now(self, reducer: Reducer, kind: int = SCHEDULED, is_late: bool = False) -> None:
+        """Run a reduction outside backward. A rank that `is_late` may miss the others' next ops."""
+        with self._keeping_reducers():
+            sync_point = self.sync_ranks(Call(Operation.BACKWARD, reducer.optimizer_id, kind))
+            with self.exchanging(Operation.BACKWARD):
+                self._finish(self._start_reduction(sync_point))
+            self._came_late |= is_late
+
+    def running_backward(self) -> BackwardPass | None:
+        """Return the backward pass that is running, if any.
+
+        If one has raised, this first ends its reduction, in which the other ranks are waiting.
+        """
         with self.lock:
-            self._meetings_under_way += 1
-            try:
-                yield
-            finally:
-                self._meetings_under_way -= 1
-                self._close_dropped()
+            backward = self.backward
+            if backward and not (backward.end() and torch_private.is_in_backward()):
+                self._end_backward(backward, has_raised=True)
+            return self.backward
 
-    @property
-    def reducers(self) -> dict[int, Reducer]:
-        """A copy, since the collector may drop an optimizer at any time."""
-        return dict(self._reducers)
+    def require_idle(self, what: str) -> None:
+        """Raise if a backward pass is running. `what` names the caller's operation."""
+        if self.backward is not None and self.running_backward() is not None:
+            refuse_in_backward(what)
+
+    def has_gradients(self) -> bool:
+        """Tell whether any backward pass has reached this rank since the gradients were cleared."""
+        return any(
+            each.unreduced or each.sparse or each.shards.group_by_ops().keys() - {ABSENT, ZERO}
+            for each in self.reducers.values()
+        )
+
+    # Sync points.
+
+    def sync_ranks(self, call: Call, is_fresh: bool = False, skips: bool = False) -> SyncPoint:
+        """Return once all ranks have come for `call`. Meanwhile, take part in their reductions.
+
+        `is_fresh` says that the caller has just refreshed its own reducer. `skips` says that this
+        rank's step has an overflow flag, which may cancel it.
+        """
+        self.require_idle(call.operation.value)
+        self._refresh(but=call.optimizer_id if is_fresh else None)
+        with self._keeping_reducers():
+            return self._complete(call, self._enter(call, skips), skips)
+
+    def serve(self, follow: Callable[[SyncPoint, Call], None]) -> None:
+        """Take part in the others' next call, as a rank that has run out of inputs in Join."""
+        self._refresh()
+        with self._keeping_reducers(), self.exchanging(Operation.IDLE):
+            sync_point, first = self._agree(None, self._enter(None))
+            if first.operation is Operation.BACKWARD:
+                self._reduce_late(sync_point, joined=True)
+            else:
+                follow(sync_point, first)
+
+    def _refresh(self, but: int | None = None) -> None:
+        for optimizer_id, reducer in self.reducers.items():
+            if optimizer_id != but:
+                reducer.refresh()
+
+    def _enter(self, call: Call | None, skips: bool = False, is_repeat: bool = False) -> SyncPoint:
+        """Return a sync point with all that the ranks compare. None is a rank that has joined."""
+        notices = [notice for each in self.join_notices if (notice := each())]
+        if call and notices and not is_repeat and not any(notice() for notice in notices):
+            raise RuntimeError(
+                "Without DistributedDataParallel, a sharded optimizer must come first in Join's "
+                "list. To join with DistributedDataParallel, put all parameters under it."
+            )
+        reducers, operation = self.reducers, call.operation if call else Operation.IDLE
+        everyone = reducers.values()
+        with self.exchanging(operation):
+            pending_ops: list[object] = [each.shards.fingerprint() for each in everyone]
+            if any(each.shards.has_device_factors() for each in everyone):
+                # A late rank's factors are wrong, though the host cannot see that.
+                pending_ops += [self._came_late, operation]
+            layouts = [
+                (each.parameters.signature, len(each.parameters.params)) for each in everyone
+            ]
+            hyperparameters = due = None
+            if call and operation is Operation.STEP and call.optimizer_id in reducers:
+                stepping = reducers[call.optimizer_id].parameters
+                hyperparameters = fingerprint(read_hyperparameters(stepping))
+            if operation in _STEPS:
+                due = due_in_replicas(reducers, after_backward=False).checksum
+            gatherers = self.group.sync_state.gatherers.values()
+            fields = {
+                **_fields_of(call, self.group.rank),
+                "optimizers": fingerprint(list(reducers)),
+                "layouts": fingerprint(layouts),
+                "pending_ops": fingerprint(pending_ops),
+                "hyperparameters": hyperparameters,
+                "skips": skips,
+                "due_in_replicas": due,
+                "has_weights": any(each.has_weights() for each in gatherers),
+                "assigned": any(each.assigned.partial_norms is not None for each in everyone),
+            }
+            return SyncPoint(self.group, "training", fields, operation.value)
+
+    def _complete(self, call: Call, sync_point: SyncPoint, skips: bool = False) -> SyncPoint:
+        """Wait at sync points until one is for `call`, and return that one."""
+        while True:
+            with self.exchanging(call.operation):
+                sync_point, first = self._agree(call, sync_point, skips)
+                if first.operation is call.operation:
+                    self.has_read = False
+                    return sync_point
+                self._reduce_late(sync_point, joined=False)
+            sync_point = self._enter(call, skips)
+
+    def _agree(
+        self, call: Call | None, sync_point: SyncPoint, skips: bool = False
+    ) -> tuple[SyncPoint, Call]:
+        """Wait for all ranks, and return the call that all serve now.
+
+        Raises on all if they differ.
+        """
+        while sync_point.wait() and sync_point.differs("optimizers"):
+            lists = gather_objects(self.group, list(self._reducers))
+            for optimizer_id in self._reducers.keys() - set.intersection(*map(set, lists)):
+                self.close(self._reducers[optimizer_id], "was dropped or closed on another rank")
+            if not self._reducers:
+                raise OutOfStepError(out_of_step.DROPPED)
+            sync_point = self._enter(call, skips, is_repeat=True)
+
+        first, reducers, joined = _first_call(sync_point), self.reducers, call is None
+        if first is None:
+            raise out_of_step.call_mismatch(self.group, call)
+        if sync_point.differs("layouts"):
+            raise OutOfStepError(out_of_step.LAYOUTS)
+        if first.optimizer_id not in reducers:
+            raise OutOfStepError(out_of_step.DROPPED)
+        if first.operation in _STEPS:
+            self._sync_replicas(sync_point, joined)
+        if first.operation is Operation.STEP and sync_point.differs("hyperparameters"):
+            stepping = reducers[first.optimizer_id]
+            raise out_of_step.hyperparameter_mismatch(self.group, stepping, joined)
+        if sync_point.differs("pending_ops"):
+            is_waiting = call is not None and call.operation is not first.operation
+            lateness = 3 if joined else 2 if is_waiting else int(self._came_late)
+            out_of_step.reconcile_pending_ops(self.group, reducers, lateness, joined)
+        self._came_late = False
+
+        # All ranks are present, so what had to wait for that can be done.
+        for reducer in reducers.values():
+            if (device := reducer.parameters.device) not in (None, reducer.router.device):
+                reducer.router.connect(device)
+            if reducer.full_grads.kept and reducer.full_grads.written():
+                with reducer.source.changing(device, is_collective=True):
+                    reducer.full_grads.reshard_writes(self.group)
+        return sync_point, first
+
+    def _sync_replicas(self, sync_point: SyncPoint, joined: bool) -> None:
+        """Before a step, sync what has changed in the rest of the models since backward."""
+        reducers = self.reducers
+        if sync_point.highest("due_in_replicas") > 0:
+            participants = self._participants(sync_point, joined)
+            due = due_in_replicas(reducers, after_backward=False)
+            sync = ReplicaSync(self.group, reducers, due, after_backward=False)
+            sync.run(not sync_point.differs("due_in_replicas"), participants)
+        for reducer in reducers.values():
+            if reducer.replica.refusal:
+                raise OutOfStepError(reducer.replica.refusal)
+
+    def _reduce_late(self, sync_point: SyncPoint, joined: bool) -> None:
+        """Take part in a reduction that other ranks have begun without this one."""
+        has_read, self.has_read = self.has_read, False
+        self._finish(self._start_reduction(sync_point, joined))
+        self._came_late = True
+        if has_read and not joined:
+            warnings.warn(out_of_step.READ_TOO_EARLY, stacklevel=2)
+
+    def _participants(self, sync_point: SyncPoint, joined: bool) -> Participants:
+        """Work out which ranks contribute. Inside Join it may be collective."""
+        divisor, is_any_joined = self.group.size, sync_point.has("joined")
+        if is_any_joined and not self.counts_joined_ranks:
+            count = self.group.all_reduce_(torch.tensor([int(joined)], device="cpu"), "sum")
+            divisor -= int(count)
+        # As under DDP, in Join the buffers are those of the last rank that has inputs.
+        is_in_join = any(notice() for notice in self.join_notices)
+        source = int(sync_point.highest("active_rank")) if is_in_join else 0
+        return Participants(divisor, source, joined, is_any_joined)
 
     @contextmanager
     def exchanging(self, operation: Operation) -> Iterator[None]:
-        """After a failure in here, nobody knows which messages are still under way."""
+        """Surround communication. After a failure in it all further calls raise.
+
+        Nobody then knows which messages are still in flight. An `OutOfStepError` is no such
+        failure.
+        """
         if self.failure is not None:
             raise RuntimeError(
                 f"{operation.value} cannot run, because an earlier exchange between the ranks "
@@ -142,255 +371,80 @@ class Coordinator:
                 transport.abandon()
             raise
 
-    # Meetings.
+    # Optimizers that come and go.
 
-    def sync_ranks(self, call: Call, is_fresh: bool = False, skips: bool = False) -> SyncPoint:
-        """Return once all ranks have come for `call`. Meanwhile, serve the others' calls.
+    @property
+    def reducers(self) -> dict[int, Reducer]:
+        """The open reducers, by optimizer id.
 
-        `is_fresh` spares the caller's optimizer a second look at its parameters. `skips` says that
-        this rank's step has a flag which may cancel it.
+        A copy, since the collector may drop one at any time.
         """
-        self.require_idle(call.operation.value)
-        self._refresh(but=call.optimizer_id if is_fresh else None)
-        with self._keeping_reducers():
-            return self._see_through(call, self._open(call, skips), skips)
+        return dict(self._reducers)
 
-    def serve(self, follow: Callable[[SyncPoint, Call], None]) -> None:
-        """One meeting, for a rank that has run out of inputs in Join."""
-        self._refresh()
-        with self._keeping_reducers():
-            sync_point = self._open(None)
-            with self.exchanging(Operation.IDLE):
-                sync_point, first = self._agree(None, sync_point)
-                if not self._take_part(sync_point, first, joined=True):
-                    follow(sync_point, first)
+    def register(self, reducer: Reducer) -> None:
+        key = reducer.optimizer_id = self.next_id
+        self._reducers[key], self._schedules[key], self._passes[key] = reducer, Schedule(), 0
+        self.next_id += 1
 
-    def _refresh(self, but: int | None = None) -> None:
-        for optimizer_id, reducer in self.reducers.items():
-            if optimizer_id != but:
-                reducer.refresh()
+    def close(self, reducer: Reducer, reason: str) -> None:
+        for by_id in self._reducers, self._schedules, self._passes:
+            by_id.pop(reducer.optimizer_id, None)
+        reducer.close(reason)
 
-    def _open(self, call: Call | None, skips: bool = False) -> SyncPoint:
-        notices = [notice for notice in (each() for each in self.join_notices) if notice]
-        if call and notices and not any(notice() for notice in notices):
-            raise RuntimeError(
-                "Without DistributedDataParallel, a sharded optimizer must come first in Join's "
-                "list. To join with DistributedDataParallel, put all parameters under it."
-            )
-        with self.exchanging(call.operation if call else Operation.IDLE):
-            return self._announce(call, skips)
+    def drop(self, reducer: Reducer) -> None:
+        """Close a reducer as soon as that is safe. The collector calls this, on any thread."""
+        self._dropped.append(reducer)
+        if self.lock.acquire(blocking=False):
+            try:
+                self._close_dropped()
+            finally:
+                self.lock.release()
 
-    def _announce(self, call: Call | None, skips: bool) -> SyncPoint:
-        reducers, operation = self.reducers, call.operation if call else Operation.IDLE
-        shards = [reducer.local.shards for reducer in reducers.values()]
-        pending_ops: list[object] = [each.fingerprint() for each in shards]
-        if any(each.has_device_factors() for each in shards):
-            # A late rank's factors are wrong, though the host cannot see that.
-            pending_ops += [self._came_late, operation]
-        is_step = call is not None and operation is Operation.STEP and call.optimizer_id in reducers
-        stepping = call and is_step and hyperparameters.read(reducers[call.optimizer_id].parameters)
-        layouts = [
-            (each.parameters.signature, len(each.parameters.params)) for each in reducers.values()
-        ]
-        fields = {
-            **calls.fields_of(call, self.group.rank),
-            "optimizers": fingerprint(list(reducers)),
-            "layouts": fingerprint(layouts),
-            "notes": fingerprint(pending_ops),
-            "hyperparameters": fingerprint(stepping) if is_step else None,
-            "skips": skips,
-            "replicas": self._replicas().checksum if operation in _STEPS else None,
-            "has_weights": bool(self.group.sync_state.gatherers),
-            "assigned": any(
-                each.local.assigned.partial_norms is not None for each in reducers.values()
-            ),
-        }
-        return SyncPoint(self.group, "training", fields, operation.value)
+    def _close_dropped(self) -> None:
+        is_awaited = self.backward is not None and self.backward.reduction is None
+        while self._dropped and not (self._open_sync_points or is_awaited):
+            self.close(self._dropped.pop(), "was dropped")
 
-    def _see_through(self, call: Call, sync_point: SyncPoint, skips: bool = False) -> SyncPoint:
-        while True:
-            with self.exchanging(call.operation):
-                sync_point, first = self._agree(call, sync_point, skips)
-                if first.operation is call.operation:
-                    self.has_read = False
-                    return sync_point
-                self._take_part(sync_point, first, joined=False)
-            sync_point = self._open(call, skips)
+    @contextmanager
+    def _keeping_reducers(self) -> Iterator[None]:
+        """Put off closing dropped reducers.
 
-    def _agree(
-        self, call: Call | None, sync_point: SyncPoint, skips: bool = False
-    ) -> tuple[SyncPoint, Call]:
-        """The call that all ranks serve now. Raises on all if they differ in anything else."""
-        while sync_point.wait() and sync_point.differs("optimizers"):
-            lists = gather_objects(self.group, list(self._reducers))
-            for optimizer_id in self._reducers.keys() - set.intersection(*map(set, lists)):
-                self.close(self._reducers[optimizer_id], "was dropped or closed on another rank")
-            if not self._reducers:
-                raise OutOfStepError(calls.DROPPED)
-            sync_point = self._announce(call, skips)
-        first, reducers = calls.first_to_serve(sync_point), self.reducers
-        if first is None:
-            raise calls.mismatch(self.group, call)
-        if sync_point.differs("layouts"):
-            raise OutOfStepError(calls.LAYOUTS)
-        if first.optimizer_id not in reducers:
-            raise OutOfStepError(calls.DROPPED)
-        if first.operation in _STEPS:
-            self._sync_for_step(sync_point, joined=call is None)
-        if first.operation is Operation.STEP and sync_point.differs("hyperparameters"):
-            raise calls.hyperparameter_mismatch(
-                self.group, reducers[first.optimizer_id], call is None
-            )
-        if sync_point.differs("notes"):
-            is_waiting = call is not None and call.operation is not first.operation
-            lateness = 3 if call is None else 2 if is_waiting else int(self._came_late)
-            calls.reconcile_pending_ops(self.group, reducers, lateness, joined=call is None)
-        self._came_late = False
-        for reducer in reducers.values():
-            if (device := reducer.parameters.device) not in (None, reducer.router.device):
-                reducer.router.connect(device)
-            if reducer.local.full_grads.written():
-                with reducer.source.changing(device, is_collective=True):
-                    reducer.local.full_grads.reshard_writes(self.group)
-        return sync_point, first
-
-    def _replicas(self) -> ReplicaSync:
-        return ReplicaSync(self.group, self.reducers, after_backward=False)
-
-    def _sync_for_step(self, sync_point: SyncPoint, joined: bool) -> None:
-        """What has changed in the rest of the models since the last reduction."""
-        if sync_point.highest("replicas") > 0:
-            is_agreed = not (sync_point.differs("replicas") or sync_point.has("joined"))
-            ranks = self._active_ranks(sync_point, joined)
-            self._replicas().run(is_agreed, ranks, self._source(sync_point), joined)
-        for reducer in self.reducers.values():
-            if reducer.replica.refusal:
-                raise OutOfStepError(reducer.replica.refusal)
-
-    def _source(self, sync_point: SyncPoint) -> int:
-        """Whose buffers all ranks take. As under DDP, in Join it is the last that has inputs."""
-        is_in_join = any(notice() for notice in self.join_notices)
-        return int(sync_point.highest("active_rank")) if is_in_join else 0
-
-    def _active_ranks(self, sync_point: SyncPoint, joined: bool) -> int:
-        """Collective in Join. What a sum of gradients is divided by."""
-        if self.counts_joined_ranks or not sync_point.has("joined"):
-            return self.group.size
-        count = self.group.all_reduce_(torch.tensor([int(joined)], device="cpu"), "sum")
-        return self.group.size - int(count)
-
-    def has_gradients(self) -> bool:
-        """Whether any backward pass has reached this rank since they were cleared."""
-        return any(
-            reducer.local.unreduced
-            or reducer.local.sparse
-            or reducer.local.shards.group_by_ops().keys() - {ABSENT, ZERO}
-            for reducer in self.reducers.values()
-        )
-
-    def _take_part(self, sync_point: SyncPoint, first: Call, joined: bool) -> bool:
-        """In a reduction that other ranks have begun. False for any other call."""
-        if first.operation is not Operation.BACKWARD:
-            return False
-        has_read, self.has_read = self.has_read, False
-        self._finish(self._start_reduction(sync_point, joined))
-        self._came_late = True
-        if has_read and not joined:
-            warnings.warn(calls.READ_TOO_EARLY, stacklevel=2)
-        return True
-
-    # Reductions.
-
-    def reduce_now(
-        self, reducer: Reducer, kind: int = calls.SCHEDULED, is_late: bool = False
-    ) -> None:
-        """A rank that `is_late` may miss the others' edits, and then copies them."""
-        with self._keeping_reducers():
-            sync_point = self.sync_ranks(Call(Operation.BACKWARD, reducer.optimizer_id, kind))
-            with self.exchanging(Operation.BACKWARD):
-                self._finish(self._start_reduction(sync_point))
-            self._came_late |= is_late
-
-    def begin_backward(self, reducer: Reducer) -> BackwardPass:
-        """From the first hook of a backward pass."""
-        reducer.warn_if_compiled_whole()
-        self._refresh()
-        reducer.local.make_room(reducer.parameters)
-        call = Call(Operation.BACKWARD, reducer.optimizer_id)
-        blocks = self.group.is_gloo_on_cpu(reducer.router.device)
-        with self._keeping_reducers():
-            backward = BackwardPass(
-                call, self._open(call), timeouts.BACKWARD_HOOK if blocks else None
-            )
-            with self.exchanging(Operation.BACKWARD):
-                have_all_come = backward.sync_point.wait(backward.timeout, waits_for_laggards=True)
-            if have_all_come:
-                self._reduction_of(backward)
-            self.backward = backward
-
-        def end() -> None:
-            with self.lock:
-                if self.backward is backward:
-                    self._end_backward(backward, has_raised=False)
-
-        backward.end = weakref.ref(end)
-        torch_private.after_outermost_backward(end)
-        return backward
-
-    def running_backward(self) -> BackwardPass | None:
-        """First ends the reduction of a pass that raised, in which other ranks are waiting."""
+        What a rank says at a sync point must hold until it has acted on it.
+        """
         with self.lock:
-            backward = self.backward
-            if backward and not (backward.end() and torch_private.is_in_backward()):
-                self._end_backward(backward, has_raised=True)
-            return self.backward
+            self._open_sync_points += 1
+            try:
+                yield
+            finally:
+                self._open_sync_points -= 1
+                self._close_dropped()
 
-    def require_idle(self, what: str) -> None:
-        if self.backward is not None and self.running_backward() is not None:
-            refuse_in_backward(what)
 
-    def _end_backward(self, backward: BackwardPass, has_raised: bool) -> None:
-        with self._keeping_reducers():
-            self.backward = None
-            reduction = self._reduction_of(backward)
-        with self.exchanging(Operation.BACKWARD):
-            self._finish(reduction, has_raised)
+def _fields_of(call: Call | None, rank: int) -> dict[str, float | None]:
+    """Return a call as the fields of a sync point.
 
-    def _reduction_of(self, backward: BackwardPass) -> Reduction:
-        if backward.reduction is None:
-            sync_point = self._see_through(backward.call, backward.sync_point)
-            with self.exchanging(Operation.BACKWARD):
-                backward.reduction = self._start_reduction(sync_point)
-        return backward.reduction
+    A reduction has fields apart, as it goes first.
+    """
+    backward = call if call and call.operation is Operation.BACKWARD else None
+    other = None if backward else call
+    return {
+        "backward_id": backward.optimizer_id if backward else None,
+        "backward_argument": backward.argument if backward else None,
+        "other_operation": _OPERATIONS.index(other.operation) if other else None,
+        "other_id": other.optimizer_id if other else None,
+        "other_argument": other.argument if other else None,
+        "joined": None if call else rank,
+        "active_rank": rank if call else None,
+    }
 
-    def _start_reduction(self, sync_point: SyncPoint, joined: bool = False) -> Reduction:
-        ranks, source = self._active_ranks(sync_point, joined), self._source(sync_point)
 
-        def sync(replicas: ReplicaSync, is_agreed: bool, idle: list[int]) -> None:
-            replicas.run(is_agreed and not sync_point.has("joined"), ranks, source, joined, idle)
-
-        lead = int(sync_point.lowest("backward_id"))
-        kind = int(sync_point.highest("backward_argument"))
-        timeout = timeouts.BACKWARD_HOOK if sync_point.highest("has_weights") else None
-        return Reduction(self.group, self.reducers, lead, ranks, kind, timeout, sync)
-
-    def _finish(self, reduction: Reduction, has_raised: bool = False) -> None:
-        for optimizer_id, used in reduction.finish().items():
-            reducer = reduction.reducers[optimizer_id]
-            local = reducer.local
-            if reducer.is_syncing:
-                local.withdraw_absent()
-            if not used or reducer.parameters.options.reduce_in_step:
-                continue
-            if not reducer.choice.is_decided:
-                reducer.choice.stage, reducer.choice.is_decided = 2, True
-            if reducer.closed_because:
-                local.clear()
-            elif has_raised:  # the user may have cleared the gradients since
-                local.shards.mark(
-                    [index for index in used if local.grad_tensors[index] is None], ABSENT
-                )
-            else:
-                local.show(used)
-            if local.full_grads.kept and local.owner is not None:
-                local.owner.refresh_views(used)
+def _first_call(sync_point: SyncPoint) -> Call | None:
+    """Return the call that all ranks serve first, or None if their calls cannot be reconciled."""
+    if sync_point.has("backward_id"):
+        operation, prefix = Operation.BACKWARD, "backward"
+    elif sync_point.differs("other_operation", "other_id", "other_argument"):
+        return None
+    else:
+        operation, prefix = _OPERATIONS[int(sync_point.lowest("other_operation"))], "other"
+    optimizer_id = int(sync_point.lowest(f"{prefix}_id"))
+    return Call(operation, optimizer_id, sync_point.highest(f"{prefix}_argument"))

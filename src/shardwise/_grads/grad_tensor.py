@@ -1,41 +1,40 @@
-"""`p.grad` at stage 2: a tensor of the parameter's shape that stands for the averaged gradient.
+"""`p.grad` at stages 2 and 3: a tensor with no memory, which stands for the averaged gradient.
 
-It holds no memory. Any operation on it runs as plain torch on the whole gradient, which its owner
-provides; `fast_paths.py` spares a few that.
+The operators of clips and loss scalers have fast paths, at the end of this file. Any other operator
+gathers the full gradient and runs on that as plain torch, so it is right without being listed.
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, NoReturn, Protocol
+from functools import partial
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from shardwise._grads.full_grad import Access
-from shardwise._grads.stock_hooks import Listener
 from shardwise._utils import torch_private
 from shardwise._utils.strides import is_dense
 
 _DATA: Any = Tensor.data
 STAGE_1 = "use stage=1 under DistributedDataParallel, where p.grad is an ordinary tensor"
+# A larger factor could bring back what has underflowed in the sums of squares, even in float64.
+_LARGEST_FACTOR = 1e30
 
 
-class ReducerLike(Listener, Protocol):
-    """One optimizer's sharded gradients, as hooks and handles use them. Parameters go by index."""
+class ReducerLike(Protocol):
+    """What a `GradTensor` needs of its `Reducer`, in reducer.py, which documents these."""
 
-    # Each parameter's present handle. Any other is out of date.
     grad_tensors: "list[GradTensor | None]"
 
-    def on_gradient(self, index: int, param: Tensor) -> None: ...
-    def on_other_gradient(self, param: Tensor) -> None: ...
     def on_alias(self, alias: "GradTensor") -> None: ...
     def is_reduced(self, index: int) -> bool: ...
     def reduce_accumulated(self, indices: Sequence[int]) -> None: ...
     def full(self, index: int, access: Access) -> Tensor: ...
     def replace(self, index: int, value: Tensor) -> None: ...
     def converted(self, index: int, dtype: torch.dtype, device: torch.device) -> Tensor | None: ...
-    def refresh_views(self, indices: Sequence[int]) -> None: ...
     def norm_dtype(self, index: int) -> torch.dtype: ...
     def accumulate(self, index: int, gradient: Tensor) -> None: ...
     def norms(self, indices: Sequence[int], order: float) -> Tensor: ...
@@ -46,7 +45,12 @@ class ReducerLike(Listener, Protocol):
 
 
 class GradTensor(Tensor):
-    """Stands for one gradient, from the backward pass that begins it until it is cleared."""
+    """Stands for one gradient, from the backward pass that begins it until it is cleared.
+
+    Invariant: it reads as the gradient only while it is the one that its reducer has put in
+    `p.grad`, or an alias of that. One that the script keeps past a clear is never used again, so it
+    either has its old `value` or raises, and cannot show a later step's gradient.
+    """
 
     # In slots, so that its `__dict__` holds only what has happened to it since it was made.
     __slots__ = ("param_index", "reducer")
@@ -58,12 +62,10 @@ class GradTensor(Tensor):
     value: Tensor | None = None
     # Set on the sum `p.grad + addend` that autograd makes with create_graph=True.
     addend: Tensor | None = None
-    # An alias of the whole gradient, which keeps memory that is used by its address in place.
+    # An alias of the full gradient. It keeps memory alive that the script uses by its address.
     pin: Tensor | None = None
     # Stood for a gradient that turned out not to exist, and reads as zero.
     is_withdrawn = False
-    # By operator name. Each gives NotImplemented for arguments that it cannot serve.
-    fast_paths: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
@@ -72,7 +74,7 @@ class GradTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        fast_path = cls.fast_paths.get(torch_private.operator_name(func))
+        fast_path = _FAST_PATHS.get(torch_private.operator_name(func))
         result = fast_path(*args, **(kwargs or {})) if fast_path else NotImplemented
         return (
             _run_on_full_tensors(func, args, kwargs or {}) if result is NotImplemented else result
@@ -80,17 +82,18 @@ class GradTensor(Tensor):
 
     @property
     def root(self) -> "GradTensor":
-        """The handle that was put in `p.grad`."""
+        """The grad tensor that was put in `p.grad`: this one, unless it is an alias."""
         return self if self.origin is None else self.origin
 
     @property
     def is_current(self) -> bool:
+        """Whether it still stands for its parameter's gradient."""
         is_plain = self.value is None and self.addend is None
         return is_plain and self.root is self.reducer.grad_tensors[self.param_index]
 
     @torch_private.never_compiled
     def full(self, access: Access) -> Tensor:
-        """The ordinary tensor that this is an alias of."""
+        """Return the full gradient as an ordinary tensor, which this one is an alias of."""
         if self.addend is not None:
             refuse_in_backward("reading a gradient")
         if self.is_current:
@@ -183,7 +186,7 @@ class GradTensor(Tensor):
 
 
 def make_grad_tensor(reducer: ReducerLike, index: int, like: Tensor) -> GradTensor:
-    """With the strides of the whole gradient, by which torch chooses between a view and a copy."""
+    """Make a grad tensor with the strides of `like`, by which torch picks a view or a copy."""
     strides = None if like.is_contiguous() or not is_dense(like) else like.stride()
     grad: GradTensor = torch_private.storageless_tensor(
         GradTensor, like.shape, strides, dtype=like.dtype, device=like.device
@@ -193,13 +196,14 @@ def make_grad_tensor(reducer: ReducerLike, index: int, like: Tensor) -> GradTens
 
 
 def is_as_new(grad: GradTensor, param: Tensor) -> bool:
-    """Whether nothing in torch holds it, and nothing has marked it."""
+    """Tell whether nothing in torch holds this grad tensor, and nothing has marked it."""
     is_used = torch_private.use_count(grad) > 1 or vars(grad) or grad.requires_grad
     return not is_used and grad.stride() == param.stride()
 
 
 @torch.inference_mode(False)
 def empty_like(grad: Tensor) -> Tensor:
+    """Allocate an ordinary tensor with a grad tensor's shape, strides, dtype and device."""
     shape, strides = grad.shape, grad.stride()
     return torch.empty_strided(shape, strides, dtype=grad.dtype, device=grad.device)
 
@@ -209,6 +213,10 @@ def _is_same_gradient(first: GradTensor, second: GradTensor) -> bool:
 
 
 def _run_on_full_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator with each grad tensor replaced by its full gradient.
+
+    The operator's schema says which arguments it writes, and its results show which it has aliased.
+    """
     name, writes = torch_private.operator_name(operator), torch_private.written_arguments(operator)
     # Collectives and custom operators do not always declare what they write.
     undeclared = Access.READ if torch_private.is_aten(operator) else Access.SHARE
@@ -273,4 +281,207 @@ class _NoGraph(torch.autograd.Function):
 
 
 def forbid_differentiation(grad: Tensor | None, param: Tensor) -> None:
+    """Make backward through this gradient raise, where it would silently give zero."""
     _NoGraph.apply(grad, param)  # type: ignore[no-untyped-call]
+
+
+# The fast paths: the operators of clips, loss scalers and autograd, which need no full gradient.
+# They are only an optimisation. Each returns NotImplemented for arguments that it cannot serve.
+
+
+def _by_reducer(tensors: Sequence[Tensor], access: Access) -> dict[ReducerLike | None, list[Any]]:
+    """Sort current grad tensors' indices under their reducers, and ordinary tensors under None."""
+    found: dict[ReducerLike | None, list[Any]] = {None: []}
+    for tensor in tensors:
+        if type(tensor) is not GradTensor:
+            found[None].append(tensor)
+            continue
+        reducer, index = tensor.reducer, tensor.param_index
+        if tensor is reducer.grad_tensors[index] or tensor.is_current:
+            (found.get(reducer) or found.setdefault(reducer, [])).append(index)
+        else:
+            found[None].append(tensor.full(access))
+    return found
+
+
+def _write(tensors: Sequence[Tensor], method: str, plain: Callable[..., Any], *args: Any) -> None:
+    """Call that method of each reducer for its grad tensors, and `plain` for ordinary tensors."""
+    for reducer, operands in _by_reducer(tensors, Access.WRITE).items():
+        if operands:
+            (plain if reducer is None else getattr(reducer, method))(operands, *args)
+
+
+def _is_one_number(value: Any) -> bool:
+    if type(value) is GradTensor:
+        return False
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    return isinstance(value, int | float)
+
+
+def _norms(tensors: Sequence[Tensor], ord: Any = 2, dtype: torch.dtype | None = None) -> Any:
+    if isinstance(ord, complex) or not ord > 0:
+        return NotImplemented
+    results: dict[ReducerLike | None, Sequence[Tensor]] = {}
+    found = _by_reducer(tensors, Access.READ)
+    # Now, since a reduction may change which grad tensors are current.
+    reducers = [
+        t.reducer if type(t) is GradTensor and (not found[None] or t.is_current) else None
+        for t in tensors
+    ]
+    for reducer, operands in found.items():
+        if reducer is None:
+            results[None] = [torch.linalg.vector_norm(each, ord, dtype=dtype) for each in operands]
+        else:
+            first = tensors[reducers.index(reducer)]
+            kind = dtype or torch.promote_types(first.dtype, reducer.norm_dtype(operands[0]))
+            values = reducer.norms(operands, float(ord)).to(first.device, kind.to_real())
+            results[reducer] = values.unbind()
+    if len(longest := max(results.values(), key=len)) == len(tensors):
+        return list(longest)
+    remaining = {reducer: iter(values) for reducer, values in results.items()}
+    return [next(remaining[reducer]) for reducer in reducers]
+
+
+def _norm(
+    grad: Tensor,
+    ord: Any = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    **options: Any,
+) -> Any:
+    if (dim and len(dim) < grad.dim()) or "out" in options or not grad.numel():
+        return NotImplemented
+    norms = _norms([grad], 2 if ord is None else ord, options.get("dtype"))
+    if norms is NotImplemented:
+        return norms
+    return norms[0].reshape([1] * grad.dim()) if keepdim else norms[0]
+
+
+def _multiply(tensors: Sequence[Tensor], factor: Any) -> Any:
+    if not _is_one_number(factor):
+        return NotImplemented
+    is_on_host = not isinstance(factor, Tensor) or factor.is_cpu
+    if is_on_host and _LARGEST_FACTOR < abs(float(factor)) < math.inf:
+        return NotImplemented
+    return _write(tensors, "multiply", torch_private.foreach_mul_, factor)
+
+
+def _divide(tensors: Sequence[Tensor], divisor: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is not None or not _is_one_number(divisor):
+        return NotImplemented
+    if isinstance(divisor, Tensor) and not divisor.is_cpu:
+        wide = torch.promote_types(tensors[0].dtype.to_real(), torch.float32)
+        return _multiply(tensors, divisor.to(wide).reciprocal())
+    return _multiply(tensors, 1 / float(divisor)) if divisor else NotImplemented
+
+
+def _clamp(tensors: Sequence[Tensor], min: Any = None, max: Any = None) -> Any:
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    if not (_is_one_number(low) and _is_one_number(high) and low <= 0 <= high):
+        return NotImplemented
+    return _write(tensors, "clamp", clamp_each_, float(low), float(high))
+
+
+def clamp_each_(tensors: Sequence[Tensor], low: float, high: float) -> None:
+    for tensor in tensors:
+        tensor.clamp_(low, high)
+
+
+def _zero(tensors: Sequence[Tensor]) -> None:
+    _write(tensors, "zero", torch_private.foreach_zero_)
+
+
+def _unscale(tensors: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    _write(tensors, "unscale", torch_private.check_and_unscale_, found_inf, inverse_scale)
+
+
+def _is_autograd_adding(grad: Any, gradient: Any, options: dict[str, Any]) -> bool:
+    """Tell whether this addition is AccumulateGrad's, or a hook's that runs inside that node."""
+    return (
+        torch_private.is_accumulating_gradient()
+        and type(grad) is GradTensor
+        and grad.is_current
+        and isinstance(gradient, Tensor)
+        and type(gradient) is not GradTensor
+        and gradient.shape == grad.shape
+        and not options
+    )
+
+
+def _add_in_place(grad: Any, gradient: Any, *rest: Any, **options: Any) -> Any:
+    if rest or not _is_autograd_adding(grad, gradient, options):
+        return NotImplemented
+    grad.reducer.accumulate(grad.param_index, gradient)
+    return grad
+
+
+def _add(grad: Any, gradient: Any, *rest: Any, **options: Any) -> Any:
+    """Serve create_graph's `p.grad + gradient`.
+
+    It counts once autograd puts the result in `p.grad`.
+    """
+    if rest or not _is_autograd_adding(grad, gradient, options):
+        return NotImplemented
+    total = grad.alias()
+    total.addend = gradient
+    return total
+
+
+def _alias(grad: GradTensor) -> Any:
+    if not grad.is_current:
+        return NotImplemented
+    grad.reducer.on_alias(alias := grad.alias())
+    return alias
+
+
+def _convert(grad: GradTensor, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    """Serve `model.to(...)` with no gather, since the other ranks may have ended long ago."""
+    kind = dtype or grad.dtype, device or grad.device
+    param = grad.reducer.converted(grad.param_index, *kind) if grad.is_current else None
+    return NotImplemented if param is None else grad.alias(like=param)
+
+
+def _on_one(operation: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if operation([tensor], *args, **kwargs) is NotImplemented else tensor
+
+
+def _without_values(factory: Callable[..., Tensor], like: Tensor, **options: Any) -> Any:
+    return NotImplemented if "out" in options else factory(empty_like(like), **options)
+
+
+def _as_clip(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch_private.profiler_label("shardwise.clip"):
+        return operation(*args, **kwargs)
+
+
+def _clamp_max(tensors: Sequence[Tensor], max: Any) -> Any:
+    return _clamp(tensors, None, max)
+
+
+_IN_PLACE: dict[str, Callable[..., Any]] = {
+    "mul_": _multiply,
+    "div_": _divide,
+    "clamp_": _clamp,
+    "clamp_min_": _clamp,
+    "clamp_max_": _clamp_max,
+    "zero_": _zero,
+}
+_FAST_PATHS: dict[str, Callable[..., Any]] = {
+    **{name: partial(_on_one, operation) for name, operation in _IN_PLACE.items()},
+    "_foreach_norm": partial(_as_clip, _norms),
+    "_foreach_mul_": partial(_as_clip, _multiply),
+    "_foreach_clamp_min_": partial(_as_clip, _clamp),
+    "_foreach_clamp_max_": partial(_as_clip, _clamp_max),
+    "_foreach_div_": _divide,
+    "_foreach_zero_": _zero,
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "norm": _norm,
+    "linalg_vector_norm": _norm,
+    "add_": _add_in_place,
+    "add": _add,
+    "detach": _alias,
+    "_to_copy": _convert,
+    "zeros_like": partial(_without_values, torch.zeros_like),
+    "empty_like": partial(_without_values, torch.empty_like),
+}

@@ -12,7 +12,7 @@ from shardwise._params.parameters import Parameters
 
 
 class IgnoredGradients:
-    """They stay ordinary tensors. Each parameter has a bucket that lies wholly on this rank."""
+    """Gradients that stay ordinary tensors. Each parameter's bucket lies wholly on this rank."""
 
     def __init__(self, parameters: Parameters, group: Group) -> None:
         self._parameters, self._group = parameters, group
@@ -30,7 +30,7 @@ class IgnoredGradients:
             multiply_(list(self.present().values()), factor)
 
     def add_to_norm(self, norm: Tensor, order: float) -> Tensor:
-        """Collective. From the norm of the averaged gradients to that with every rank's own."""
+        """Extend the norm of the averaged gradients by every rank's own gradients. Collective."""
         grads = [g.coalesce().values() if g.is_sparse else g for g in self.present().values()]
         own = norms.all_reduce_norms_(
             norms.total_partial_norm(grads, order, norm.device), order, self._group
@@ -48,7 +48,7 @@ class IgnoredGradients:
             piece.grad = own if self._due is None else own * self._due
 
     def clear(self) -> None:
-        """On a rank that has run out of inputs in Join: its last gradients must not count again."""
+        """Drop the gradients of a rank that has joined, since they must not count again."""
         for index in self._parameters.ignored:
             self._parameters.params[index].grad = None
 

@@ -1,4 +1,8 @@
-"""Norms of many tensors, in parts that ranks can add up. All of it stays on the device."""
+"""Norms, computed from partial norms that ranks can add up. All of it stays on the device.
+
+A partial norm is the sum of |x| ** order over some elements; for the infinity norm, the largest
+|x|.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +28,7 @@ def check_order(order: Any) -> float:
 
 
 def partial_norms(tensors: Sequence[Tensor], order: float = 2.0, exact: bool = False) -> Tensor:
-    """Each tensor's sum of |x| ** order, or its largest |x|. They share a dtype; none is empty.
+    """Return each tensor's partial norm. The tensors share a dtype, and none is empty.
 
     `exact` works in float64, where no square of a float32 overflows.
     """
@@ -40,7 +44,7 @@ def partial_norms(tensors: Sequence[Tensor], order: float = 2.0, exact: bool = F
 
 
 def all_reduce_norms_(own: Tensor, order: float, group: Group) -> Tensor:
-    """Collective. From this rank's `partial_norms` to all ranks' together."""
+    """Combine this rank's partial norms with the other ranks'. Collective."""
     if order != math.inf:
         return group.all_reduce_(own, "sum")
     # Backends differ on the maximum of a NaN.
@@ -50,11 +54,12 @@ def all_reduce_norms_(own: Tensor, order: float, group: Group) -> Tensor:
 
 
 def root(sums: Tensor, order: float) -> Tensor:
+    """Turn partial norms over all elements into norms."""
     return sums if order == math.inf else sums ** (1 / order)
 
 
 def total_partial_norm(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
-    """Of tensors of any dtypes and sizes, as if they were one."""
+    """Return the partial norm of tensors of any dtypes and sizes, as if they were one."""
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel():
@@ -82,5 +87,5 @@ def combine_norms(
 
 
 def clip_factor(max_norm: float, norm: Tensor) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`: a NaN norm spreads to every gradient."""
+    """Return the factor of `torch.nn.utils.clip_grad_norm_`. A NaN spreads to every gradient."""
     return (max_norm / (norm + 1e-6)).clamp(max=1.0)

@@ -1,271 +1,670 @@
-"""What happens at stage 2 when autograd finishes a gradient, or a script uses `p.grad`."""
+"""The reducer: one optimizer's gradients at stages 2 and 3, from autograd's hook to the shards.
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain
-from operator import is_
+Start at `Reducer.on_gradient`. reduce_scatter.py sends what it collects, shards.py keeps the
+result, and grad_tensor.py brings the script's uses of `p.grad` back here.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from itertools import chain, repeat
+from operator import attrgetter, is_
+from threading import RLock
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from shardwise._grads import edits, fast_paths, norms, stock_hooks
+from shardwise._comm.group import Group
+from shardwise._comm.router import Router
+from shardwise._grads import stock_hooks
 from shardwise._grads.calls import WITHOUT_BACKWARD, Call, Operation
-from shardwise._grads.coordinator import Coordinator
-from shardwise._grads.edits import WRITTEN, ZERO, DeviceFactor, NoData
-from shardwise._grads.full_grad import Access
-from shardwise._grads.grad_tensor import GradTensor, empty_like, forbid_differentiation
-from shardwise._grads.member import Reducer
-from shardwise._grads.reader import GradientReader
-from shardwise._grads.shards import select
+from shardwise._grads.consistency import DeviceChecks
+from shardwise._grads.full_grad import Access, AssignedGradients, FullGrads, GradientReader
+from shardwise._grads.grad_tensor import (
+    GradTensor,
+    clamp_each_,
+    empty_like,
+    forbid_differentiation,
+    is_as_new,
+    make_grad_tensor,
+)
+from shardwise._grads.norms import partial_norms, root
+from shardwise._grads.replica import Due, Replica
+from shardwise._grads.shards import (
+    ABSENT,
+    WRITTEN,
+    ZERO,
+    DeviceFactor,
+    Factor,
+    GradientShards,
+    Ops,
+    PendingOps,
+    clamped,
+    is_clamped,
+    scaled,
+)
+from shardwise._grads.stage_choice import StageChoice
+from shardwise._params.parameters import Parameters
+from shardwise._unshard.source import ReadError, ShardSource
 from shardwise._utils import torch_private
-from shardwise._utils.devices import upload
+from shardwise._utils.modules import hook_gradient
+from shardwise._utils.strides import is_dense
+
+_GRAD = attrgetter("grad")
 
 
-class HandleOwner:
-    """Serves one optimizer's hooks and handles. Edits are only noted, and norms stay on device."""
+class CoordinatorLike(Protocol):
+    """What a `Reducer` needs of its `Coordinator`, in coordinator.py, which documents these."""
 
-    def __init__(self, reducer: Reducer, coordinator: Coordinator) -> None:
-        self._reducer, self._coordinator = reducer, coordinator
-        self._local, self._shards = reducer.local, reducer.local.shards
-        self._full_grads, self.reader = (
-            reducer.local.full_grads,
-            GradientReader(reducer, coordinator),
+    group: Group
+    lock: RLock
+    backward: Any
+
+    def running_backward(self) -> Any: ...
+    def begin_backward(self, reducer: "Reducer") -> Any: ...
+    def on_gradient_ready(self, reducer: "Reducer", index: int) -> None: ...
+    def reduce_now(self, reducer: "Reducer", kind: int = ..., is_late: bool = ...) -> None: ...
+    def sync_ranks(self, call: Call) -> object: ...
+    def has_gradients(self) -> bool: ...
+    def require_idle(self, what: str) -> None: ...
+    def exchanging(self, operation: Operation) -> AbstractContextManager[None]: ...
+
+
+class Reducer:
+    """One optimizer's gradients on this rank. Parameters are known by their index.
+
+    Invariant: the gradient of a parameter is what `shards` holds of it (or `full_grads`, once the
+    script has written to it), plus the mean of what the ranks hold in `unreduced`. The hook only
+    adds to `unreduced`, and a reduction only moves from there to the shards, so the sum never
+    changes.
+
+    `p.grad` holds a `GradTensor`, which has no memory. The script clears or replaces a gradient by
+    assigning to `p.grad`, and nothing reports that. So `refresh` compares each `p.grad` with
+    `grad_tensors` before anything collective.
+
+    At stage 1 and on one rank the gradients stay ordinary tensors, and the reducer only represents
+    its optimizer at sync points.
+    """
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        router: Router,
+        choice: StageChoice,
+        replica: Replica,
+        coordinator: CoordinatorLike,
+    ) -> None:
+        """Collective."""
+        self.parameters, self.router, self.choice, self.replica = (
+            parameters,
+            router,
+            choice,
+            replica,
         )
-        self.grad_tensors = reducer.local.grad_tensors
+        self._coordinator, group = coordinator, coordinator.group
+        self._params, self._ignored = parameters.params, parameters.ignored
+        # Tells the optimizers of a process group apart. It is the same on every rank.
+        self.optimizer_id = -1
+        # False on one rank, and once the optimizer is closed.
+        self.is_active = group.size > 1
+        self.closed_because: str | None = None
+        # False inside `no_sync`.
+        self.is_syncing = True
+        self.checks = DeviceChecks(group)
+        self._hooks: list[RemovableHandle] = []
+
+        # This rank's own gradients, until their buckets are sent; and those that turned out sparse.
+        self.unreduced: dict[int, Tensor] = {}
+        self.sparse: set[int] = set()
+        # After `no_sync`, other ranks may hold unreduced gradients that this one knows nothing of.
+        self.may_be_unreduced = False
+        self.reserved = _reserve_small_gradients(parameters)
+
+        self.shards = GradientShards(parameters)
+        self.source = ShardSource(group, "p.grad", "the same read", self.shards.raw_piece)
+        self.reader = GradientReader(
+            parameters, self.shards, self.source, router, group, coordinator.exchanging
+        )
+        self.full_grads = FullGrads(self.shards, self.unreduced)
+        self.assigned = AssignedGradients(parameters)
+
+        # What is in each `p.grad` now. Any other grad tensor of this reducer's is out of date.
+        self.grad_tensors: list[GradTensor | None] = []
+        self._spare_tensors: dict[int, GradTensor] = {}
+        # Aliases of those, such as `p.grad.detach()`. One outlasts its gradient, as any view does.
+        self._aliases: dict[int, list[weakref.ref[GradTensor]]] = {}
+
+    @property
+    def has_grad_tensors(self) -> bool:
+        is_hooked = self.is_active and not self.parameters.options.reduce_in_step
+        return is_hooked and self.choice.stage == 2
+
+    @property
+    def stands_in_for_ddp(self) -> bool:
+        return self.is_active and self.choice.is_decided and self.choice.stage == 2
+
+    # Backward.
 
     def on_gradient(self, index: int, param: Tensor) -> None:
-        """The backward hook: put a handle in `p.grad`, and send each bucket that is now full.
+        """Take a gradient that autograd has finished, and send each bucket that is now complete.
 
-        Every parameter needs it: a pass may reach only that one, and must still begin a reduction.
+        This is the post-accumulate hook. Every parameter has it, since a pass may reach only that
+        one and must still begin a reduction.
         """
-        reducer, coordinator = self._reducer, self._coordinator
-        if not reducer.choice.is_decided:
-            reducer.choice.decide()
-        if reducer.choice.stage == 1:
-            reducer.unwatch()
+        if not self.choice.is_decided:
+            self.choice.decide()
+        if self.choice.stage == 1:
+            self.remove_hooks()
             return
-        grad = param.grad
-        if grad is None or reducer.closed_because:
+        grad, coordinator = param.grad, self._coordinator
+        if grad is None or self.closed_because:
             return
         with coordinator.lock:
             backward = coordinator.backward
-            if backward is not None and backward.end() is None:
+            if backward is not None and backward.end() is None:  # that pass has raised
                 backward = coordinator.running_backward()
-            if type(grad) is GradTensor and grad.addend is not None:
+            if type(grad) is GradTensor and grad.addend is not None:  # create_graph=True
                 grad.reducer.accumulate(grad.param_index, grad.addend)
                 param.grad = grad = grad.origin
             assert grad is not None
-            is_new = grad is not reducer.local.grad_tensors[index]
+            # Otherwise autograd has added to the grad tensor, which has called `accumulate`.
+            is_new = grad is not self.grad_tensors[index]
             is_assigned = False
             if backward is None and is_new and type(grad) is Tensor:
-                # So the meeting finds all cleared, which it notes at once. It also finds what the
-                # script assigned, but too late for this hook: autograd has added to that in place.
+                # So `refresh` finds all gradients cleared, which is its quick case. It also finds
+                # what the script assigned, but not this one: autograd has added to that in place.
                 param.grad, grad = None, grad.detach()
                 is_added_to = torch_private.write_count(grad) > 0 and not grad.is_sparse
                 is_assigned = is_added_to and torch_private.shares_memory(grad)
-            if backward is None and reducer.is_syncing:
-                backward = coordinator.begin_backward(reducer)
+            if backward is None and self.is_syncing:
+                coordinator.begin_backward(self)
             if is_new:
-                reducer.local.take(index, grad, is_assigned)
+                self._restart(index, grad, is_assigned)
             if torch.is_grad_enabled():  # create_graph=True
                 forbid_differentiation(param.grad, param)
-            reduction = backward.reduction if backward and reducer.is_syncing else None
-            if backward and reduction and reduction.mark_ready(reducer.optimizer_id, index):
-                with coordinator.exchanging(Operation.BACKWARD):
-                    reduction.launch_ready(backward.timeout)
+            if self.is_syncing:
+                coordinator.on_gradient_ready(self, index)
+
+    def _restart(self, index: int, grad: Tensor, is_assigned: bool = False) -> None:
+        """Start a gradient anew from this rank's `grad`, and put a grad tensor in `p.grad`.
+
+        The script may still hold a `grad` that `is_assigned`.
+        """
+        if is_assigned:
+            stock_hooks.require_clips_seen()
+        if type(grad) is GradTensor:
+            grad = self._resolve(index, grad)
+        if type(grad) is GradTensor:
+            self._params[index].grad = self.grad_tensors[index]
+            return
+        if self.grad_tensors[index] is not None:
+            self.forget([index])
+        if is_assigned and torch_private.is_in_backward() and _can_be_full_copy(grad):
+            # Autograd would add to it in place, so it stays the gradient's memory.
+            self._spare_tensors[index] = make_grad_tensor(self, index, grad)
+            self.full_grads.keep(index, grad.detach())
+            self.full_grads.access(index, Access.SHARE)
+        elif is_assigned:
+            self.assigned.watch(index, grad)
+        self._add_unreduced(index, grad, copy=is_assigned)
+        self._install(index)
+
+    def accumulate(self, index: int, gradient: Tensor) -> None:
+        """Add a later pass's gradient, for autograd's `p.grad += gradient`."""
+        with self._coordinator.lock:
+            self._coordinator.running_backward()
+            if index in self.full_grads.kept:
+                self.full_grads.detect_writes([index])
+            # Autograd may have given the same memory to another parameter.
+            self._add_unreduced(index, gradient, copy=True)
+
+    def _add_unreduced(self, index: int, grad: Tensor, copy: bool) -> None:
+        if grad.is_sparse:
+            self.sparse.add(index)
+            return
+        if grad.requires_grad:
+            grad = grad.detach()
+        if index in self.unreduced:
+            self.unreduced[index].add_(grad)
+        elif index in self.reserved and grad.is_cpu and grad.dtype is self.reserved[index].dtype:
+            self.unreduced[index] = self.reserved[index].copy_(grad)
+        elif copy:
+            self.unreduced[index] = torch.empty_like(self._params[index]).copy_(grad)
+        else:
+            self.unreduced[index] = grad
+
+    def _install(self, index: int) -> None:
+        """Put a grad tensor in `p.grad`.
+
+        Never one that the script has kept, which is out of date.
+        """
+        param, spare = self._params[index], self._spare_tensors.pop(index, None)
+        try:
+            grad = make_grad_tensor(self, index, param) if spare is None else spare
+            param.grad = self.grad_tensors[index] = grad
+        except RuntimeError:  # the parameter has changed its dtype or device since
+            param.grad = self.grad_tensors[index] = make_grad_tensor(self, index, param)
+
+    def preallocate(self) -> None:
+        """Make the shards and grad tensors as backward begins.
+
+        On a CPU, small lasting allocations during backward would fragment the heap, and each large
+        gradient would then need new pages.
+        """
+        parameters, spare = self.parameters, self._spare_tensors
+        for index in parameters.slots.keys() - spare.keys() - self._ignored:
+            spare[index] = make_grad_tensor(self, index, self._params[index])
+        for number in parameters.sharded_among(range(len(parameters.buckets))):
+            self.shards.shard(number)
 
     def on_other_gradient(self, param: Tensor) -> None:
-        """The backward hook of the rest of the model. The reduction averages those at its end."""
-        reducer, coordinator = self._reducer, self._coordinator
-        if reducer.choice.decide() == 1:
-            reducer.unwatch()
+        """Begin a reduction from the hook of a parameter that no sharded optimizer holds."""
+        if self.choice.decide() == 1:
+            self.remove_hooks()
             return
         stock_hooks.watch_plain_optimizers(self)
-        with coordinator.lock:
-            if reducer.is_syncing and coordinator.running_backward() is None:
-                coordinator.begin_backward(reducer)
+        with self._coordinator.lock:
+            if self.is_syncing and self._coordinator.running_backward() is None:
+                self._coordinator.begin_backward(self)
 
-    def before_clip(self, params: Collection[int]) -> None:
-        """Average what a stock clip would otherwise take for the average."""
-        reducer, local, coordinator = self._reducer, self._local, self._coordinator
-        holds_any = any(key in params for key in reducer.parameters.index_of)
-        has_others = any(id(param) in params for param in reducer.replica.unaveraged().values())
-        if (
-            not (holds_any or has_others)
-            or reducer.choice.decide() == 1
-            or not reducer.has_grad_tensors
-        ):
+    def after_reduction(self, used: list[int], has_raised: bool) -> None:
+        """Make `p.grad` show the result. `used` lists the gradients that any rank had."""
+        if self.is_syncing and self.may_be_unreduced:
+            self._withdraw_absent()
+        if not used or self.parameters.options.reduce_in_step:
             return
-        coordinator.running_backward()
-        if local.full_grads.kept or not all(map(is_, local.grads(), local.grad_tensors)):
-            reducer.refresh()
-        unaveraged = chain(local.unreduced, local.sparse, local.full_grads.written())
-        has_own = any(id(reducer.parameters.params[index]) in params for index in unaveraged)
-        # This rank's backward pass may have reached no parameter, while the others' did.
-        is_late = not (has_others or coordinator.has_gradients())
-        if has_own or has_others or is_late or local.may_be_unreduced:
-            with self.syncing(True):
-                coordinator.reduce_now(reducer, WITHOUT_BACKWARD, is_late)
+        if not self.choice.is_decided:
+            self.choice.stage, self.choice.is_decided = 2, True
+        if self.closed_because:
+            self.clear()
+        elif has_raised:  # the script may have cleared the gradients since
+            self.shards.mark([index for index in used if self.grad_tensors[index] is None], ABSENT)
+        else:
+            self.install_missing(used)
+        if self.full_grads.kept and self.is_active:
+            self.full_grads.refresh(used, self.reader.read)
 
-    def after_clip(self, params: Collection[int]) -> None:
-        """It has changed the averaged gradients alike on all ranks."""
-        replica = self._reducer.replica
-        for name, param in replica.trainable().items() if self._reducer.has_grad_tensors else ():
-            if id(param) in params and param.grad is not None:
-                replica.mark_averaged(name, param.grad)
+    def install_missing(self, indices: Iterable[int]) -> None:
+        """Give these a grad tensor if they have none, as where only other ranks had a gradient."""
+        for index in [index for index in indices if self.grad_tensors[index] is None]:
+            self._install(index)
 
-    def before_plain_step(self, params: Collection[int]) -> None:
-        """Collective if it steps any of the rest of the model: this rank may lack a gradient."""
-        reducer = self._reducer
-        steps_any = any(id(param) in params for param in reducer.replica.trainable().values())
-        if steps_any and reducer.choice.decide() == 2:
-            with self.syncing(True):
-                self._coordinator.sync_ranks(Call(Operation.PLAIN_STEP, reducer.optimizer_id))
+    # Accumulation.
 
     @contextmanager
     def syncing(self, enabled: bool) -> Iterator[None]:
-        before, self._reducer.is_syncing = self._reducer.is_syncing, enabled
+        before, self.is_syncing = self.is_syncing, enabled
         try:
             yield
         finally:
-            self._reducer.is_syncing = before
+            self.is_syncing = before
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
+        """Only accumulate in the backward passes inside.
+
+        Afterwards every trainable parameter has a grad tensor, because another rank may hold its
+        gradient, and a stock clip lists the gradients before it reads, and so reduces, any.
+        """
         self._coordinator.running_backward()
         with self.syncing(False):
             yield
-        if self._reducer.has_grad_tensors:
-            self._reducer.refresh()
-            self._local.show_all_that_may_exist()
+        if self.has_grad_tensors:
+            self.refresh()
+            self.may_be_unreduced = True
+            self.install_missing(i for i, flag in enumerate(self.parameters.trainable()) if flag)
+
+    def _withdraw_absent(self) -> None:
+        """Take back the grad tensors that `no_sync` installed for gradients that no rank had."""
+        self.may_be_unreduced = False
+        for index in self.shards.group_by_ops().get(ABSENT, ()):
+            grad = self.grad_tensors[index]
+            if grad is not None and self._params[index].grad is grad:
+                self._params[index].grad = self.grad_tensors[index] = None
+                grad.is_withdrawn = True
 
     def is_reduced(self, index: int) -> bool:
+        """Tell whether this gradient can be read without a reduction."""
         is_in_reduction = self._coordinator.backward is not None
-        return not (
-            is_in_reduction or index in self._local.unreduced or self._local.may_be_unreduced
-        )
+        return not (is_in_reduction or index in self.unreduced or self.may_be_unreduced)
 
     def reduce_accumulated(self, indices: Sequence[int] | None = None) -> None:
-        """If this rank holds any of these unreduced. The others join in at their next meeting."""
+        """Run a reduction if any of these, or any at all, may still be unreduced.
+
+        The other ranks take part at their next sync point.
+        """
         self._coordinator.require_idle("reading or writing a gradient")
-        local = self._local
-        held = local.unreduced or local.sparse if indices is None else local.pending_among(indices)
-        if held or local.may_be_unreduced:
+        held = self.unreduced or self.sparse if indices is None else self._unreduced_among(indices)
+        if held or self.may_be_unreduced:
             with self.syncing(True):
-                self._coordinator.reduce_now(self._reducer)
+                self._coordinator.reduce_now(self)
 
-    # The whole gradient, once it is reduced.
+    def _unreduced_among(self, indices: Sequence[int]) -> list[Tensor]:
+        return [self.unreduced[i] for i in indices if i in self.unreduced] if self.unreduced else []
 
-    def full(self, index: int, access: Access) -> Tensor:
-        if index not in self._full_grads.kept:
-            handle, tensor = self.grad_tensors[index], self.reader.read(index)
-            assert handle is not None
-            kinds = {(each.dtype, each.device, each.stride()) for each in (handle, tensor)}
-            self._full_grads.keep(
-                index, empty_like(handle).copy_(tensor) if len(kinds) > 1 else tensor
+    # What the script has done to `p.grad`.
+
+    def refresh(self, rebind: bool = False) -> None:
+        """Catch up with what the script has done to the groups, the weights and the gradients."""
+        self.parameters.refresh(rebind)
+        self.replica.refresh()
+        if (known := len(self.grad_tensors)) < len(self._params):
+            self.grad_tensors += [None] * (len(self._params) - known)
+            self.shards.grow()
+            self.add_hooks(known)
+        if not self.has_grad_tensors:
+            return
+        grads = self._grads()
+        if all(map(is_, grads, self.grad_tensors)):
+            pass
+        elif all(map(is_, grads, repeat(None))):  # as after zero_grad
+            self._detach_views(sorted({*self._aliases, *self.full_grads.kept}))
+            self.assigned.copies.clear()
+            self.shards.mark(range(len(grads)), ABSENT)
+            self.unreduced.clear()
+            self._recycle_grad_tensors()
+        else:
+            changed = [i for i, grad in enumerate(grads) if grad is not self.grad_tensors[i]]
+            # First, since one may be another's grad tensor, which is about to be forgotten.
+            given = {i: self._resolve(i, grads[i]) for i in changed if grads[i] is not None}
+            self.forget([index for index in changed if index not in given])
+            for index, grad in given.items():
+                self._restart(index, grad, is_assigned=True)
+        if self.full_grads.kept:
+            self.full_grads.detect_writes()
+        if self.assigned.copies:
+            self.assigned.require_unchanged()
+
+    def _grads(self) -> list[Any]:
+        """Return each `p.grad`, with None for the parameters that are not averaged."""
+        grads = list(map(_GRAD, self._params))
+        for index in self._ignored:
+            grads[index] = None
+        return grads
+
+    def _recycle_grad_tensors(self) -> None:
+        """Keep the cleared grad tensors for the next pass, except those that the script holds."""
+        cleared: list[Any] = [*self.grad_tensors, object()]
+        self.grad_tensors[:] = repeat(None, len(self.grad_tensors))
+        *counts, unheld = map(sys.getrefcount, cleared)
+        for index, (grad, param, count) in enumerate(
+            zip(cleared, self._params, counts, strict=False)
+        ):
+            if count == unheld and is_as_new(grad, param):
+                self._spare_tensors[index] = grad
+
+    def _resolve(self, index: int, grad: Tensor) -> Tensor:
+        """Return an assigned gradient as an ordinary tensor, unless it aliases the present one."""
+        if type(grad) is not GradTensor:
+            return grad
+        is_own = grad.reducer is self and grad.param_index == index and grad.is_current
+        if not is_own and grad.is_current and not grad.reducer.is_reduced(grad.param_index):
+            raise RuntimeError(
+                "A parameter was given another's p.grad before that had been averaged, as after "
+                "no_sync. Assign a copy: p.grad.clone()."
             )
-        return self._full_grads.access(index, access)
+        return grad if is_own else grad.full(Access.READ).clone()
 
-    def on_alias(self, alias: GradTensor) -> None:
-        if self._reducer.source.allows_remote_reads:  # only this rank may be keeping it
-            self._local.on_alias(alias)
+    def forget(self, indices: Sequence[int]) -> None:
+        """Drop these gradients, which the script has cleared or replaced."""
+        if self._aliases or self.full_grads.kept:
+            self._detach_views(indices)
+        self.shards.mark(indices, ABSENT)
+        for index in indices:
+            self.assigned.copies.pop(index, None)
+            self.unreduced.pop(index, None)
+            self.grad_tensors[index] = None
 
-    def replace(self, index: int, value: Tensor) -> None:
-        self._local.part_from_aliases(index)
-        self._full_grads.keep(index, value)
-        self._full_grads.access(index, Access.WRITE)
-        self._full_grads.access(index, Access.SHARE)
+    def _detach_views(self, indices: Iterable[int]) -> None:
+        """Let what the script still holds of these gradients keep its value after a clear."""
+        for index in indices:
+            self._detach_aliases(index)
+            full, grad = self.full_grads.kept.pop(index, None), self.grad_tensors[index]
+            if full is not None and grad is not None and index not in self.unreduced:
+                grad.value = full.tensor
 
-    def refresh_views(self, indices: Sequence[int]) -> None:
-        self._full_grads.refresh(indices, self.reader.read)
+    def _detach_aliases(self, index: int) -> None:
+        aliases = [alias for each in self._aliases.get(index, ()) if (alias := each()) is not None]
+        if aliases and self.is_active and self.is_reduced(index):
+            with suppress(ReadError):  # to use one then raises, and the script may never do so
+                for alias in (each for each in aliases if each.is_current):
+                    alias.value = self.full(index, Access.READ)
+        self._aliases.pop(index, None)
 
-    # Fast paths.
+    def copy_pending_ops(self, pending_ops: Sequence[PendingOps]) -> None:
+        """Take another rank's pending ops for this rank's own, after this one came late."""
+        for index, ops in enumerate(pending_ops):
+            if ops != self.shards.pending_ops[index]:
+                self.shards.mark([index], ops)
+                self.full_grads.kept.pop(index, None)
+            if not self.has_grad_tensors:
+                continue
+            if ops is not ABSENT:
+                self.install_missing([index])
+            elif index not in self.unreduced and index not in self._ignored:
+                self._params[index].grad = self.grad_tensors[index] = None
 
-    def converted(self, index: int, dtype: torch.dtype, device: torch.device) -> Tensor | None:
-        """The parameter, if `model.to(...)` has just made it so, and the shards can follow it."""
-        param, handle = self._reducer.parameters.params[index], self.grad_tensors[index]
-        assert handle is not None
-        # `model.cuda()` names no index.
-        is_there = device.type == param.device.type and device.index in (None, param.device.index)
-        has_moved = (handle.dtype, handle.device) != (param.dtype, param.device)
-        if not (has_moved and is_there and dtype == param.dtype):
-            return None
-        self._local.part_from_aliases(index)
-        self._full_grads.detect_writes([index])
-        if self._shards.pending_ops[index] is WRITTEN:
-            return None
-        self._full_grads.kept.pop(index, None)
-        return param
-
-    def norm_dtype(self, index: int) -> torch.dtype:
-        return self._reducer.parameters.update_dtype(index)
-
-    def accumulate(self, index: int, gradient: Tensor) -> None:
-        with self._coordinator.lock:
-            self._coordinator.running_backward()
-            if index in self._full_grads.kept:
-                self._full_grads.detect_writes([index])
-            # Autograd may have given the same memory to another parameter.
-            self._local.add(index, gradient, copy=True)
+    # Operations on a grad tensor. The fast paths only queue an op, and norms stay on the device.
 
     def multiply(self, indices: Sequence[int], factor: float | Tensor) -> None:
         self._coordinator.require_idle("scaling a gradient")
-        noted: edits.Factor
+        queued: Factor
         if isinstance(factor, Tensor) and not factor.is_cpu:
             # A copy, since the script may refill its tensor before the step.
-            factor = factor.detach().to(self._reducer.parameters.real_dtype, copy=True).reshape(())
-            noted = DeviceFactor(factor)
+            factor = factor.detach().to(self.parameters.real_dtype, copy=True).reshape(())
+            queued = DeviceFactor(factor)
         else:
-            noted = factor = float(factor)
-        with self._full_grads.editing(indices) as full_grads:
-            self._shards.edit(indices, lambda before: edits.scaled(before, noted))
-            if ordinary := full_grads + self._local.pending_among(indices):
-                torch_private.foreach_mul_(ordinary, factor)
+            queued = factor = float(factor)
+        self._apply(
+            indices,
+            to_shards=lambda ops: scaled(ops, queued),
+            to_tensors=lambda tensors: torch_private.foreach_mul_(tensors, factor),
+        )
 
     def unscale(self, indices: Sequence[int], found_inf: Tensor, factor: Tensor) -> None:
+        """Do GradScaler's check and unscale. A gradient is finite if its norm is."""
         found_inf.masked_fill_(~self.norms(indices, 2.0).isfinite().all(), 1)
         self.multiply(indices, factor)
 
     def zero(self, indices: Sequence[int]) -> None:
         self._coordinator.require_idle("zeroing a gradient")
-        with self._full_grads.editing(indices) as full_grads:
-            self._shards.edit(indices, lambda before: ZERO)
-            self._shards.mark(self._written_among(indices), ZERO)
-            if ordinary := full_grads + self._local.pending_among(indices):
-                torch_private.foreach_zero_(ordinary)
-        self._full_grads.detect_writes(indices)
+        self._apply(indices, to_shards=lambda _: ZERO, to_tensors=torch_private.foreach_zero_)
+        if self.full_grads.kept:
+            self.shards.mark(self.shards.group_by_ops(indices).get(WRITTEN, ()), ZERO)
+            self.full_grads.detect_writes(indices)
 
     def clamp(self, indices: Sequence[int], low: float, high: float) -> None:
-        self.reduce_accumulated(indices)
-        with self._full_grads.editing(indices) as full_grads:
-            self._shards.edit(indices, lambda before: edits.clamped(before, low, high))
-            fast_paths.clamp_each_(full_grads, low, high)
+        self.reduce_accumulated(indices)  # unlike a factor, a clamp does not commute with the mean
+        self._apply(
+            indices,
+            to_shards=lambda ops: clamped(ops, low, high),
+            to_tensors=lambda tensors: clamp_each_(tensors, low, high),
+        )
+
+    def _apply(
+        self,
+        indices: Sequence[int],
+        to_shards: Callable[[Ops], PendingOps],
+        to_tensors: Callable[[list[Tensor]], object],
+    ) -> None:
+        """Queue one op for the shards, and apply it to any full copies and unreduced gradients."""
+        if self.full_grads.kept:
+            self.full_grads.apply(indices, to_tensors)
+        self.shards.queue(indices, to_shards)
+        if unreduced := self._unreduced_among(indices):
+            to_tensors(unreduced)
 
     def norms(self, indices: Sequence[int], order: float, all_present: bool = False) -> Tensor:
-        """Never of a mirror, so that a rank which has one gets what the others get, to the bit."""
+        """Return these gradients' norms. After a reduction, 2-norms need no communication.
+
+        They come from the shards even where there is a full copy, so a rank that has one gets what
+        the other ranks get, to the bit.
+        """
         self.reduce_accumulated(indices)
-        self._full_grads.detect_writes(indices)
-        result = self._norms_of_shards(indices, order, all_present)
-        for place, index in enumerate(indices) if self._full_grads.kept else ():
-            if self._shards.pending_ops[index] is WRITTEN:
-                full = self._full_grads.access(index, Access.READ)
-                result[place] = norms.root(norms.partial_norms([full], order, exact=True), order)[0]
+        shards, full_grads = self.shards, self.full_grads
+        if full_grads.kept:
+            full_grads.detect_writes(indices)
+        if shards.has_data(indices):
+            with_ops = any(map(is_clamped, shards.group_by_ops(indices)))
+            known = (shards.clamped_partial_norms if with_ops else shards.partial_norms).get(order)
+            if known is None:
+                known = self.reader.partial_norms(indices, order, with_ops, all_present)
+            result = shards.norms_from(known, indices, order, with_ops)
+        else:
+            result = shards.zero_partial_norms().new_zeros(len(indices))
+        if full_grads.kept:
+            for place, index in enumerate(indices):
+                if shards.pending_ops[index] is WRITTEN:
+                    full = full_grads.access(index, Access.READ)
+                    result[place] = root(partial_norms([full], order, exact=True), order)[0]
         return result
 
-    def _norms_of_shards(self, indices: Sequence[int], order: float, all_present: bool) -> Tensor:
-        shards = self._shards
-        if not shards.has_data(indices):
-            return shards.zero_partial_norms().new_zeros(len(indices))
-        is_clamped = any(map(edits.is_clamped, shards.group_by_ops(indices)))
-        partial_norms = self.reader.partial_norms(indices, order, is_clamped, all_present)
-        result = norms.root(select(partial_norms, indices), order)
-        if not is_clamped:
-            result = (result * shards.scales(indices)).abs()
-        if any(isinstance(ops, NoData) for ops in shards.group_by_ops(indices)):
-            # Their memory may hold anything, a NaN included.
-            is_empty = [isinstance(shards.pending_ops[index], NoData) for index in indices]
-            result = result.masked_fill(upload(is_empty, result.device, torch.bool), 0)
-        return result.clone() if is_clamped else result
+    def norm_dtype(self, index: int) -> torch.dtype:
+        return self.parameters.update_dtype(index)
 
-    def _written_among(self, indices: Sequence[int]) -> Sequence[int]:
-        return self._shards.group_by_ops(indices).get(WRITTEN, ()) if self._full_grads.kept else ()
+    def full(self, index: int, access: Access) -> Tensor:
+        """Return the full copy of a reduced gradient, and gather it first if there is none."""
+        if index not in self.full_grads.kept:
+            grad, tensor = self.grad_tensors[index], self.reader.read(index)
+            assert grad is not None
+            kinds = {(each.dtype, each.device, each.stride()) for each in (grad, tensor)}
+            self.full_grads.keep(
+                index, empty_like(grad).copy_(tensor) if len(kinds) > 1 else tensor
+            )
+        return self.full_grads.access(index, access)
+
+    def replace(self, index: int, value: Tensor) -> None:
+        """Make `value` the gradient's full copy, for `p.grad.data = value`."""
+        self._detach_aliases(index)
+        self.full_grads.keep(index, value)
+        self.full_grads.access(index, Access.WRITE)
+        self.full_grads.access(index, Access.SHARE)
+
+    def on_alias(self, alias: GradTensor) -> None:
+        """Remember an alias, so that it can be given its value before the gradient is cleared."""
+        if self.source.allows_remote_reads:  # only this rank may be keeping it
+            known = self._aliases.get(alias.param_index, ())
+            live = [each for each in known if each() is not None]
+            self._aliases[alias.param_index] = [*live, weakref.ref(alias)]
+
+    def converted(self, index: int, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        """Return the parameter if `model.to(...)` just converted it and the shards can follow."""
+        param, grad = self._params[index], self.grad_tensors[index]
+        assert grad is not None
+        # `model.cuda()` names no index.
+        is_there = device.type == param.device.type and device.index in (None, param.device.index)
+        has_moved = (grad.dtype, grad.device) != (param.dtype, param.device)
+        if not (has_moved and is_there and dtype == param.dtype):
+            return None
+        self._detach_aliases(index)
+        self.full_grads.detect_writes([index])
+        if self.shards.pending_ops[index] is WRITTEN:
+            return None
+        self.full_grads.kept.pop(index, None)
+        return param
+
+    # torch's clips and plain optimizers, which stock_hooks.py reports. Parameters go by id.
+
+    def before_clip(self, params: Collection[int]) -> None:
+        """Average any gradient that a stock clip would otherwise take for the average."""
+        coordinator, full_grads = self._coordinator, self.full_grads
+        holds_any = any(key in params for key in self.parameters.index_of)
+        has_others = any(id(param) in params for param in self.replica.unaveraged().values())
+        if not (holds_any or has_others) or self.choice.decide() == 1 or not self.has_grad_tensors:
+            return
+        coordinator.running_backward()
+        if full_grads.kept or not all(map(is_, self._grads(), self.grad_tensors)):
+            self.refresh()
+        local = chain(self.unreduced, self.sparse, full_grads.written() if full_grads.kept else ())
+        has_own = any(id(self._params[index]) in params for index in local)
+        # This rank's backward pass may have reached no parameter, while the others' did.
+        is_late = not (has_others or coordinator.has_gradients())
+        if has_own or has_others or is_late or self.may_be_unreduced:
+            with self.syncing(True):
+                coordinator.reduce_now(self, WITHOUT_BACKWARD, is_late)
+
+    def after_clip(self, params: Collection[int]) -> None:
+        """Keep the rest of the model's gradients marked as averaged: ranks scaled them alike."""
+        if self.has_grad_tensors:
+            for name, param in self.replica.trainable().items():
+                if id(param) in params and param.grad is not None:
+                    self.replica.mark_averaged(name, param.grad)
+
+    def before_plain_step(self, params: Collection[int]) -> None:
+        """Sync the ranks if it steps any of the rest of the model: this one may lack a gradient."""
+        steps_any = any(id(param) in params for param in self.replica.trainable().values())
+        if steps_any and self.choice.decide() == 2:
+            with self.syncing(True):
+                self._coordinator.sync_ranks(Call(Operation.PLAIN_STEP, self.optimizer_id))
+
+    # Hooks and closing.
+
+    def add_hooks(self, first: int = 0) -> None:
+        """Hook the parameters from that index on, and the rest of the model."""
+        if not self.is_active or self.choice.stage == 1:
+            return
+        stock_hooks.listen(self, GradTensor)
+        if self.replica.trainable():
+            stock_hooks.watch_plain_optimizers(self)
+        if self.parameters.options.reduce_in_step:
+            return
+        self.replica.watch(self.on_other_gradient)
+        for index, param in enumerate(self._params[first:], first):
+            if index not in self._ignored:
+                self._hooks += hook_gradient(param, partial(self.on_gradient, index))
+
+    def remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.replica.watch(None)
+        stock_hooks.stop_listening(self)
+
+    def clear(self) -> None:
+        """Drop all gradients, and take the grad tensors out of `p.grad`."""
+        for param, grad in zip(self._params, self.grad_tensors, strict=False):
+            if grad is not None and param.grad is grad:
+                param.grad = None
+        self._aliases.clear()  # their values are not worth asking other ranks for
+        self.forget(range(len(self.grad_tensors)))
+        self._spare_tensors.clear()
+
+    def close(self, reason: str) -> None:
+        self.closed_because = self.closed_because or reason
+        self.remove_hooks()
+        self.replica.close()
+        self.clear()
+        self.is_active = False
+
+
+def due_in_replicas(reducers: Mapping[int, Reducer], after_backward: bool) -> Due:
+    """List what must be averaged or broadcast in the rest of these optimizers' models."""
+    due = Due()
+    for optimizer_id, reducer in reducers.items():
+        if reducer.stands_in_for_ddp and (reducer.is_syncing or not after_backward):
+            due.add(optimizer_id, reducer.replica, after_backward)
+    return due
+
+
+def _can_be_full_copy(grad: Tensor) -> bool:
+    return grad.layout == torch.strided and is_dense(grad) and not grad.is_inference()
+
+
+def _reserve_small_gradients(parameters: Parameters) -> dict[int, Tensor]:
+    """Reserve CPU memory for the gradients of biases and norms, which wait through backward.
+
+    Left where autograd put them, they would fragment the heap. Each large gradient would then need
+    new pages, which costs both memory and time. A model of a few buckets frees too little during
+    backward for that to matter.
+    """
+    if len(parameters.buckets) < 5 or all(param.dim() < 2 for param in parameters.params):
+        return {}
+    bucket = parameters.buckets[0]
+    is_of_vectors = len(bucket.slots) > 1 and all(len(slot.shape) < 2 for slot in bucket.slots)
+    if bucket.device.type != "cpu" or not is_of_vectors or bucket.shard is not None:
+        return {}
+    buffer = bucket.empty()
+    return {s.index: s.unflatten(buffer[s.offset : s.offset + s.numel]) for s in bucket.slots}

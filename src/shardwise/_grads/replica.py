@@ -1,15 +1,12 @@
 """The rest of an optimizer's models: the buffers, and the parameters that it does not hold.
 
 DDP makes these equal at the start, keeps the buffers so, and averages the gradients. Without DDP,
-the optimizer does. This module is one rank's bookkeeping; `replica_sync.py` moves the values.
-
-A tensor is known by its module and key, and modules are held weakly. So a tensor that is replaced
-is followed, and a model that holds its own optimizer can still be freed.
+the optimizer does. This module is one rank's bookkeeping, and replica_sync.py moves the values.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -17,8 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._comm.group import Group
 from shardwise._comm.replicated import broadcast_tensors
-from shardwise._comm.sync import broadcast_object, describe
-from shardwise._grads.buffers import Buffers
+from shardwise._comm.sync import broadcast_object, describe, fingerprint
 from shardwise._params.models import Models
 from shardwise._params.parameters import Parameters
 from shardwise._params.validation import can_be_copied, is_distributed
@@ -27,8 +23,78 @@ from shardwise._utils.devices import CPU, digest
 from shardwise._utils.modules import Ignored, hook_gradient, submodules
 from shardwise._utils.subclasses import plain_parts
 
-# Those of the open optimizers, on any process group.
+# A module's name, the module, and the keys of its buffers to leave alone.
+_Module = tuple[str, "weakref.ref[nn.Module]", Collection[str]]
+
+# An optimizer's id, and a tensor's name.
+Key = tuple[int, str]
+# The replicas of the open optimizers, on any process group.
 _open: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+
+
+class Buffers:
+    """A model's buffers, and which of them may have been written since they were last broadcast.
+
+    Only those travel, so masks and rotary tables cost nothing. Neither BatchNorm's kernel nor a
+    write through `.data` moves a version counter, and comparing values would make the host wait. So
+    the storage itself is watched for writes.
+    """
+
+    def __init__(self, are_synced: bool) -> None:
+        self._are_synced = are_synced
+        self._all: list[_Module] = []
+        # The modules with buffers; and the others' dictionaries, to see at once if one gains any.
+        self._with_buffers: list[_Module] = []
+        self._empty: list[Collection[str]] = []
+        # An adapter's choices: by module, the keys to leave alone, or None for all.
+        self.choices = WeakIdKeyDictionary()
+        # The buffers that the first pass changed. A CUDA graph may go on writing them unseen.
+        self.always_due: set[str] = set()
+
+    def follow(self, modules: Mapping[str, nn.Module], ignored: Collection[str]) -> None:
+        self._all = []
+        keys: dict[str, set[str]] = {}
+        for path, _, key in (name.rpartition(".") for name in ignored):
+            keys.setdefault(path, set()).add(key)
+        for name, module in modules.items():
+            left = self.choices.get(module, () if self._are_synced else None)
+            if left is not None:
+                self._all.append((name, weakref.ref(module), {*left, *keys.get(name, ())}))
+        self._sort()
+
+    def _sort(self) -> None:
+        self._with_buffers, self._empty = [], []
+        for name, reference, left in self._all:
+            if (module := reference()) is None:
+                continue
+            if own := torch_private.own_buffers(module):
+                self._with_buffers.append((name, reference, left))
+            else:
+                self._empty.append(own)
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        if any(self._empty):
+            self._sort()
+        for name, reference, left in self._with_buffers:
+            if (module := reference()) is not None:
+                for key, buffer in torch_private.own_buffers(module).items():
+                    if buffer is not None and key not in left and can_be_copied(buffer):
+                        yield f"{name}.{key}", buffer
+
+    def due(self, after_backward: bool) -> dict[str, Tensor]:
+        """Return the buffers that must be broadcast, by name."""
+        always = self.always_due if after_backward else ()
+        return {name: each for name, each in self if name in always or _may_have_changed(each)}
+
+
+def mark_equal(buffer: Tensor) -> None:
+    """Record that a buffer is equal on all ranks, until it is next written."""
+    for part in plain_parts(buffer):
+        torch_private.watch_for_writes(part)
+
+
+def _may_have_changed(buffer: Tensor) -> bool:
+    return buffer.numel() > 0 and not all(map(torch_private.is_unwritten, plain_parts(buffer)))
 
 
 class Fact(NamedTuple):
@@ -44,7 +110,13 @@ class Fact(NamedTuple):
 
 
 class Replica:
-    """Its tensors have the same names on every rank. Another sharded optimizer's are left out."""
+    """The tensors of an optimizer's models that no sharded optimizer holds.
+
+    Invariant: each has the same name on every rank, since the ranks have agreed on the outermost
+    modules and their order. A tensor is known by its module and key, and modules are held weakly.
+    So a tensor that is replaced is followed, and a model that holds its own optimizer can still be
+    freed.
+    """
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
@@ -72,7 +144,7 @@ class Replica:
         self.refusal: str | None = None
 
     def add(self, models: Models, is_copied: bool, params: Collection[Tensor]) -> dict[str, Tensor]:
-        """Gives the tensors to copy from rank 0, if the given models are. `params` are the new."""
+        """Take on the models of the new `params`, and return the tensors to copy from rank 0."""
         _open.add(self)
         copied = self._add_roots(models.given, models.ignored, params)
         found = self._add_roots(models.found, models.ignored, params)
@@ -87,7 +159,11 @@ class Replica:
         return copied
 
     def copy_from_rank_0(self, tensors: Collection[Tensor], group: Group) -> None:
-        """Collective. An optimizer on another group may yet take a parameter, as for an expert."""
+        """Broadcast these tensors. Collective.
+
+        A parameter's own values are kept for now, as an optimizer on another group may yet take it,
+        as for an expert.
+        """
         tensors = list(filter(can_be_copied, tensors))
         if trainable := [tensor for tensor in tensors if tensor.requires_grad]:
             own = [_read(_digests(tensor)) for tensor in trainable]
@@ -164,14 +240,14 @@ class Replica:
                     yield name, param
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Those that every rank has whole."""
+        """Yield the parameters and buffers that every rank has in full."""
         yield from (pair for pair in self.parameters() if can_be_copied(pair[1]))
         yield from self.buffers
 
     # Gradients.
 
     def watch(self, hook: Callable[[Tensor], None] | None) -> None:
-        """A backward pass that reaches only these must begin a reduction too."""
+        """Hook the parameters, since a pass that reaches only these must begin a reduction too."""
         while self._hooks:
             self._hooks.pop().remove()
         self._hook = hook
@@ -184,7 +260,7 @@ class Replica:
             return {name: param for name, param in self.parameters() if param.requires_grad}
 
     def unaveraged(self) -> dict[str, Tensor]:
-        """The parameters whose gradient is new, or has been written since it was averaged."""
+        """Return the parameters whose gradient is new, or was written since it was averaged."""
         found = {}
         for name, param in self.trainable().items():
             if (grad := param.grad) is not None and type(grad) is Tensor:
@@ -199,7 +275,7 @@ class Replica:
     # The first comparison.
 
     def facts(self) -> dict[str, Fact]:
-        """Waits for the device."""
+        """Return what the ranks compare of each tensor. It waits for the device."""
         facts, buffers, are_equal = {}, dict(self.buffers), self.copied | self._compared
         for name, tensor in self._tensors():
             first = self._found.get(name)
@@ -215,7 +291,10 @@ class Replica:
         return facts
 
     def choose_buffers(self, module: nn.Module, left: Collection[str] | None) -> None:
-        """For an adapter, which sees to their first values: keep all but `left` equal, or none."""
+        """Keep a module's buffers equal but for `left`, or with None keep none equal.
+
+        It is for an adapter, which sees to their first values itself.
+        """
         places = [name.rpartition(".") for name in left or ()]
         for path, each in module.named_modules():
             keys = {key for owner, _, key in places if owner == path}
@@ -241,8 +320,47 @@ class Replica:
         self.buffers.follow({}, ())
 
 
+class Due:
+    """The tensors of some replicas that must be averaged or broadcast, as this rank sees it."""
+
+    def __init__(self) -> None:
+        # The optimizers whose replicas the ranks have not compared yet.
+        self.new: list[int] = []
+        self.params: dict[Key, Tensor] = {}
+        self.buffers: dict[Key, Tensor] = {}
+        # Several optimizers may share a model.
+        self._seen: set[int] = set()
+
+    def add(self, optimizer_id: int, replica: Replica, after_backward: bool) -> None:
+        if replica.refusal:
+            return
+        if replica.is_new:
+            self.new.append(optimizer_id)
+        due = replica.unaveraged(), replica.buffers.due(after_backward)
+        for found, tensors in zip((self.params, self.buffers), due, strict=True):
+            for name, tensor in tensors.items():
+                if id(tensor) not in self._seen:
+                    self._seen.add(id(tensor))
+                    found[optimizer_id, name] = tensor
+
+    @property
+    def checksum(self) -> int:
+        """A hash of the list that fits a signed 32-bit number, or 0 if nothing is due."""
+        if not (self.new or self.params or self.buffers):
+            return 0
+        grads = [(key, form_of(param.grad)) for key, param in self.params.items()]
+        buffers = [(key, form_of(buffer)) for key, buffer in self.buffers.items()]
+        return 1 + fingerprint([self.new, grads, buffers]) % (2**31 - 1)
+
+
+def form_of(tensor: Any) -> tuple[Any, ...]:
+    """Return a tensor's shape, its dtype, and whether it is sparse."""
+    with torch_private.without_torch_function():
+        return tuple(tensor.shape), tensor.dtype, tensor.is_sparse
+
+
 def restore_own_values(params: Collection[Tensor]) -> None:
-    """For the optimizer that takes these: undo another's copy of rank 0's, unless since written."""
+    """Undo another optimizer's broadcast of these parameters, unless they were written since."""
     for replica in list(_open):
         for param in params if replica._overwritten else ():
             own, copied = replica._overwritten.pop(id(param), (None, None))
@@ -251,7 +369,7 @@ def restore_own_values(params: Collection[Tensor]) -> None:
 
 
 def follow_optimizers() -> None:
-    """An optimizer has taken parameters, or given them up."""
+    """Update every replica, after an optimizer has taken parameters or given them up."""
     for replica in list(_open):
         replica.refresh()
 

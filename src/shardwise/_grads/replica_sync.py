@@ -1,8 +1,9 @@
 """Averages the gradients that no sharded optimizer holds, and broadcasts the buffers that changed.
 
 Each rank lists what is due, and a checksum of the list rides on an exchange that takes place
-anyway: a reduction's summary, or the meeting of a step. So if nothing is due, nothing is sent. If
-the lists are equal, the values follow at once. Otherwise the ranks first agree on the union.
+anyway: a reduction's summary, or the sync point of a step. So all ranks learn together whether
+anything is due, and if not, nothing is sent. If the lists are equal, the values follow at once.
+Otherwise the ranks first agree on the union.
 """
 
 from collections.abc import Collection, Mapping
@@ -15,15 +16,13 @@ from shardwise._comm.group import Group
 from shardwise._comm.replicated import average_sparse, average_tensors_, broadcast_tensors
 from shardwise._comm.sync import fingerprint, gather_objects, sync_ranks
 from shardwise._grads import stock_hooks
-from shardwise._grads.buffers import mark_equal
-from shardwise._grads.member import Reducer, live_ddp
-from shardwise._grads.replica import Fact, Replica
+from shardwise._grads.calls import Participants
+from shardwise._grads.reducer import Reducer, due_in_replicas
+from shardwise._grads.replica import Due, Fact, Key, Replica, form_of, mark_equal
+from shardwise._grads.stage_choice import live_ddp
 from shardwise._params.validation import can_be_copied
-from shardwise._utils import torch_private
 from shardwise._utils.modules import IGNORE_LIST, Ignored, holders_of
 
-# An optimizer's serial number, and a tensor's name.
-Key = tuple[int, str]
 _FIX = (
     "To give every rank rank 0's, as DistributedDataParallel does, pass module=model to the "
     f"optimizer. If it is each rank's own, list it in model.{IGNORE_LIST} before you build the "
@@ -32,87 +31,57 @@ _FIX = (
 
 
 class ReplicaSync:
-    """What is due on this rank, for all the optimizers of a process group."""
+    """One sync of the replicas of all the optimizers on a process group."""
 
-    def __init__(self, group: Group, reducers: Mapping[int, Reducer], after_backward: bool) -> None:
+    def __init__(
+        self, group: Group, reducers: Mapping[int, Reducer], due: Due, after_backward: bool
+    ) -> None:
         self._group, self._reducers, self._after_backward = group, reducers, after_backward
-        self._list()
-
-    def _list(self) -> None:
-        self._new: list[int] = []
-        self._params: dict[Key, Tensor] = {}
-        self._buffers: dict[Key, Tensor] = {}
-        # Several optimizers may share a model.
-        seen: set[int] = set()
-        for optimizer_id, reducer in self._reducers.items():
-            replica = reducer.replica
-            if not reducer.stands_in_for_ddp or replica.refusal:
-                continue
-            if self._after_backward and not reducer.is_syncing:
-                continue
-            self._new += [optimizer_id] * replica.is_new
-            due = replica.unaveraged(), replica.buffers.due(self._after_backward)
-            for found, tensors in zip((self._params, self._buffers), due, strict=True):
-                for name, tensor in tensors.items():
-                    if id(tensor) not in seen:
-                        seen.add(id(tensor))
-                        found[optimizer_id, name] = tensor
-
-    @property
-    def checksum(self) -> int:
-        """0 if nothing is due. It fits a signed 32-bit number."""
-        if not (self._new or self._params or self._buffers):
-            return 0
-        grads = [(key, _kind(param.grad)) for key, param in self._params.items()]
-        buffers = [(key, _kind(buffer)) for key, buffer in self._buffers.items()]
-        return 1 + fingerprint([self._new, grads, buffers]) % (2**31 - 1)
+        self._new, self._params, self._buffers = due.new, due.params, due.buffers
 
     @torch.no_grad()
     @torch.inference_mode(False)
-    def run(
-        self, is_agreed: bool, ranks: int, source: int, is_joined: bool, idle: Collection[int] = ()
-    ) -> None:
-        """Collective, if any rank's checksum is not 0.
+    def run(self, is_agreed: bool, participants: Participants, idle: Collection[int] = ()) -> None:
+        """Average the gradients and broadcast the buffers that are due on any rank. Collective.
 
         Args:
-            is_agreed: Whether all checksums are equal.
-            ranks: Divides the sum of the gradients.
-            source: The rank whose buffers all take.
-            is_joined: This rank has run out of inputs in Join, and adds nothing.
+            is_agreed: Whether the checksums of all ranks' lists are equal.
+            participants: The ranks that contribute.
             idle: Optimizers that the pass did not reach. Their models may yet need their buffers
                 for a backward pass.
         """
         if self._params and not self._after_backward:
             stock_hooks.require_clips_seen()
+        is_agreed = is_agreed and not participants.is_any_joined
         if self._new or not is_agreed:
             is_agreed = self._compare_new(is_agreed)
-        is_sparse = {key: _kind(param.grad)[-1] for key, param in self._params.items()}
+        is_sparse = {key: form_of(param.grad)[-1] for key, param in self._params.items()}
         if not is_agreed:
-            is_sparse = self._take_union(is_joined)
-        self._average(is_sparse, ranks, is_joined)
+            is_sparse = self._take_union(participants.is_joined)
+        self._average(is_sparse, participants.divisor, participants.is_joined)
         idle = set(idle) - {optimizer_id for optimizer_id, _ in self._params}
-        buffers = [
-            buffer
-            for (optimizer_id, _), buffer in self._buffers.items()
-            if optimizer_id not in idle
-        ]
-        broadcast_tensors(self._group, buffers, source)
+        buffers = [buffer for key, buffer in self._buffers.items() if key[0] not in idle]
+        broadcast_tensors(self._group, buffers, participants.buffer_source)
         for buffer in buffers:
             mark_equal(buffer)
 
     def _compare_new(self, is_agreed: bool) -> bool:
-        """Gives whether the ranks' lists are equal afterwards."""
+        """Compare the replicas that are new, and tell whether the ranks' lists are then equal."""
         new = self._new if is_agreed else _union(gather_objects(self._group, self._new))
         if not new:
             return False
         for optimizer_id in new:
             self._reducers[optimizer_id].choice.decide()
             _compare(self._group, self._reducers[optimizer_id])
-        self._list()
-        return not sync_ranks(self._group, "replicas", due=self.checksum).differs("due")
+        due = due_in_replicas(self._reducers, self._after_backward)
+        self._params, self._buffers = due.params, due.buffers
+        return not sync_ranks(self._group, "replicas", due=due.checksum).differs("due")
 
     def _take_union(self, is_joined: bool) -> dict[Key, bool]:
-        """Of what all ranks have, in one shape. Gives whether each gradient is sparse on all."""
+        """Extend this rank's list to what is due on any rank, and has one shape on all.
+
+        Returns, for each gradient, whether it is sparse on all ranks.
+        """
         everyone = gather_objects(self._group, (list(self._params), list(self._buffers)))
         params: dict[Key, Tensor] = {}
         buffers: dict[Key, Tensor] = {}
@@ -122,8 +91,8 @@ class ReplicaSync:
         param_keys, buffer_keys = (_union(lists) for lists in zip(*everyone, strict=True))
         grads = {key: None if is_joined else params[key].grad for key in params.keys() & param_keys}
         own = (
-            {key: _kind(params[key])[:2] for key in grads}
-            | {key: _kind(buffers[key]) for key in buffers.keys() & buffer_keys},
+            {key: form_of(params[key])[:2] for key in grads}
+            | {key: form_of(buffers[key]) for key in buffers.keys() & buffer_keys},
             {key: grad.is_sparse for key, grad in grads.items() if grad is not None},
         )
         kinds, layouts = zip(*gather_objects(self._group, own), strict=True)
@@ -149,21 +118,18 @@ class ReplicaSync:
                 dense.append(grad.detach())
         average_tensors_(self._group, dense, ranks)
         averaged = set(map(id, self._params.values()))
-        for reducer in self._reducers.values() if averaged else ():
+        if not averaged:
+            return
+        for reducer in self._reducers.values():
             for name, param in reducer.replica.parameters():
                 if id(param) in averaged and param.grad is not None:
                     reducer.replica.mark_averaged(name, param.grad)
 
 
 def copy_parameters(group: Group, replica: Replica, source: int) -> None:
-    """Collective. At the end of Join, since ranks that ran out of inputs stepped none of these."""
+    """Broadcast the trainable parameters at the end of Join, as joined ranks stepped none."""
     params = [param for param in replica.trainable().values() if can_be_copied(param)]
     broadcast_tensors(group, params, source)
-
-
-def _kind(tensor: Any) -> tuple[Any, ...]:
-    with torch_private.without_torch_function():
-        return tuple(tensor.shape), tensor.dtype, tensor.is_sparse
 
 
 def _union(lists: Any) -> list[Any]:
@@ -171,22 +137,23 @@ def _union(lists: Any) -> list[Any]:
 
 
 def _compare(group: Group, reducer: Reducer) -> None:
-    """Collective. The optimizer turns out to stand in for DDP, so the models must be equal."""
+    """Check that the ranks' models are equal, once DDP is known to be absent. Collective."""
     replica, parameters = reducer.replica, reducer.parameters
     holders = [module for module, _ in holders_of(parameters.params, with_frozen=False)]
     ignored = Ignored([*holders, *replica.modules().values()])
     replica.follow(ignored, live_ddp())
     late = [name for name in replica.copied if replica.is_ignored(name)]
     for index, param in enumerate(parameters.params):
-        late += [parameters.label(index)] * (param in ignored and index not in parameters.ignored)
+        if param in ignored and index not in parameters.ignored:
+            late.append(parameters.label(index))
     facts = replica.facts()
     everyone = [(late, facts)]
     if sync_ranks(group, "a new replica", facts=fingerprint([late, facts])).differs("facts"):
         everyone = gather_objects(group, (late, facts))
-    for name in _union(each for each, _ in everyone)[:1]:
+    if late := _union(each for each, _ in everyone):
         replica.refusal = (
             f"{IGNORE_LIST} was set after the optimizer was built, which has given every rank rank "
-            f"0's values of {name}. Set that list first."
+            f"0's values of {late[0]}. Set that list first."
         )
     for name in _union(each for _, each in everyone):
         theirs = [each.get(name) for _, each in everyone]
@@ -195,6 +162,7 @@ def _compare(group: Group, reducer: Reducer) -> None:
 
 
 def _difference(replica: Replica, name: str, facts: list[Fact | None]) -> str | None:
+    """Return the error for a tensor that differs between the ranks, or None if it may."""
     present = [fact for fact in facts if fact is not None]
     first = present[0]
     if len(present) < len(facts):

@@ -1,10 +1,14 @@
-"""This rank's shards of the averaged gradients, with a note of the edits to each gradient.
+"""This rank's shards of the averaged gradients, and the ops that are pending on each gradient.
 
-Between two meetings of the ranks only the notes change, and never the memory.
+A clip or an unscale is only queued here, and applied as part of the update. So it costs no pass
+over memory and no wait for the device, ranks can compare their ops, and a rank that missed some can
+copy them.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +16,7 @@ from torch import Tensor
 
 from shardwise._comm.group import Group
 from shardwise._comm.sync import fingerprint
-from shardwise._grads import edits, norms
-from shardwise._grads.edits import ABSENT, Ops, PendingOps
+from shardwise._grads import norms
 from shardwise._params.buckets import Bucket
 from shardwise._params.parameters import Parameters
 from shardwise._utils.devices import CPU, upload, widest_float
@@ -24,8 +27,103 @@ _SMALL_PIECE = 1 << 13
 _LEAST_EXACT_SQUARE = 1e-24
 
 
+class NoData(Enum):
+    """The state of a gradient whose memory in the shards means nothing."""
+
+    ABSENT = "absent"
+    ZERO = "zero"
+    # Its value is in its full copy, which the script has written to.
+    WRITTEN = "written"
+
+
+class DeviceFactor:
+    """A factor that only the device knows. Two are equal only if they are one object."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # Not a scalar, which torch would round to the dtype of a 16-bit gradient.
+        self.tensor = tensor.reshape(1)
+
+
+class Clamp(NamedTuple):
+    """Bounds on each element. They include 0, so padding stays zero."""
+
+    low: float
+    high: float
+
+
+Factor = float | DeviceFactor
+# In order; no two factors and no two clamps follow one another.
+Ops = tuple[Factor | Clamp, ...]
+PendingOps = NoData | Ops
+ABSENT, ZERO, WRITTEN = NoData.ABSENT, NoData.ZERO, NoData.WRITTEN
+
+
+def scaled(ops: Ops, factor: Factor) -> Ops:
+    """Return `ops` followed by a multiplication."""
+    if ops and not isinstance(last := ops[-1], Clamp):
+        product = value_of(last) * value_of(factor)
+        return scaled(ops[:-1], DeviceFactor(product) if isinstance(product, Tensor) else product)
+    return ops if factor == 1 else (*ops, factor)
+
+
+def clamped(ops: Ops, low: float, high: float) -> Ops:
+    """Return `ops` followed by a clamp."""
+    if ops and isinstance(last := ops[-1], Clamp):
+        ops, low, high = ops[:-1], max(low, last.low), min(high, last.high)
+    return (*ops, Clamp(low, high))
+
+
+def value_of(factor: Factor) -> float | Tensor:
+    return factor.tensor if isinstance(factor, DeviceFactor) else factor
+
+
+def is_clamped(ops: PendingOps) -> bool:
+    return isinstance(ops, tuple) and any(isinstance(op, Clamp) for op in ops)
+
+
+def scale_of(ops: PendingOps) -> float | Tensor:
+    """Return the product of the factors in `ops`, or 0 for a gradient with no data."""
+    ops = ops if isinstance(ops, tuple) else (0.0,)
+    return math.prod((value_of(e) for e in ops if not isinstance(e, Clamp)), start=1.0)
+
+
+def device_factors(ops: PendingOps) -> list[Tensor]:
+    ops = ops if isinstance(ops, tuple) else ()
+    return [op.tensor for op in ops if isinstance(op, DeviceFactor)]
+
+
+def outline(ops: PendingOps) -> str:
+    """Describe `ops` as far as the host knows them."""
+    if isinstance(ops, NoData):
+        return ops.name
+    return str(["?" if isinstance(op, DeviceFactor) else op for op in ops])
+
+
+def read_on_host(ops: PendingOps) -> PendingOps:
+    """Return `ops` with each device factor read. It waits for the device."""
+    if isinstance(ops, NoData):
+        return ops
+    return tuple(float(op.tensor) if isinstance(op, DeviceFactor) else op for op in ops)
+
+
+@torch.no_grad()
+def apply_ops_(flat: Tensor, ops: PendingOps) -> Tensor:
+    """Apply `ops` to a flat tensor, in place."""
+    if isinstance(ops, NoData):
+        return flat.zero_()
+    for op in ops:
+        if isinstance(op, Clamp):
+            flat.clamp_(*op)
+        else:
+            flat.mul_(value_of(op))
+    return flat
+
+
 class Shard:
-    """One bucket's unedited gradients. The memory stays from step to step."""
+    """This rank's shard of one bucket's gradients, without their pending ops.
+
+    It is allocated once.
+    """
 
     @torch.inference_mode(False)
     def __init__(self, bucket: Bucket, old: "Shard | None") -> None:
@@ -33,7 +131,7 @@ class Shard:
         self.flat = torch.zeros(length, dtype=bucket.update_dtype, device=bucket.device)
         if old is not None:
             self.flat.copy_(old.flat)
-        # Shaped like the bucket's `pieces`; and as flat runs, by index, unless they are empty.
+        # Shaped like the bucket's `pieces`; and flattened, by index, unless they are empty.
         self.pieces = [slot.within(self.flat) for slot in bucket.owned]
         self.flat_pieces = {
             slot.index: slot.flatten(piece) if slot.whole else piece
@@ -44,106 +142,113 @@ class Shard:
         self._starts = [int(piece.storage_offset()) for piece in self.flat_pieces.values()]
 
     def squares(self) -> Tensor:
-        """Each run's sum of squares. None may overflow or underflow, as it may yet be scaled."""
-        flat, flat_pieces = self.flat, list(self.flat_pieces.values())
-        if flat.is_cpu:
-            is_fine = flat.numel() < _SMALL_PIECE * len(flat_pieces)
-            if is_fine and flat.dtype in (torch.float32, torch.float64):
-                with np.errstate(all="ignore"):  # the gaps between runs hold zeros
-                    sums = np.add.reduceat(np.square(flat.numpy()), self._starts)
-                squares = torch.from_numpy(sums).double()
-            else:
-                squares = norms.partial_norms(flat_pieces)
-            for place, value in enumerate(squares.tolist()):
-                if (
-                    not _LEAST_EXACT_SQUARE < value < math.inf
-                    and flat_pieces[place].count_nonzero()
-                ):
-                    squares[place] = norms.partial_norms([flat_pieces[place]], exact=True)[0]
-            return squares
-        # On a GPU float64 costs little here, while a look at the result would wait for it.
-        return norms.partial_norms(flat_pieces, exact=True)
+        """Return each piece's sum of squares.
+
+        None may overflow or underflow, as it may be scaled.
+        """
+        flat, pieces = self.flat, list(self.flat_pieces.values())
+        if not flat.is_cpu:
+            # On a GPU float64 costs little here, while a look at the result would wait for it.
+            return norms.partial_norms(pieces, exact=True)
+        are_small = flat.numel() < _SMALL_PIECE * len(pieces)
+        if are_small and flat.dtype in (torch.float32, torch.float64):
+            with np.errstate(all="ignore"):  # the gaps between pieces hold zeros
+                sums = np.add.reduceat(np.square(flat.numpy()), self._starts)
+            squares = torch.from_numpy(sums).double()
+        else:
+            squares = norms.partial_norms(pieces)
+        for place, value in enumerate(squares.tolist()):
+            if not _LEAST_EXACT_SQUARE < value < math.inf and pieces[place].count_nonzero():
+                squares[place] = norms.partial_norms([pieces[place]], exact=True)[0]
+        return squares
 
 
 class GradientShards:
-    """A gradient is its raw piece on each rank, with its entry in `pending_ops` carried out."""
+    """One optimizer's averaged gradients: each is its raw pieces, with its pending ops applied.
+
+    Invariant: between two sync points only `pending_ops` changes, and never the shards' memory. So
+    a rank can serve its raw pieces to a reader at any time, and the reader applies its own ops. The
+    ops are the same on all ranks, which each sync point checks by `fingerprint`.
+    """
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self.pending_ops: list[PendingOps] = []
-        # By order: each raw gradient's `norms.partial_norms` over all ranks, where known.
+        # By the norm's order: each raw gradient's partial norm over all ranks, where known.
         self.partial_norms: dict[float, Tensor] = {}
-        # The same with the edits made, for gradients that are clamped.
+        # The same with the pending ops applied, which is needed once a gradient is clamped.
         self.clamped_partial_norms: dict[float, Tensor] = {}
         self._shards: dict[int, Shard] = {}
 
     def grow(self) -> None:
+        """Make room for parameters that were added to the optimizer."""
         self.pending_ops += [ABSENT] * (len(self._parameters.params) - len(self.pending_ops))
         self.forget_norms()
 
     def shard(self, number: int) -> Shard:
+        """Return a bucket's shard. It follows the bucket to another dtype or device."""
         bucket, shard = self._parameters.buckets[number], self._shards.get(number)
         kind = (bucket.update_dtype, bucket.device)
         if shard is None or (shard.flat.dtype, shard.flat.device) != kind:
             shard = self._shards[number] = Shard(bucket, shard)
         return shard
 
-    # Notes.
+    # Pending ops.
 
     def group_by_ops(self, indices: Sequence[int] | None = None) -> dict[PendingOps, Sequence[int]]:
-        """These gradients, or all, grouped. Nearly always there is one group."""
-        pending_ops = (
-            self.pending_ops
-            if indices is None
-            else list(map(self.pending_ops.__getitem__, indices))
-        )
-        indices = range(len(pending_ops)) if indices is None else indices
-        if pending_ops and pending_ops.count(pending_ops[0]) == len(pending_ops):
-            return {pending_ops[0]: indices}
+        """Group these gradients, or all, by their pending ops. Nearly always there is one group."""
+        if indices is None:
+            indices, each = range(len(self.pending_ops)), self.pending_ops
+        else:
+            each = list(map(self.pending_ops.__getitem__, indices))
+        if each and each.count(each[0]) == len(each):
+            return {each[0]: indices}
         found: dict[PendingOps, list[int]] = {}
-        for index, ops in zip(indices, pending_ops, strict=True):
+        for index, ops in zip(indices, each, strict=True):
             found.setdefault(ops, []).append(index)
         return dict(found)
 
     def has_data(self, indices: Sequence[int]) -> bool:
+        """Tell whether the shards hold a value for any of these gradients."""
         return any(isinstance(ops, tuple) for ops in self.group_by_ops(indices))
 
     def mark(self, indices: Iterable[int], ops: PendingOps) -> None:
-        """These gradients have changed."""
+        """Replace the pending ops of these gradients."""
         pending_ops = self.pending_ops
         for index in indices:
             pending_ops[index] = ops
         self.clamped_partial_norms.clear()
 
-    def edit(self, indices: Sequence[int], change: Callable[[Ops], PendingOps]) -> None:
-        if len(set(indices)) < len(indices):  # one that is listed twice is edited twice
+    def queue(self, indices: Sequence[int], change: Callable[[Ops], PendingOps]) -> None:
+        """Add an op, by `change`, to each of these gradients that has data."""
+        if len(set(indices)) < len(indices):  # one that is listed twice gets the op twice
             for index in indices:
-                self.edit([index], change)
+                self.queue([index], change)
             return
-        for ops, members in self.group_by_ops(indices).items():
-            self.mark(members, change(ops) if isinstance(ops, tuple) else ops)
+        for ops, alike in self.group_by_ops(indices).items():
+            self.mark(alike, change(ops) if isinstance(ops, tuple) else ops)
 
     def fingerprint(self) -> int:
-        """Equal on ranks whose notes are, as far as the host can tell."""
-        outlines = {ops: edits.outline(ops) for ops in self.group_by_ops()}
+        """Return a hash of the pending ops, as far as the host knows them."""
+        outlines = {ops: outline(ops) for ops in self.group_by_ops()}
         distinct = set(outlines.values())
         return fingerprint(
             distinct if len(distinct) == 1 else [outlines[n] for n in self.pending_ops]
         )
 
     def ops_on_host(self) -> list[PendingOps]:
-        """Waits for the device, if it holds a factor."""
-        read = {ops: edits.read_on_host(ops) for ops in self.group_by_ops()}
+        """Return the pending ops with device factors read, which waits for the device."""
+        read = {ops: read_on_host(ops) for ops in self.group_by_ops()}
         return [read[ops] for ops in self.pending_ops]
 
     def has_device_factors(self) -> bool:
-        return any(map(edits.device_factors, self.group_by_ops()))
+        return any(map(device_factors, self.group_by_ops()))
 
     def scales(self, indices: Sequence[int] | None = None) -> float | Tensor:
-        """The product of each gradient's factors, or the one product that they share."""
+        """Return the product of each gradient's factors, or the one product that they share."""
         indices = range(len(self.pending_ops)) if indices is None else indices
         distinct = {ops: code for code, ops in enumerate(self.group_by_ops(indices))}
-        values = list(map(edits.scale_of, distinct))
+        values = list(map(scale_of, distinct))
         if len(values) == 1:
             return values[0]
         device = self._device
@@ -153,35 +258,36 @@ class GradientShards:
         return select(torch.cat(table), [distinct[self.pending_ops[index]] for index in indices])
 
     def scale_vector(self) -> Tensor:
-        """`scales`, in a form that does not depend on how a rank came by them."""
+        """Return `scales` in a form that does not depend on how a rank came by them."""
         return torch.ones_like(self.zero_partial_norms()) * self.scales()
 
     # Memory.
 
     def apply_pending(self, number: int, leave: float = 1.0) -> None:
-        """Rewrite a bucket's memory, so that the factor `leave` is the only edit left.
+        """Apply a bucket's pending ops to its shard, so that only the factor `leave` stays pending.
 
-        Gradients that are zero or absent become zeros. The caller sees to `partial_norms`.
+        Gradients that are zero or absent become zeros. The caller updates `partial_norms`.
         """
-        shard, groups = (
-            self.shard(number),
-            self.group_by_ops(self._parameters.buckets[number].indices),
-        )
-        left = edits.scaled((), leave)
-        for ops, members in groups.items():
+        shard, left = self.shard(number), scaled((), leave)
+        groups = self.group_by_ops(self._parameters.buckets[number].indices)
+        for ops, indices in groups.items():
             if ops == left:
                 continue
-            due = edits.scaled(ops, 1 / leave) if isinstance(ops, tuple) else ops
-            flat_pieces = (
-                shard.flat_pieces[index] for index in members if index in shard.flat_pieces
-            )
-            for piece in flat_pieces if len(groups) > 1 else [shard.flat]:
-                edits.apply_ops_(piece, due)
-            for index in members if isinstance(ops, tuple) else ():
-                self.pending_ops[index] = left
+            due = scaled(ops, 1 / leave) if isinstance(ops, tuple) else ops
+            if len(groups) == 1:
+                apply_ops_(shard.flat, due)
+            else:
+                for index in filter(shard.flat_pieces.__contains__, indices):
+                    apply_ops_(shard.flat_pieces[index], due)
+            if isinstance(ops, tuple):
+                for index in indices:
+                    self.pending_ops[index] = left
 
     def take_scale(self, indices: Sequence[int]) -> float:
-        """If their only edit is one factor that the host knows, the caller now applies it."""
+        """Hand the caller the pending factor of these gradients, for a fused kernel to apply.
+
+        That needs their only op to be one factor that the host knows. Otherwise it returns 1.
+        """
         ops, *others = self.group_by_ops(indices)
         scale = ops[0] if not others and isinstance(ops, tuple) and len(ops) == 1 else None
         # Fused kernels divide by its inverse, in float32.
@@ -192,19 +298,23 @@ class GradientShards:
         return scale
 
     def scale_squares(self) -> None:
-        """Before every bucket that has data is carried out. 2-norms then still need no meeting."""
+        """Scale the known sums of squares, before the pending ops of all buckets are applied.
+
+        2-norms then still need no communication after the update.
+        """
         squares = self.partial_norms.get(2.0)
         self.forget_norms()
-        if squares is not None and not any(map(edits.is_clamped, self.group_by_ops())):
+        if squares is not None and not any(map(is_clamped, self.group_by_ops())):
             scales = self.scales()
             self.partial_norms[2.0] = squares.to(self._device) * scales * scales
 
     def raw_piece(self, index: int) -> Tensor:
-        """This rank's piece, flat and unedited. Other ranks ask for it, from another thread."""
+        """Return this rank's piece, flat and with no op applied. The shard server calls this."""
         return self._shards[self._parameters.bucket_of[index]].flat_pieces[index]
 
     @torch.no_grad()
     def overwrite(self, index: int, full: Tensor) -> None:
+        """Replace this rank's piece of a gradient by its slice of `full`."""
         self._parameters.place([index])
         if (slot := self._parameters.slots[index]).piece is not None:
             slot.within(self.shard(self._parameters.bucket_of[index]).flat).copy_(slot.cut(full))
@@ -223,17 +333,30 @@ class GradientShards:
         )
 
     def measure(self, number: int, squares: Tensor) -> None:
-        """Write this rank's part of a bucket's sums of squares."""
+        """Write this rank's part of a bucket's sums of squares into `squares`."""
         if (shard := self.shard(number)).flat_pieces:
             squares.index_copy_(0, shard.indices, shard.squares())
 
+    def norms_from(
+        self, partial_norms: Tensor, indices: Sequence[int], order: float, has_ops_applied: bool
+    ) -> Tensor:
+        """Return these gradients' norms, given all gradients' partial norms over all ranks."""
+        result = norms.root(select(partial_norms, indices), order)
+        if not has_ops_applied:
+            result = (result * self.scales(indices)).abs()
+        if any(isinstance(ops, NoData) for ops in self.group_by_ops(indices)):
+            # Their memory may hold anything, a NaN included.
+            has_no_data = [isinstance(self.pending_ops[index], NoData) for index in indices]
+            result = result.masked_fill(upload(has_no_data, result.device, torch.bool), 0)
+        return result.clone() if has_ops_applied else result
+
     @torch.no_grad()
-    def all_reduce_partial_norms(self, group: Group, order: float, edited: bool) -> Tensor:
-        """Collective. Of the raw memory, or with the edits made."""
+    def all_reduce_partial_norms(self, group: Group, order: float, with_ops: bool) -> Tensor:
+        """Return every gradient's partial norm over all ranks. Collective."""
         own = self.zero_partial_norms()
         for shard in map(self.shard, self._shards):
             flat_pieces = [
-                edits.apply_ops_(piece.clone(), self.pending_ops[index]) if edited else piece
+                apply_ops_(piece.clone(), self.pending_ops[index]) if with_ops else piece
                 for index, piece in shard.flat_pieces.items()
             ]
             if flat_pieces:
@@ -247,7 +370,7 @@ class GradientShards:
 
 
 def select(values: Tensor, indices: Sequence[int]) -> Tensor:
-    """`values[indices]`, which as written would wait for the device."""
+    """Return `values[indices]`, which as written would wait for the device."""
     if len(indices) == 1:
         return values[indices[0] : indices[0] + 1]
     return values.index_select(0, upload(indices, values.device, torch.int64))

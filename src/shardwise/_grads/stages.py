@@ -1,8 +1,12 @@
-"""What a step needs from the gradients at any stage, and stage 1, where they are ordinary."""
+"""What a step needs from the gradients, at each stage.
+
+At stage 1 they are ordinary tensors that DDP has averaged. At stages 2 and 3 they are in the
+reducer's shards.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -11,10 +15,15 @@ from torch import Tensor
 from shardwise._comm.group import Group, OutOfStepError
 from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import SyncPoint, broadcast_object, fingerprint, sync_ranks
+from shardwise._comm.transport import FlatView
 from shardwise._grads import norms
-from shardwise._grads.calls import NOT_AVERAGED, Call, Operation, sparse_message
+from shardwise._grads.calls import SCHEDULED, WIDENED, Call, Operation
+from shardwise._grads.consistency import NOT_AVERAGED, sparse_message
 from shardwise._grads.coordinator import Coordinator
-from shardwise._grads.member import Reducer
+from shardwise._grads.full_grad import Access
+from shardwise._grads.grad_tensor import GradTensor
+from shardwise._grads.reducer import Reducer
+from shardwise._grads.shards import ABSENT, WRITTEN
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, as_real, widest_float
 
@@ -25,7 +34,7 @@ _TOLERANCES = np.array([1e-3, 1e-6])
 
 
 class Gradients(ABC):
-    """One optimizer's gradients. On several ranks, all but `multiply` may be collective."""
+    """One optimizer's gradients, as step.py uses them. All but `multiply` may be collective."""
 
     def __init__(self, reducer: Reducer, coordinator: Coordinator) -> None:
         self.parameters, self._reducer, self._coordinator = reducer.parameters, reducer, coordinator
@@ -37,30 +46,30 @@ class Gradients(ABC):
 
     @abstractmethod
     def norm(self, order: float) -> Tensor:
-        """Of all the averaged gradients together, on their device."""
+        """Return the norm of all the averaged gradients together, on their device."""
 
     @abstractmethod
     def multiply(self, factor: float | Tensor) -> None: ...
 
     def multiply_in_update(self, factor: float | Tensor) -> None:
-        """Just before the update, and in its precision."""
+        """Multiply the gradients just before the update, and in its precision."""
         self.multiply(factor)
 
     @abstractmethod
     def sync_for_update(self, skips: bool) -> SyncPoint | None:
-        """See that all ranks make the same update. None on one rank."""
+        """Check at a sync point that all ranks make the same update. Returns None on one rank."""
 
     @abstractmethod
     @contextmanager
     def updating(self, sync_point: SyncPoint | None) -> Iterator[Collection[int]]:
-        """Gives the parameters that have a gradient. Inside, `attach` works."""
+        """Yield the parameters that have a gradient. `attach` works inside."""
 
     @abstractmethod
     def attach(self, number: int) -> None:
         """Set `.grad` on a bucket's pieces."""
 
     def take_scale(self, numbers: list[int]) -> float:
-        """Before `attach`. A factor that is due on these buckets, which the caller now applies."""
+        """Return a factor that is pending on these buckets, and leave it to the caller to apply."""
         return 1.0
 
     @abstractmethod
@@ -71,7 +80,7 @@ class Gradients(ABC):
         param.grad = torch.empty_like(param).copy_(value.detach())
 
     def forget(self) -> None:  # noqa: B027
-        """`zero_grad` has been called."""
+        """Free what `zero_grad` has made needless."""
 
     @abstractmethod
     def expose(self) -> None:
@@ -87,7 +96,7 @@ class Gradients(ABC):
         self.exposed = [(piece, piece.grad) for bucket in buckets for piece in bucket.pieces]
 
     def _keep_assignments(self) -> None:
-        """A write into an exposed gradient is seen, but `piece.grad = other` must be copied."""
+        """Copy what was assigned to an exposed `piece.grad`, since only in-place writes show."""
         for piece, given in self.exposed or ():
             if piece.grad is given:
                 continue
@@ -103,7 +112,7 @@ class Gradients(ABC):
         return self.parameters.device or CPU
 
     def _ordinary(self) -> dict[int, Tensor]:
-        """Each `p.grad` that is set, and is to be the same on all ranks."""
+        """Return each `p.grad` that is set, and is to be the same on all ranks."""
         found, params = {}, self.parameters.params
         for index in self.parameters.members:
             if (grad := params[index].grad) is not None and index not in self.parameters.ignored:
@@ -114,7 +123,7 @@ class Gradients(ABC):
 
 
 class ReplicatedGradients(Gradients):
-    """DDP, or the user, has averaged them. A piece's gradient is a slice of `p.grad`."""
+    """Stage 1: DDP or the user has averaged them. A piece's gradient is a slice of `p.grad`."""
 
     def __init__(self, reducer: Reducer, coordinator: Coordinator) -> None:
         super().__init__(reducer, coordinator)
@@ -200,7 +209,10 @@ class ReplicatedGradients(Gradients):
                 piece.grad = own if self._due is None else own * self._due
 
     def _require_averaged(self, grads: Mapping[int, Tensor]) -> None:
-        """Collective, and waits for the device; so only when the trained set has changed."""
+        """Raise unless the ranks' gradients are equal. Collective.
+
+        It waits for the device, so it runs only when the trained parameters have changed.
+        """
         trainable = self.parameters.trainable()
         if trainable == self._trainable and self._compared.issuperset(grads):
             return
@@ -218,7 +230,7 @@ class ReplicatedGradients(Gradients):
         self._compared.update(grads)
 
     def _borrowed_from(self, source: int) -> dict[int, Tensor]:
-        """Collective. DDP gives no gradients to a rank that has run out of inputs."""
+        """Broadcast that rank's gradients, since DDP gives none to a rank that has joined."""
         grads = self._ordinary()
         dtypes = broadcast_object(self._group, {i: grad.dtype for i, grad in grads.items()}, source)
         if self._group.rank != source:
@@ -237,10 +249,205 @@ def multiply_(grads: list[Tensor], factor: float | Tensor) -> None:
 
 
 def _checksums(grad: Tensor) -> Tensor:
-    """The norm, and a weighted sample that also sees elements trade places."""
+    """Return a gradient's norm, and a weighted sample that also sees elements trade places."""
     flat, wide = as_real(grad.detach()).reshape(-1), widest_float(grad.device)
     if not flat.numel():
         return flat.new_zeros(2, dtype=wide)
     sample = flat[:: -(-len(flat) // _SAMPLES)].to(wide)
     weights = torch.arange(len(sample), dtype=wide, device=flat.device).cos()
     return torch.stack([norms.partial_norms([flat])[0].sqrt(), sample.dot(weights)])
+
+
+class ShardedGradients(Gradients):
+    """Stages 2 and 3: the reducer averages them during backward, and `p.grad` is a `GradTensor`."""
+
+    def __init__(self, reducer: Reducer, coordinator: Coordinator) -> None:
+        super().__init__(reducer, coordinator)
+        self._shards = reducer.shards
+
+    def _sync_ranks(
+        self, operation: Operation, argument: float = 0.0, skips: bool = False
+    ) -> SyncPoint:
+        self._coordinator.require_idle(operation.value)
+        self._keep_assignments()
+        self._reducer.refresh(rebind=operation is Operation.STEP)
+        self._reducer.reduce_accumulated()
+        with self._reducer.syncing(True):
+            call = Call(operation, self._reducer.optimizer_id, argument)
+            return self._coordinator.sync_ranks(call, is_fresh=True, skips=skips)
+
+    def reduce(self) -> None:
+        self._reducer.reduce_accumulated()
+
+    def norm(self, order: float) -> Tensor:
+        self._sync_ranks(Operation.CLIP)
+        if self.exposed is not None:
+            self._shards.forget_norms()
+        each = self._reducer.norms(self.parameters.members, order, all_present=True)
+        return norms.root(norms.total_partial_norm([each], order, self._device), order)
+
+    def multiply(self, factor: float | Tensor) -> None:
+        self._reducer.refresh()
+        self._reducer.multiply(self.parameters.members, factor)
+        if self.exposed is not None:
+            self.expose()
+
+    def sync_for_update(self, skips: bool) -> SyncPoint | None:
+        return self._sync_ranks(Operation.STEP, skips=skips)
+
+    @contextmanager
+    def updating(self, sync_point: SyncPoint | None) -> Iterator[Collection[int]]:
+        self._shards.scale_squares()
+        absent = set(self._shards.group_by_ops().get(ABSENT, ()))
+        members = self.parameters.members
+        if (reader := self._reducer.reader).read_in_step or reader.gathering_steps:
+            reader.end_step()
+        with self._changing():
+            yield [index for index in members if index not in absent] if absent else members
+        if len(members) < len(self.parameters.params):  # some bucket may have been left as it was
+            self._shards.forget_norms()
+
+    def take_scale(self, numbers: list[int]) -> float:
+        buckets = self.parameters.buckets
+        return self._shards.take_scale([i for number in numbers for i in buckets[number].indices])
+
+    def attach(self, number: int) -> None:
+        bucket, pending_ops = self.parameters.buckets[number], self._shards.pending_ops
+        self._shards.apply_pending(number)
+        grads = self._shards.shard(number).pieces
+        for slot, piece, grad in zip(bucket.owned, bucket.pieces, grads, strict=True):
+            if pending_ops[slot.index] is not ABSENT:
+                piece.grad = grad
+
+    def expose(self) -> None:
+        self._sync_ranks(Operation.EXPOSE)
+        self.apply_pending_ops()
+
+    def apply_pending_ops(self) -> None:
+        """Do the part of `expose` that a rank which has run out of inputs does too."""
+        with self._changing():
+            for number in range(len(self.parameters.buckets)):
+                self.attach(number)
+        self._shards.forget_norms()
+        self._record_exposed()
+
+    def full_grad(self, index: int) -> Tensor | None:
+        if self.exposed is not None:  # a subclass may be writing to the shards
+            return self._sync_and_gather(index)
+        self._coordinator.require_idle(Operation.FULL_GRAD.value)
+        self._reducer.refresh()
+        self._reducer.reduce_accumulated([index])
+        self._coordinator.has_read = True
+        if self._shards.pending_ops[index] is WRITTEN:
+            full = self._reducer.full_grads.access(index, Access.READ)
+            return full.to(self.parameters.update_dtype(index), copy=True)
+        return (
+            None if self._shards.pending_ops[index] is ABSENT else self._reducer.reader.read(index)
+        )
+
+    def _sync_and_gather(self, index: int) -> Tensor | None:
+        self._sync_ranks(Operation.FULL_GRAD, index)
+        return self.gather(index)
+
+    def gather(self, index: int) -> Tensor | None:
+        """All-gather one gradient. Collective, after a sync point."""
+        is_absent = self._shards.pending_ops[index] is ABSENT
+        return None if is_absent else self._reducer.reader.read(index, all_present=True)
+
+    def set_full_grad(self, index: int, value: Tensor) -> None:
+        value = value.detach().clone() if isinstance(value, GradTensor) else value.detach()
+        self._sync_ranks(Operation.SET_GRAD, index)
+        with self._changing():
+            self._shards.overwrite(index, value)
+        self._reducer.full_grads.refresh([index], lambda _: value)
+        self._reducer.install_missing([index])
+
+    def forget(self) -> None:
+        reducer, params = self._reducer, self.parameters.params
+        if cleared := [index for index in reducer.full_grads.kept if params[index].grad is None]:
+            reducer.forget(cleared)  # now, so that they take no memory during the forward pass
+
+    def _changing(self) -> AbstractContextManager[None]:
+        return self._reducer.source.changing(self.parameters.device, is_collective=True)
+
+
+class ShardedInStep(ShardedGradients):
+    """`reduce_in_step`: `p.grad` stays ordinary and local, and the shards last for one call."""
+
+    _is_reduced = False
+
+    def reduce(self) -> None:
+        reducer = self._reducer
+        reducer.refresh()
+        reducer.clear()
+        grads = self._ordinary()
+        reducer.unreduced.update((index, grad.detach()) for index, grad in grads.items())
+        widens = any(grad.dtype != self.parameters.params[i].dtype for i, grad in grads.items())
+        self._coordinator.reduce_now(reducer, WIDENED if widens else SCHEDULED)
+        self._is_reduced = True
+
+    def forget(self) -> None:
+        if self._is_reduced:
+            self._is_reduced = False
+            self._reducer.clear()
+
+    @contextmanager
+    def _reduced(self) -> Iterator[None]:
+        if self._is_reduced:
+            yield
+            return
+        self.reduce()
+        try:
+            yield
+        finally:
+            self.forget()
+
+    def norm(self, order: float) -> Tensor:
+        with self._reduced():
+            return super().norm(order)
+
+    def multiply(self, factor: float | Tensor) -> None:
+        if self._is_reduced:
+            super().multiply(factor)
+        else:
+            multiply_(list(self._ordinary().values()), factor)
+
+    def sync_for_update(self, skips: bool) -> SyncPoint | None:
+        if not self._is_reduced:
+            self.reduce()
+        return super().sync_for_update(skips)
+
+    @contextmanager
+    def updating(self, sync_point: SyncPoint | None) -> Iterator[Collection[int]]:
+        with super().updating(sync_point) as present:
+            yield present
+        self._is_reduced = False
+        self._reducer.clear()
+
+    def full_grad(self, index: int) -> Tensor | None:
+        with self._reduced():
+            return self._sync_and_gather(index)
+
+    def set_full_grad(self, index: int, value: Tensor) -> None:
+        Gradients.set_full_grad(self, index, value)
+
+    def average_in_place(self) -> None:
+        """Collective. Make each `p.grad` the average, as DDP would, a bucket at a time."""
+        router, pending_ops = self._reducer.router, self._shards.pending_ops
+        with self._reduced(), self._coordinator.exchanging(Operation.FULL_GRAD):
+            for number, bucket in enumerate(self.parameters.buckets):
+                if present := [
+                    slot for slot in bucket.slots if pending_ops[slot.index] is not ABSENT
+                ]:
+                    self._shards.apply_pending(number)
+                    flat = bucket.empty()
+                    flat[bucket.start : bucket.stop] = self._shards.shard(number).flat
+                    router.start_gather(FlatView.of([flat]), bucket.bounds)
+                    router.finish()
+                    for slot in present:
+                        average = slot.unflatten(flat[slot.offset : slot.offset + slot.numel])
+                        if slot.param.grad is None:
+                            self.set_full_grad(slot.index, average)
+                        else:
+                            slot.param.grad.copy_(average)
+            self._shards.forget_norms()

@@ -1,8 +1,8 @@
-"""Sees that torch's own clips and plain optimizers work on averaged gradients.
+"""Has the reducers average the gradients that torch's clips and plain optimizers are about to use.
 
-A handle averages when it is read. But a gradient that the script assigned is an ordinary tensor, as
-is that of a parameter outside the sharded optimizers, and nothing shows when those are used. So
-these two users announce themselves.
+A grad tensor is averaged when it is read. But a gradient that the script assigned is an ordinary
+tensor, as is that of a parameter outside the sharded optimizers, and nothing shows when those are
+used. So these two users are hooked, by _utils/overrides.py.
 """
 
 import threading
@@ -18,7 +18,7 @@ from shardwise._utils.overrides import CLIPS, PLAIN_STEP, Lease, Override
 
 
 class Listener(Protocol):
-    """One optimizer's gradients. Parameters go by id."""
+    """A `Reducer`, as the hooks see it. Parameters go by id."""
 
     def before_clip(self, params: Collection[int]) -> None: ...
     def after_clip(self, params: Collection[int]) -> None: ...

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shardwise._comm.topology import Scheme
 from shardwise._grads.norms import check_order
-from shardwise._grads.sharded import ShardedInStep
+from shardwise._grads.stages import ShardedInStep
 from shardwise._optim import local_state, step
 from shardwise._optim.optimizer import ShardedOptimizer
 from shardwise._params.options import Options
@@ -72,8 +72,8 @@ class Controls:
             self.options, stage=3 if self.options.stage == 3 else 2, reduce_dtype=reduce_dtype
         )
         engine.choice.stage, engine.choice.is_decided = 2, False
-        engine.reducer.unwatch()
-        engine.reducer.watch()
+        engine.reducer.remove_hooks()
+        engine.reducer.add_hooks()
 
     def reduce(self) -> None:
         """Collective. Average what has accumulated inside `no_sync`."""

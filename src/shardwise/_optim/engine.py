@@ -19,15 +19,12 @@ from shardwise._comm.store_barrier import store_barrier
 from shardwise._comm.sync import comparing, describe, sync_ranks
 from shardwise._comm.topology import Level, Scheme, position_of, read_scheme, read_shard_groups
 from shardwise._grads.calls import Call, Operation
-from shardwise._grads.consistency import DeviceChecks
 from shardwise._grads.coordinator import Coordinator, coordinator_for
 from shardwise._grads.ignored import IgnoredGradients
-from shardwise._grads.local import LocalGradients
-from shardwise._grads.member import Reducer, StageChoice, find_ddp
-from shardwise._grads.reducer import HandleOwner
+from shardwise._grads.reducer import Reducer
 from shardwise._grads.replica import Replica, follow_optimizers, restore_own_values
-from shardwise._grads.sharded import ShardedGradients, ShardedInStep
-from shardwise._grads.stages import Gradients, ReplicatedGradients
+from shardwise._grads.stage_choice import StageChoice, find_ddp
+from shardwise._grads.stages import Gradients, ReplicatedGradients, ShardedGradients, ShardedInStep
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
 from shardwise._optim.overlap import Overlap
@@ -40,7 +37,6 @@ from shardwise._params.parameters import Parameters, listed
 from shardwise._stage3 import api
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import sharded_models, stores_of
-from shardwise._unshard.source import ShardSource
 from shardwise._utils import overrides
 from shardwise._utils.devices import CPU, on_device, wait_for
 from shardwise._utils.strides import memory_order
@@ -75,7 +71,7 @@ class Engine:
         )
         sliced = is_elementwise(type(built))
         self.parameters = Parameters(outer, options, self.router, group.rank, sliced)
-        self.choice, checks = StageChoice(self.parameters), DeviceChecks(group)
+        self.choice = StageChoice(self.parameters)
         self.replica = Replica(self.parameters)
         try:
             self.adopt(params, holders)
@@ -83,20 +79,18 @@ class Engine:
             self.replica.close()
             raise
 
-        local = LocalGradients(self.parameters)
-        source = ShardSource(group, "p.grad", "the same read", local.shards.raw_piece)
         self.reducer = Reducer(
-            self.parameters, local, self.router, self.choice, checks, source, self.replica
+            self.parameters, self.router, self.choice, self.replica, self.coordinator
         )
-        self.owner = HandleOwner(self.reducer, self.coordinator)
-        local.owner = self.owner if group.size > 1 else None
         self._replicated = ReplicatedGradients(self.reducer, self.coordinator)
         sharded = ShardedInStep if options.reduce_in_step else ShardedGradients
-        self.sharded = sharded(self.reducer, self.coordinator, self.owner)
+        self.sharded = sharded(self.reducer, self.coordinator)
         self.ignored = IgnoredGradients(self.parameters, group)
         self.inner = InnerOptimizer(built, self.parameters, group.size > 1, with_neighbours)
         self.offload = Offload(self.parameters, self.inner)
-        self.state = ShardedState(self.parameters, self.inner, self.offload, group, checks)
+        self.state = ShardedState(
+            self.parameters, self.inner, self.offload, group, self.reducer.checks
+        )
         self.full_state = FullState(self.state, self.parameters, self.inner, group, self.router)
 
         self.overlap = Overlap(self.parameters, self._fail_last_step)
@@ -112,10 +106,10 @@ class Engine:
         # Weakly, since Join skips its last hook when it is disabled or left by an exception.
         self.joins: weakref.WeakSet[object] = weakref.WeakSet()
         self._fitting_schemes: set[tuple[Level, ...]] = set()
-        self.coordinator.enrol(self.reducer)
+        self.coordinator.register(self.reducer)
         self.reducer.refresh()
         if not params:
-            self.reducer.watch()
+            self.reducer.add_hooks()
         live_engines.add(self)
 
     @property
@@ -230,7 +224,7 @@ class Engine:
         """Of the stage in force. Asking decides "auto"."""
         if self.group.size > 1 and self.choice.decide() == 2:
             return self.sharded
-        self.reducer.unwatch()
+        self.reducer.remove_hooks()
         self.parameters.follow_groups()
         return self._replicated
 

@@ -8,8 +8,8 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise._comm.sync import SyncPoint
 from shardwise._grads.calls import Call, Operation
-from shardwise._grads.member import find_ddp
 from shardwise._grads.replica_sync import copy_parameters
+from shardwise._grads.stage_choice import find_ddp
 from shardwise._optim import step
 from shardwise._optim.engine import Engine, live_engines
 from shardwise._utils import torch_private

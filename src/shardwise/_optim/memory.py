@@ -140,9 +140,7 @@ def measure_memory(engine: Engine) -> MemoryReport:
     if engine.group.size > 1 and engine.choice.stage != 1:
         gradients = sum((b.stop - b.start) * b.update_dtype.itemsize for b in buckets)
         gradients += (
-            full_gradients
-            if engine.options.reduce_in_step
-            else engine.reducer.local.full_grads.nbytes
+            full_gradients if engine.options.reduce_in_step else engine.reducer.full_grads.nbytes
         )
     state, full_state = _state_bytes(engine)
     own = MemoryUse(weights, gradients, state, masters)

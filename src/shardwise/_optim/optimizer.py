@@ -252,7 +252,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
         Full gradients are kept meanwhile. Under DDP, use DDP's `no_sync`.
         """
-        return self._engine.owner.no_sync()
+        return self._engine.reducer.no_sync()
 
     @torch_private.never_compiled
     def clip_grad_norm(self, max_norm: float | None, norm_type: float | str = 2.0) -> Tensor:

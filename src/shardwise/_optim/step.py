@@ -13,12 +13,17 @@ from torch import Tensor
 from shardwise._comm.router import Router
 from shardwise._comm.sync import SyncPoint, broadcast_object
 from shardwise._comm.topology import Scheme
-from shardwise._grads import calls
-from shardwise._grads.assigned import CLIPPED_APART
 from shardwise._grads.calls import Operation
+from shardwise._grads.consistency import (
+    DEVICE_HYPERPARAMETERS,
+    SCALED_DIFFERENTLY,
+    device_hyperparameters,
+    read_hyperparameters,
+    write_hyperparameters,
+)
+from shardwise._grads.full_grad import CLIPPED_APART
 from shardwise._grads.norms import clip_factor
 from shardwise._optim.engine import Engine
-from shardwise._params import hyperparameters
 from shardwise._params.buckets import Bucket
 from shardwise._utils.torch_private import profiler_label
 
@@ -157,15 +162,15 @@ def _agree_on_update(
     engine: Engine, sync_point: SyncPoint, found_inf: Tensor | None
 ) -> Tensor | None:
     """The meeting has compared what the hosts know. This sees to what only the devices do."""
-    checks, shards = engine.reducer.checks, engine.reducer.local.shards
+    checks, shards = engine.reducer.checks, engine.reducer.shards
     if sync_point.has("joined"):
         copy_hyperparameters(engine, sync_point)
-    elif tensors := hyperparameters.on_device(engine.parameters):
-        checks.require_same(tensors, calls.DEVICE_HYPERPARAMETERS)
+    elif tensors := device_hyperparameters(engine.parameters):
+        checks.require_same(tensors, DEVICE_HYPERPARAMETERS)
     if shards.has_device_factors():
-        checks.require_same([shards.scale_vector()], calls.SCALED_DIFFERENTLY)
+        checks.require_same([shards.scale_vector()], SCALED_DIFFERENTLY)
     if sync_point.highest("assigned"):
-        assigned = engine.reducer.local.assigned
+        assigned = engine.reducer.assigned
         checks.warn_if(
             assigned.were_clipped_apart(engine.group, engine.router.device), CLIPPED_APART
         )
@@ -178,8 +183,8 @@ def _agree_on_update(
 
 def copy_hyperparameters(engine: Engine, sync_point: SyncPoint) -> None:
     """A rank that has run out of inputs in Join steps no scheduler, so it takes the others'."""
-    own = hyperparameters.read(engine.parameters, wait_for_device=True)
+    own = read_hyperparameters(engine.parameters, wait_for_device=True)
     if (
         theirs := broadcast_object(engine.group, own, int(sync_point.lowest("active_rank")))
     ) != own:
-        hyperparameters.write(engine.parameters, theirs)
+        write_hyperparameters(engine.parameters, theirs)

@@ -147,9 +147,10 @@ class WeightStore:
         unfilled += [name for name, each in self.uninitialised.items() if _is_untouched(*each)]
         if unfilled:
             raise RuntimeError(
-                f"{unfilled[0]} was made on the meta device, and nothing has filled it ({len(unfilled)} "
-                "such tensors). Load a checkpoint or initialise it. A buffer that no checkpoint "
-                "holds must be computed again, or build the model under shardwise.init_sharded()."
+                f"{unfilled[0]} was made on the meta device, and nothing has filled it "
+                f"({len(unfilled)} such tensors). Load a checkpoint or initialise it. A buffer "
+                "that no checkpoint holds must be computed again, or build the model under "
+                "shardwise.init_sharded()."
             )
         self._is_filled, self.uninitialised = True, {}
 
@@ -385,7 +386,10 @@ class WeightStore:
 
     @contextmanager
     def changing(self, weights: Collection[Weight], on_host: bool = False) -> Iterator[None]:
-        """Collective, after `commit_writes`. The block writes the shards of these weights itself."""
+        """Collective, after `commit_writes`.
+
+        The block writes the shards of these weights itself.
+        """
         device = next((weight.device for weight in weights), CPU)
         with self._changing_shards(device, on_host):
             yield
