@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 from shardwise._fusion import placement
 from shardwise._fusion.placement import Span
 from shardwise._fusion.state import ALONE, Entry, FlatState
-from shardwise._optim.supported import is_elementwise, may_choose_fused, shared_entries
+from shardwise._optim.inner import may_choose_fused
+from shardwise._optim.supported import is_elementwise
+from shardwise._optim.trial import shared_entries
 from shardwise._params.parameters import parameters_of
 from shardwise._utils import torch_private
 from shardwise._utils.strides import overlaps

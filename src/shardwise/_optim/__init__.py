@@ -1,1 +1,1 @@
-"""The optimizer. Start at `step.py`."""
+"""The optimizer: its step, the inner optimizer that updates this rank's pieces, and the state."""

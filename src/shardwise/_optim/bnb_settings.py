@@ -22,8 +22,7 @@ class BnbSettings:
         self._manager: Any = vars(inner).get("mng")
 
     def follow(self, groups: ParamGroups, pieces: Callable[[], list[tuple[Slot, Tensor]]]) -> None:
-        if not hasattr(manager := self._manager, "pid2config"):
-            return
+        manager = self._manager
         by_place = {
             id(param): manager.index2config.get((number, place), {})
             for number, group in enumerate(groups)

@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 from shardwise._comm.group import Group
 from shardwise._comm.sync import comparing, describe
 from shardwise._comm.topology import read_scheme, read_shard_groups
-from shardwise._optim.probe import needs_neighbours
-from shardwise._optim.supported import check_can_be_sharded, is_elementwise
+from shardwise._optim.supported import check_can_be_sharded, is_elementwise, needs_neighbours
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
 from shardwise._params.parameters import listed
@@ -30,9 +29,10 @@ from shardwise._utils.strides import memory_order
 def agree_on_optimizer(
     build: Callable[[], Optimizer], settings: Mapping[str, Any]
 ) -> tuple[Optimizer, Options, Group, Holders, bool]:
-    """Collective. A fault on one rank raises on all, which would otherwise wait for it.
+    """Build the plain optimizer, and check that all ranks have built the same. Collective.
 
-    The last result is that of `needs_neighbours`.
+    A fault on one rank raises on all, which would otherwise wait for it. The last result is that of
+    `needs_neighbours`.
     """
     group = Group.resolve(settings.get("process_group"))
     module = settings.get("module")
@@ -62,12 +62,12 @@ def agree_on_optimizer(
 
 
 def _given_models(options: Options, params: list[Tensor]) -> list[nn.Module]:
-    """`module`, or else those that were given to `shard_parameters`."""
+    """Return `module`, or else the models that were given to `shard_parameters`."""
     return sharded_models(params) if options.module is None else [options.module]
 
 
 def _with_sharded_weights(options: Options, params: list[Tensor], group: Group) -> Options:
-    """Weights that are sharded already make it stage 3, with the options that they were given."""
+    """Return the options; with stage 3 and the weights' own, if those are sharded already."""
     module = options.module if options.stage != 1 else None
     sharded = [param for param in params if is_sharded(param)]
     if sharded and options.stage in (1, 2):
@@ -103,7 +103,10 @@ def agree_on_group(
     group: Group,
     models: list[nn.Module],
 ) -> tuple[dict[str, Any], Holders]:
-    """Collective. The new group as the plain optimizer would complete it."""
+    """Return the new group as the plain optimizer would complete it, if all ranks agree.
+
+    Collective.
+    """
     trial = torch_private.bare_copy(plain)
     trial.param_groups, trial.state = list(groups), defaultdict(dict)
     with comparing(group, "parameter groups") as facts:

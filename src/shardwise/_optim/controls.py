@@ -86,11 +86,11 @@ class Controls:
                 gradients.average_in_place()
 
     def norm(self, norm_type: float | str = 2.0) -> Tensor:
-        """Collective. Of all the averaged gradients, on their device."""
+        """Return the norm of all the averaged gradients, on their device. Collective."""
         return step.clip(self._engine, None, check_order(norm_type))
 
     def set_grad_norm(self, norm: Tensor) -> None:
-        """What the optimizer's `grad_norm` shows, after a clip of the adapter's own."""
+        """Set what the optimizer's `grad_norm` shows, after a clip of the adapter's own."""
         self._engine.grad_norm = norm
 
     def scale(self, factor: float | Tensor, in_update: bool = False) -> None:
@@ -102,7 +102,8 @@ class Controls:
         with self._engine.working():
             gradients = self._engine.gradients()
             (gradients.multiply_in_update if in_update else gradients.multiply)(factor)
-            self._engine.ignored.multiply(factor, in_update)
+            if self._engine.parameters.ignored:
+                self._engine.ignored.multiply(factor, in_update)
 
     # A step of the adapter's own.
 

@@ -30,7 +30,8 @@ from shardwise._optim.offload import Offload
 from shardwise._optim.overlap import Overlap
 from shardwise._optim.state import ShardedState
 from shardwise._optim.state_dict import FullState
-from shardwise._optim.supported import is_elementwise, is_stock, lease_collective_guard
+from shardwise._optim.supported import is_elementwise
+from shardwise._optim.trial import is_stock, lease_collective_guard
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
 from shardwise._params.parameters import Parameters, listed
@@ -45,7 +46,12 @@ live_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
-    """An optimizer's mutable state. Frameworks subclass the optimizer, and forward only reads."""
+    """All of one optimizer's mutable state.
+
+    It is apart from `ShardedOptimizer` because frameworks subclass that at run time and forward
+    only its reads. Nothing in here refers strongly to the optimizer or its model, so dropping the
+    optimizer closes it.
+    """
 
     def __init__(
         self,
@@ -56,7 +62,7 @@ class Engine:
         holders: Holders,
         with_neighbours: bool,
     ) -> None:
-        """Collective. The ranks have agreed that they build the same."""
+        """Build the parts. Collective, once the ranks have agreed that they build the same."""
         params, _ = listed(built.param_groups)
         # Weakly: a model may hold its optimizer, which this would then keep from being dropped.
         self._module = None if options.module is None else weakref.ref(options.module)
@@ -121,7 +127,7 @@ class Engine:
         return None if self._module is None else self._module()
 
     def adopt(self, params: list[Tensor], holders: Holders) -> None:
-        """Collective. Start on parameters that have just entered the groups, and their models."""
+        """Take on parameters that have just entered the groups, and their models. Collective."""
         models = holders.agree()
         with comparing(self.group, "models") as facts:
             is_copied = self.choice.stage != 1 and not holders.is_under_ddp
@@ -171,13 +177,16 @@ class Engine:
             raise error
 
     def models(self) -> list[nn.Module]:
-        """Those whose weights it has sharded, or has taken over."""
+        """Return the models whose weights it has sharded, or has taken over."""
         if self.options.stage == 3 and self.module is not None:
             return [self.module]
         return sharded_models(self.parameters.params)
 
     def drop(self) -> None:
-        """The optimizer is gone. Other ranks may read its pieces until they drop theirs."""
+        """Clean up after a collected optimizer.
+
+        Other ranks may read its pieces until they drop theirs.
+        """
         live_engines.discard(self)
         self.coordinator.drop(self.reducer)
         for shard in self.parameters.weight_shards:
@@ -186,18 +195,24 @@ class Engine:
         self.state.source.release()
 
     def overlaps_gather(self) -> bool:
-        """By default not on a CPU, where the cores that compute would do the gather too."""
+        """Tell whether `step` leaves its gathers in flight.
+
+        By default not on a CPU, where the cores that compute would do the gather too.
+        """
         is_asked, router = self.options.overlap_gather, self.router
         can_be = self.module is not None and self.options.stage != 3 and bool(router.transports)
         return can_be and (router.device.type != "cpu" if is_asked is None else is_asked)
 
     def replicas(self) -> int:
-        """How many ranks have these same gradients. DDP may span more than the optimizer's."""
+        """Return how many ranks have these same gradients.
+
+        DDP may span more than the optimizer's.
+        """
         sizes = (dist.get_world_size(ddp.process_group) for ddp in find_ddp(self.parameters))
         return max([self.group.size, *sizes])
 
     def warn_of_separate_groups(self) -> None:
-        """It is no error: the stages of a pipeline have such groups."""
+        """Warn if nothing averages with the job's other ranks. Pipeline stages do so on purpose."""
         ranks = dist.get_world_size() if dist.is_initialized() and self.group.process_group else 1
         if self.group.size < ranks and self.replicas() == self.group.size:
             warnings.warn(
@@ -215,13 +230,13 @@ class Engine:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Around every call that touches tensors."""
+        """Surround a call that touches tensors: no autograd, and on the parameters' device."""
         self.require_open()
         with torch.no_grad(), on_device(self.parameters.device):
             yield
 
     def gradients(self) -> Gradients:
-        """Of the stage in force. Asking decides "auto"."""
+        """Return the gradients of the stage in force. Asking decides "auto"."""
         if self.group.size > 1 and self.choice.decide() == 2:
             return self.sharded
         self.reducer.remove_hooks()
@@ -237,13 +252,16 @@ class Engine:
 
     @contextmanager
     def rare_collective(self, operation: str) -> Iterator[None]:
-        """Around a call that scripts tend to make on rank 0 alone. It works after `close`, too."""
+        """Surround a call that scripts tend to make on rank 0 alone.
+
+        It works after `close`, too.
+        """
         store_barrier(self.group, operation)
         with named(operation), torch.no_grad(), on_device(self.parameters.device):
             yield
 
     def scheme_factor(self, scheme: Scheme | None) -> float:
-        """How a scheme given to `step` scales the gradients, beside the constructor's."""
+        """Return how a scheme given to `step` scales the gradients, beside the constructor's."""
         levels = self._levels if scheme is None else read_scheme(scheme, self.group)
         if scheme is not None and self.group.size > 1 and levels not in self._fitting_schemes:
             self._require_same_shards(levels)
@@ -252,7 +270,7 @@ class Engine:
         return factor / self.router.scale_factor if is_applied else factor
 
     def _require_same_shards(self, levels: tuple[Level, ...]) -> None:
-        """Collective. The state has its owners, whatever the scheme says now."""
+        """Raise if a new scheme would give any rank another shard than it holds. Collective."""
         self.sync_ranks(Operation.SCHEME)
         rank, members = self.group.rank, [level.ranks for level in levels]
         differs = position_of(self.group.global_ranks[rank], members) != self.router.positions[rank]

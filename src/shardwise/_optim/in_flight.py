@@ -1,4 +1,4 @@
-"""Guards on parameters whose gather may be under way. The first use of one waits, and lifts it.
+"""Guards on parameters whose all-gather may be in flight. The first use of one waits, and lifts it.
 
 The parameter's class shows any use from Python. A few constructors, such as `torch.tensor`, get
 past that, as TorchScript and C++ do. So it is also marked as lazily negated, which shows in torch's
@@ -18,7 +18,7 @@ from shardwise._utils import overrides, torch_private
 
 
 class Gathers(Protocol):
-    """One optimizer's. Waiting releases the parameters."""
+    """One optimizer's gathers in flight. Waiting releases the parameters."""
 
     def wait(self) -> None: ...
     def wait_for(self, params: Sequence[Tensor]) -> None: ...
@@ -29,7 +29,7 @@ gathers: "weakref.WeakSet[Gathers]" = weakref.WeakSet()
 
 
 def can_guard(param: Tensor) -> bool:
-    """A complex tensor has negated views of its own, which would pass for ours."""
+    """Tell whether a parameter can be guarded. A complex one has negated views of its own."""
     return type(param) is nn.Parameter and not param.is_complex()
 
 
@@ -78,7 +78,7 @@ def _before_kernel(tensor: Tensor) -> None:
 
 
 def _release_orphans(tensors: Sequence[Tensor]) -> None:
-    """No optimizer knows of these, so they wait for all that is under way."""
+    """Release tensors that no optimizer knows of, after all that is on the side stream."""
     for device in {tensor.device for tensor in tensors}:
         run_on_side_stream(device, lambda: None)()
     release(tensors)

@@ -1,4 +1,4 @@
-"""The user's own optimizer class, stepping this rank's pieces. The outer groups and state rule."""
+"""The inner optimizer: an instance of the user's own class, which steps this rank's pieces."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
@@ -12,15 +12,10 @@ from torch.optim import Optimizer
 from shardwise._optim.bnb_settings import BnbSettings
 from shardwise._optim.rewind import Rewind
 from shardwise._optim.sequences import Item, PerParameterKeys, select, with_items
-from shardwise._optim.supported import (
-    FUSED_ON,
-    STOCK_ELEMENTWISE,
-    is_stock,
-    may_choose_fused,
-    refusing_collectives,
-)
+from shardwise._optim.supported import FUSED_ON, STOCK_ELEMENTWISE
+from shardwise._optim.trial import is_stock, refusing_collectives
 from shardwise._params.buckets import Slot
-from shardwise._params.parameters import Parameters, ParamGroups, State
+from shardwise._params.parameters import Parameters, ParamGroups, State, keys_as_long_as_params
 from shardwise._stage3.api import full_parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._utils import torch_private
@@ -32,7 +27,7 @@ _MOST_CPU_CALLS, _MOST_GPU_CALLS = 3, 12
 
 
 class PieceState(MutableMapping[Any, Any]):
-    """The inner optimizer's `state`: the outer one's very entries, with pieces for keys."""
+    """The inner optimizer's `state`: a view of the outer one's entries, with pieces for keys."""
 
     def __init__(
         self, outer: State, pieces: Sequence[tuple[Slot, Tensor]], used_keys: set[Any]
@@ -55,7 +50,7 @@ class PieceState(MutableMapping[Any, Any]):
         return entry
 
     def _new_entry(self, key: Any) -> Any:
-        """For a piece of this rank's, an ordinary dict and not one that explains an absence."""
+        """Make an entry. A piece of this rank's gets an ordinary dict, and not a `NoState`."""
         if id(key) in self._piece_of or (key not in self.outer and not torch.is_tensor(key)):
             self.outer[key] = {}
         return self.outer[key]
@@ -92,6 +87,10 @@ class InnerOptimizer:
     """An instance of the user's class, with one tensor for each piece that this rank owns.
 
     That keeps step counts, and `grad is None`, apart for each parameter.
+
+    Invariant: the outer optimizer's groups and state are the only ones that count. The inner one is
+    given the groups anew for each step, what it writes into them is copied back, and its `state` is
+    a view. So a scheduler or a load needs to reach only the outer optimizer.
     """
 
     def __init__(
@@ -103,7 +102,9 @@ class InnerOptimizer:
         self._aliases: dict[int, Tensor] = {}
         self.optimizer = torch_private.bare_copy(built)
         self.optimizer.param_groups = []
-        self._overrides = BnbSettings(self.optimizer)
+        is_bnb = hasattr(vars(self.optimizer).get("mng"), "pid2config")
+        self._bnb_settings = BnbSettings(self.optimizer) if is_bnb else None
+        self._is_offloaded = parameters.options.is_offloaded
         self.is_fused_by_user = type(built) in FUSED_ON and bool(built.defaults.get("fused"))
         # Any other class may count its calls.
         self._is_pipelined = is_shared and type(built) in STOCK_ELEMENTWISE
@@ -128,14 +129,14 @@ class InnerOptimizer:
         self._state = vars(self.optimizer)["state"] = view
 
     def entry(self, slot: Slot, piece: Tensor) -> Mapping[str, Any]:
-        """A piece's state, found without changing anything."""
+        """Return a piece's state without changing anything, so that any thread may ask."""
         replaced = vars(self.optimizer)["state"]
         is_replaced = not isinstance(replaced, PieceState)
         found = replaced.get(piece) if is_replaced else self._parameters.state.get(slot.param)
         return found or {}
 
     def keep_replaced_state(self) -> None:
-        """The class, its loader or the script may have put another mapping in place of ours."""
+        """Take over a mapping that the class, its loader or the script put in place of `state`."""
         if not isinstance(replaced := vars(self.optimizer)["state"], PieceState):
             self._state.outer = self._parameters.state
             self._state.outer.clear()
@@ -151,7 +152,7 @@ class InnerOptimizer:
         return [pair for slots, pieces in groups for pair in zip(slots, pieces, strict=True)]
 
     def _arrange(self) -> None:
-        """Follow the groups' members and the buckets' memory."""
+        """Rebuild the lists of pieces, if the groups or the buckets' memory have changed."""
         parameters = self._parameters
         self.keep_replaced_state()
         if self._generation == parameters.generation:
@@ -199,8 +200,11 @@ class InnerOptimizer:
         inner.param_groups.extend({} for _ in groups[len(inner.param_groups) :])
         for number, (outer, own) in enumerate(zip(groups, inner.param_groups, strict=True)):
             own.clear()
-            beside = self._per_parameter.of(inner, number, outer)
-            own.update(select(outer, beside, self._places[number]), params=self._listed(number))
+            own.update(outer)
+            if keys_as_long_as_params(outer):
+                beside = self._per_parameter.of(inner, number, outer)
+                own.update(select(outer, beside, self._places[number]))
+            own["params"] = self._listed(number)
             if self._has_fused_kernel[number] and may_choose_fused(outer):
                 own["fused"] = True
         self._state.outer = self._parameters.state
@@ -216,7 +220,10 @@ class InnerOptimizer:
         return [own[index] if index in own else self._alias(index) for index in members]
 
     def _alias(self, index: int) -> Tensor:
-        """Always the same object, in case the class keeps state under it."""
+        """Return a neighbour's alias.
+
+        It is always the same object, as the class may key state by it.
+        """
         param = self._parameters.params[index]
         with torch_private.without_torch_function():  # sharded, it is whole only during a step
             data = param.detach() if is_sharded(param) else param.data
@@ -237,7 +244,7 @@ class InnerOptimizer:
         self.keep_replaced_state()
 
     def own_items(self) -> dict[Item, tuple[Any]]:
-        """Of the groups' sequences beside `params`, those that only this rank keeps up to date."""
+        """Return the items of per-parameter sequences that only this rank keeps up to date."""
         if is_stock(type(self.optimizer)):
             return {}
         found: dict[Item, tuple[Any]] = {}
@@ -252,10 +259,11 @@ class InnerOptimizer:
         return found
 
     def begin_step(self, numbers: Collection[int], kwargs: Mapping[str, Any]) -> list[list[int]]:
-        """Over these buckets. Gives those of each call to `step`, in forward order."""
+        """Prepare a step over these buckets, and return those of each call, in forward order."""
         inner = self.follow_outer()
-        self._overrides.follow(self._parameters.param_groups, self._arranged)
-        if not self._parameters.options.is_offloaded:
+        if self._bnb_settings:
+            self._bnb_settings.follow(self._parameters.param_groups, self._arranged)
+        if not self._is_offloaded:
             start_missing_state(inner)
         hooks = (torch_private.optimizer_hooks(inner, kind) for kind in ("step_pre", "step_post"))
         self._by_buckets = self._is_pipelined and not kwargs and not any(hooks)
@@ -279,7 +287,7 @@ class InnerOptimizer:
 
     @contextmanager
     def unsharded_neighbours(self) -> Iterator[None]:
-        """Around a step, since the class reads them."""
+        """Unshard all parameters around a step, if the class reads those it does not update."""
         if not (self._with_neighbours and any(map(is_sharded, self._parameters.params))):
             yield
             return
@@ -289,7 +297,7 @@ class InnerOptimizer:
 
     @contextmanager
     def calls(self, count: int) -> Iterator[None]:
-        """Around that many calls to `step`, which must count as one."""
+        """Surround that many calls to `step`, so that the class counts them as one."""
         if self._by_buckets or count < 2:
             yield
             return
@@ -307,24 +315,17 @@ class InnerOptimizer:
         """Update these buckets' pieces from their `.grad`, which is then cleared."""
         inner, groups = self.optimizer, self.optimizer.param_groups
         buckets = [self._parameters.buckets[number] for number in numbers]
-        if self._parameters.options.is_offloaded:
+        if self._is_offloaded:
             start_missing_state(inner, {id(piece) for each in buckets for piece in each.pieces})
         if self._by_buckets:
             owned: dict[int, list[Tensor]] = {}
             for number, pieces in (item for n in numbers for item in self._by_bucket[n].items()):
                 owned.setdefault(number, []).extend(pieces)
             inner.param_groups = [{**groups[n], "params": pieces} for n, pieces in owned.items()]
-        for each in inner.param_groups if type(inner) is optim.SGD else ():
-            # The fused kernel starts all of a group's momentum at once or none, and on a skipped
-            # step leaves it uninitialised.
-            entries = (inner.state.get(p, {}) for p in each["params"] if p.grad is not None)
-            if each["momentum"] and any(entry.get("momentum_buffer") is None for entry in entries):
-                each["fused"] = None
-        for each in inner.param_groups if self._parameters.ignored else ():
-            if each.get("fused") and any(
-                p.grad is not None and p.grad.is_sparse for p in each["params"]
-            ):
-                each["fused"] = None  # which takes no sparse gradient
+        if type(inner) is optim.SGD or self._parameters.ignored:
+            for group in inner.param_groups:
+                if group.get("fused") and not _can_be_fused_now(inner, group):
+                    group["fused"] = None
         if scale != 1:
             inverse = torch.full((), 1 / scale, dtype=torch.float32, device=buckets[0].device)
             vars(inner)["grad_scale"] = inverse
@@ -359,14 +360,14 @@ class InnerOptimizer:
                     self._bring_home(piece, home)
 
     def _call_step(self, kwargs: Mapping[str, Any]) -> None:
-        """No trial sees a collective that a class makes only in some steps."""
+        """Call the class's `step`, and refuse collectives, which a trial may not have seen."""
         inner = self.optimizer
         is_guarded = self._is_shared and not is_stock(type(inner))
         with refusing_collectives(inner) if is_guarded else nullcontext():
             type(inner).step(inner, **kwargs)
 
     def _bring_home(self, piece: Tensor, home: Tensor) -> None:
-        """The class has assigned to `.data`, and may have kept the old tensor in its state."""
+        """Copy a piece back after the class has assigned to `.data`, and unshare its state."""
         for key, value in (entry := self.optimizer.state.get(piece) or {}).items():
             if isinstance(value, Tensor) and torch_private.is_alias(value, home):
                 entry[key] = value.clone()
@@ -392,19 +393,46 @@ class InnerOptimizer:
         self.update_outer(groups)
 
     def extra_state(self) -> dict[str, Any]:
-        """What a class with a `state_dict` of its own adds to torch's format."""
+        """Return what a class with a `state_dict` of its own adds to torch's format."""
         if type(self.optimizer).state_dict is Optimizer.state_dict:
             return {}
         saved = self.follow_outer().state_dict()
         return {key: saved[key] for key in saved.keys() - {"state", "param_groups"}}
 
 
-def start_missing_state(optimizer: Optimizer, only: Collection[int] | None = None) -> None:
-    """Adagrad makes its state in its constructor; in older versions, never in a step.
+def _can_be_fused_now(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
+    """Tell whether the fused kernel takes this step's gradients and state.
 
-    `only` holds the ids of the tensors to see to.
+    None takes sparse ones.
     """
-    for group in optimizer.param_groups if type(optimizer) is optim.Adagrad else ():
+    stepped = [piece for piece in group["params"] if piece.grad is not None]
+    if type(optimizer) is optim.SGD and group["momentum"]:
+        # SGD's starts all of a group's momentum at once or none, and on a skipped step leaves it
+        # uninitialised.
+        entries = (optimizer.state.get(piece, {}) for piece in stepped)
+        if any(entry.get("momentum_buffer") is None for entry in entries):
+            return False
+    return not any(piece.grad.is_sparse for piece in stepped)
+
+
+def may_choose_fused(group: Mapping[str, Any]) -> bool:
+    """Whether the user left the kernel open, and the fused one takes these hyperparameters."""
+    rate = group["lr"]
+    return (
+        group.get("fused") is group.get("foreach") is None
+        and not any(isinstance(beta, Tensor) for beta in group.get("betas", ()))
+        and not (isinstance(rate, Tensor) and not rate.is_cpu and rate.dtype != torch.float32)
+    )
+
+
+def start_missing_state(optimizer: Optimizer, only: Collection[int] | None = None) -> None:
+    """Make Adagrad's state, which older versions make only in the constructor.
+
+    `only` holds the ids of the tensors to make it for.
+    """
+    if type(optimizer) is not optim.Adagrad:
+        return
+    for group in optimizer.param_groups:
         listed = (weight for weight in group["params"] if only is None or id(weight) in only)
         if new := [weight for weight in listed if not optimizer.state.get(weight)]:
             start = optimizer.defaults["initial_accumulator_value"]
@@ -413,6 +441,7 @@ def start_missing_state(optimizer: Optimizer, only: Collection[int] | None = Non
 
 
 def _convert(entry: dict[str, Any], old: Tensor, new: Tensor) -> None:
+    """Convert a piece's state to the dtype and device that `model.to(...)` has given the piece."""
     for key, value in entry.items():
         if isinstance(value, Tensor):
             follows = key != "step" and value.dtype == old.dtype

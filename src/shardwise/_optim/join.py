@@ -16,10 +16,11 @@ from shardwise._utils import torch_private
 
 
 class ShardJoinHook(JoinHook):
-    """Join runs `main_hook` once for each notice from its first joinable.
+    """Has a rank that has run out of inputs take part in each of the others' sync points.
 
-    If that is one of our optimizers, each meeting gives notice. If it is DDP, each forward pass
-    does, and each of our optimizers then holds exactly one meeting.
+    Join runs `main_hook` once for each notice from its first joinable, so notices and sync points
+    must pair up. If the first is one of our optimizers, each sync point gives notice. If it is DDP,
+    each forward pass does, and each of our optimizers then holds exactly one sync point a pass.
     """
 
     def __init__(self, joinable: Joinable, engine: Engine, counts_joined_ranks: bool) -> None:
@@ -41,7 +42,7 @@ class ShardJoinHook(JoinHook):
             self._coordinator.join_notices.append(weakref.WeakMethod(self._notify))
 
     def _notify(self) -> bool:
-        """Whether this optimizer is the one that gives notice."""
+        """Give Join notice, and tell whether this optimizer is the one whose notices count."""
         Join.notify_join_context(self._joinable)
         return bool(torch_private.is_first_joinable(self._joinable))
 
@@ -74,7 +75,7 @@ class ShardJoinHook(JoinHook):
             self._coordinator.serve(self._follow)
 
     def _follow(self, sync_point: SyncPoint, call: Call) -> None:
-        """This rank's part in another rank's call, to any optimizer of the process group."""
+        """Do this rank's part in another rank's call, to any optimizer of the process group."""
         reducer, operation = self._coordinator.reducers[call.optimizer_id], call.operation
         engine = next(each for each in live_engines if each.reducer is reducer)
         with engine.working():

@@ -27,7 +27,11 @@ _ALIGNMENT_BYTES = 512
 
 
 class Offload:
-    """Without either offload option, it leaves everything where it is."""
+    """Moves one optimizer's offloaded tensors to the device for their update, and back.
+
+    Invariant: outside a step they are in host memory, where copies may still be in flight. So the
+    host calls `wait` before it touches them.
+    """
 
     def __init__(self, parameters: Parameters, inner: InnerOptimizer) -> None:
         self._parameters, self._inner, options = parameters, inner, parameters.options
@@ -46,14 +50,12 @@ class Offload:
         return CPU if self.holds_state else self._device
 
     def wait(self) -> None:
-        """Before the host reads or writes what is offloaded."""
+        """Wait for the device's copies, before the host reads or writes what is offloaded."""
         if self.is_on:
             wait_for(self._device)
 
     def chunks(self, numbers: list[int]) -> list[list[int]]:
-        """These buckets, in runs that visit the device together."""
-        if not self.is_on:
-            return [numbers]
+        """Split these buckets into chunks that visit the device together."""
         limit = _CPU_CHUNK if self._device == CPU else _ACCELERATOR_CHUNK
         chunks: list[list[int]] = [[]]
         filled = 0
@@ -67,10 +69,10 @@ class Offload:
 
     @contextmanager
     def streaming(self, chunks: Sequence[list[int]]) -> Iterator[None]:
-        """Around a step. The device's later work finds everything home; the host does not wait."""
-        if not self.is_on:
-            yield
-            return
+        """Set up the ring around a step.
+
+        Later device work finds all copied back; the host goes on.
+        """
         device, module = self._device, torch.get_device_module(self._device)
         if device not in self._streams:
             self._streams[device] = module.Stream(), module.Stream()
@@ -89,10 +91,7 @@ class Offload:
 
     @contextmanager
     def on_device(self, chunk: list[int]) -> Iterator[None]:
-        """Inside, these buckets' pieces and state are on the device."""
-        if not self.is_on:
-            yield
-            return
+        """Keep these buckets' pieces and state on the device inside the block."""
         device, module = self._device, torch.get_device_module(self._device)
         (slot, is_free), (up, down) = next(self._ring), self._streams[device]
         buckets, main = self._buckets(chunk), module.current_stream(device)
@@ -139,7 +138,7 @@ class Offload:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around the class's own loader, which puts all the state where it finds the pieces."""
+        """Surround the class's own loader, which puts all the state where it finds the pieces."""
         pieces = {piece: piece.data for _, piece in self._inner.pieces()} if self.is_on else {}
         for piece in pieces:
             piece.data = piece.new_empty((), device=self.state_device).expand(piece.shape)
@@ -181,7 +180,7 @@ class Offload:
         return [state[s.param] for s in slots if s.param in state] if self.holds_state else []
 
     def _move_state(self, buckets: Sequence[Bucket], move: Callable[[Tensor], Tensor]) -> None:
-        """Scalars, such as step counts, stay where the class put them."""
+        """Replace these buckets' state by what `move` returns. Scalars stay where they are."""
         for entry in self._entries(buckets):
             for key, value in entry.items():
                 if any(

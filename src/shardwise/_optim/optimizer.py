@@ -159,7 +159,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         vars(self)["state"] = value
 
     def _before_state_is_seen(self) -> None:
-        """The script may edit it, so what was consolidated can no longer be trusted."""
+        """Stop trusting the consolidated state, since the script may now edit the pieces."""
         if engine := vars(self).get("_engine"):
             engine.inner.keep_replaced_state()
             engine.state.is_touched = True
@@ -419,7 +419,10 @@ def shard_optimizer(optimizer: Optimizer, **options: Any) -> ShardedOptimizer:
 
 
 def _retire(plain: Optimizer, successor: ShardedOptimizer) -> None:
-    """Its state has moved, so using it would silently train or save the wrong thing."""
+    """Make the plain optimizer raise.
+
+    Its state has moved, so it would train or save the wrong thing.
+    """
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(

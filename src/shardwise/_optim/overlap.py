@@ -1,8 +1,4 @@
-"""`overlap_gather`: a step only starts the gather, and whatever needs a weight waits for it.
-
-A block waits before it runs. Any other use of a parameter trips its guard (`arriving.py`). A weight
-that could be read in some third way is waited for before the step returns.
-"""
+"""`overlap_gather`: a step only starts the all-gather, and whatever needs a weight waits for it."""
 
 import warnings
 import weakref
@@ -59,7 +55,12 @@ class _Gather:
 
 
 class Overlap:
-    """One optimizer's gathers. They end in the order of their buckets."""
+    """One optimizer's all-gathers in flight. They end in the order of their buckets.
+
+    Invariant: nothing reads a weight before its gather has ended. A block waits before it runs. Any
+    other use of a parameter trips its guard, in in_flight.py. A weight that could be read in some
+    third way, through a view or by compiled code, is waited for before the step returns.
+    """
 
     def __init__(self, parameters: Parameters, fail: Callable[[Exception], None]) -> None:
         """`fail` is a method that raises the error of a gather."""
@@ -81,7 +82,7 @@ class Overlap:
         in_flight.gathers.add(self)
 
     def begin_step(self, parameters: Parameters, model: nn.Module | None) -> int:
-        """Gives the last bucket that this step must wait for."""
+        """Return the last bucket that this step must wait for."""
         assert model is not None
         self.wait()
         self._gathers.clear()
@@ -123,7 +124,10 @@ class Overlap:
         self._unseen = max([self._unseen, *outside.values()])
 
     def start(self, router: Router, numbers: list[int], buckets: Sequence[Bucket]) -> None:
-        """Collective. All that other ranks need of this one is under way on return."""
+        """Launch these buckets' gathers on the side stream. Collective.
+
+        On return, all that other ranks need of this one is queued.
+        """
         chosen = [buckets[number] for number in numbers]
         if chosen:
             wait = run_on_side_stream(router.device, partial(_gather, router, chosen, self._errors))
@@ -133,6 +137,7 @@ class Overlap:
             self._guarded.append(self._gathers[-1])
 
     def end_step(self, held: int) -> None:
+        """Wait for the buckets up to `held`, guard the rest, and hook the blocks that hold them."""
         self.wait(held)
         for gather in self._guarded:
             assert self._marks is not None
@@ -145,7 +150,7 @@ class Overlap:
                 torch_private.set_call_wrapper(module, hook)
 
     def wait(self, last: float = float("inf")) -> None:
-        """For the buckets up to that one. Their parameters are then ordinary ones again."""
+        """Wait for the buckets up to that one. Their parameters are then ordinary ones again."""
         if gather := next((each for each in reversed(self._gathers) if each.first <= last), None):
             gather.wait()
         while self._guarded and self._guarded[0].first <= last:
@@ -204,7 +209,7 @@ def _bytes(module: nn.Module) -> int:
 
 
 def _divide(module: nn.Module, limit: float) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:
-    """Its blocks, each with the parameters that it answers for."""
+    """Yield a module's blocks, each with the parameters that it waits for."""
     if not is_callable(module):
         pass
     elif _bytes(module) <= limit or torch_private.is_compiled(module):
@@ -217,6 +222,7 @@ def _divide(module: nn.Module, limit: float) -> Iterator[tuple[nn.Module, list[n
 
 
 def _own_views(bucket: Bucket) -> list[int]:
+    """Return, for each parameter of a bucket, how many tensors of ours live on its storage."""
     ours = [*(slot.param for slot in bucket.slots), *bucket.weights.parts, *bucket.pieces]
     params = {id(slot.param) for slot in bucket.slots}
     bases = [base for each in ours if (base := torch_private.view_base(each)) is not None]
@@ -242,7 +248,7 @@ class _Hook:
 
 
 def _unhook(block: _Block) -> None:
-    """Other optimizers' hooks may lie over it."""
+    """Remove a block's hook, from under any that other optimizers have put over it."""
     module, above = block.module(), None
     hook = None if module is None else torch_private.call_wrapper(module)
     while isinstance(hook, _Hook) and hook.block is not block:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._optim.supported import shared_entries
+from shardwise._optim.trial import shared_entries
 from shardwise._utils import torch_private
 
 

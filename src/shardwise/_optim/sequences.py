@@ -10,12 +10,11 @@ from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._optim.supported import is_stock
-from shardwise._optim.trial import ParamGroup, Trial, TrialError
+from shardwise._optim.trial import ParamGroup, Trial, TrialError, is_stock
+from shardwise._params.parameters import keys_as_long_as_params
 
 # Of a sequence that the class does not read in a trial: a default up to this length is taken for a
 # hyperparameter.
@@ -31,30 +30,25 @@ class Item(NamedTuple):
 
 
 class PerParameterKeys:
-    """One optimizer's verdicts. A trial is made only for a sequence that is as long as `params`."""
+    """Finds which keys of an optimizer's groups have an item for each parameter, by trials."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], list[str]] = {}
 
     def of(self, optimizer: Optimizer, number: int, group: Mapping[str, Any]) -> list[str]:
-        if not (keys := _candidates(group)):
+        if not (keys := keys_as_long_as_params(group)):
             return []
         if (number, *keys) not in self._known:
             self._known[(number, *keys)] = _by_behaviour(optimizer, group, keys)
         return self._known[(number, *keys)]
 
     def known(self, number: int, group: Mapping[str, Any]) -> list[str]:
-        """As `of`, with no trial. Any thread may ask."""
-        return self._known.get((number, *_candidates(group)), [])
-
-
-def _candidates(group: Mapping[str, Any]) -> list[str]:
-    count = len(group["params"])
-    return [key for key, value in group.items() if key != "params" and _length(value) == count]
+        """Return what `of` has found, with no trial. Any thread may ask."""
+        return self._known.get((number, *keys_as_long_as_params(group)), [])
 
 
 def with_items(sequence: Any, items: Mapping[int, Any]) -> Any:
-    """The same object, written to; or for a tuple that changes, a new one."""
+    """Write items into a sequence, and return it; or for a tuple that changes, a new one."""
     if isinstance(sequence, tuple):
         is_same = all(sequence[place] is value for place, value in items.items())
         return sequence if is_same else tuple(items.get(n, each) for n, each in enumerate(sequence))
@@ -64,7 +58,7 @@ def with_items(sequence: Any, items: Mapping[int, Any]) -> Any:
 
 
 def select(group: Mapping[str, Any], keys: Collection[str], places: Sequence[int]) -> ParamGroup:
-    """The group with those sequences cut to the items at `places`."""
+    """Return the group with those sequences cut to the items at `places`."""
     some = dict(group)
     for key in keys:
         is_array = not isinstance(group[key], list | tuple)
@@ -72,13 +66,8 @@ def select(group: Mapping[str, Any], keys: Collection[str], places: Sequence[int
     return some
 
 
-def _length(value: Any) -> int | None:
-    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim
-    return (len(value) or None) if is_array or isinstance(value, list | tuple) else None
-
-
 def _by_behaviour(optimizer: Optimizer, group: Mapping[str, Any], keys: list[str]) -> list[str]:
-    """Of those that the class reads, the fewest that must grow when the group does."""
+    """Return the fewest of the sequences that the class reads which must grow with the group."""
     count = len(group["params"])
     presumed = [
         key

@@ -18,7 +18,7 @@ from shardwise._comm.group import Group
 from shardwise._grads.consistency import DeviceChecks
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
-from shardwise._optim.supported import shared_entries
+from shardwise._optim.trial import shared_entries
 from shardwise._params.buckets import Slot
 from shardwise._params.parameters import Parameters
 from shardwise._stage3.parameter import is_sharded
@@ -35,7 +35,10 @@ ALL = -1
 
 @dataclass(frozen=True)
 class Region:
-    """Elements `start:stop` of `tensor.permute(order).reshape(-1)`; if `whole`, the tensor."""
+    """Where a piece lies: elements `start:stop` of `tensor.permute(order).reshape(-1)`.
+
+    If `whole`, the piece is the uncut tensor. Saved local state dicts hold these fields by name.
+    """
 
     shape: tuple[int, ...]
     order: tuple[int, ...]
@@ -44,7 +47,7 @@ class Region:
     whole: bool
 
     def within(self, entry: dict[str, Any], key: str, dtype: torch.dtype) -> Tensor:
-        """This region of the whole CPU tensor `entry[key]`, which is made if it is missing."""
+        """Return this region of the full CPU tensor `entry[key]`, which is made if missing."""
         if key not in entry:
             entry[key] = torch.empty_permuted(self.shape, self.order, dtype=dtype, device=CPU)
         whole: Tensor = entry[key]
@@ -70,7 +73,7 @@ class NoState(dict[str, Any]):
 
 
 class OuterState(defaultdict[Any, Any]):
-    """`optimizer.state`. torch's `get_state_dict` makes a step if that is false."""
+    """`optimizer.state`, which is true if any rank has state. Else `get_state_dict` would step."""
 
     is_held_elsewhere = False
 
@@ -83,7 +86,12 @@ class OuterState(defaultdict[Any, Any]):
 
 
 class ShardedState:
-    """This rank's pieces of the state and of the masters, by parameter."""
+    """This rank's pieces of the state and of the masters, by parameter.
+
+    Invariant: every rewrite of the pieces runs inside `changing`, so remote reads see its version,
+    and a consolidated copy is dropped. A step or a load also sets `unfinished` until it ends, so
+    state that an exception has left partly updated is never saved.
+    """
 
     def __init__(
         self,
@@ -119,7 +127,7 @@ class ShardedState:
 
     @contextmanager
     def changing(self, is_collective: bool = False) -> Iterator[None]:
-        """Around whatever rewrites the pieces. Every rank does so as often as the others."""
+        """Surround a rewrite of the pieces. Every rank does so as often as the others."""
         self.consolidated = None
         if not is_collective:
             self.offload.wait()
@@ -128,7 +136,10 @@ class ShardedState:
 
     @contextmanager
     def partly_updated_until_done(self, operation: str) -> Iterator[None]:
-        """There is no `finally`, so the mark stays wherever an exception strikes."""
+        """Set `unfinished`.
+
+        There is no `finally`, so it stays set wherever an exception strikes.
+        """
         self.unfinished = operation
         yield
         self.unfinished = None
@@ -145,7 +156,10 @@ class ShardedState:
             )
 
     def _answer(self, index: int) -> list[tuple[int, Region, dict[str, Any]]]:
-        """For another rank, from another thread. So as `local`, but the masters are as they lie."""
+        """Return pieces for a remote read, in the server's thread.
+
+        The masters are not refreshed.
+        """
         self.require_fully_updated()
         parameters, found = self._parameters, []
         buckets = list(parameters.buckets) if index == ALL else [parameters.bucket(index)]
@@ -158,7 +172,7 @@ class ShardedState:
         return found + (self.used_shared() if index == ALL else [])
 
     def used_shared(self) -> list[tuple[int, Region, dict[Any, Any]]]:
-        """What else this rank keeps up to date, as one piece of small values."""
+        """Return the state outside any parameter that this rank keeps up to date, as one piece."""
         state = self._parameters.state
         entry = {key: (state[key],) for key in list(self._inner.used_keys) if key in state}
         entry |= self._inner.own_items()
@@ -171,7 +185,10 @@ class ShardedState:
         return {**entry, MASTER_KEY: master} if has_master else dict(entry)
 
     def local(self) -> dict[Tensor, tuple[Region, dict[str, Any]]]:
-        """This rank's pieces that have state, masters included. Every save and read starts here."""
+        """Return this rank's pieces that have state, with masters.
+
+        Every save and read starts here.
+        """
         self._checks.finish()
         parameters = self._parameters
         for store in stores_of(parameters.params):  # a written weight wins over its master
@@ -188,7 +205,7 @@ class ShardedState:
         return found
 
     def master(self, param: Tensor) -> Tensor | None:
-        """This rank's piece of a placed parameter's master: the memory itself."""
+        """Return this rank's piece of a placed parameter's master, as a view."""
         slot = self._slot(param)
         master = self._parameters.bucket(slot.index).master
         return None if master is None or slot.piece is None else slot.within(master)
@@ -206,7 +223,7 @@ class ShardedState:
         return self._inner.extra_state()
 
     def regions(self, params: Iterable[Tensor]) -> dict[Tensor, Region]:
-        """This rank's pieces of `params`, which every rank must list alike."""
+        """Place `params`, which every rank must list alike, and return this rank's regions."""
         self._parameters.refresh()
         indices = list(map(self._parameters.index, params))
         self._parameters.place(indices)
@@ -330,7 +347,7 @@ class ShardedState:
             )
 
     def own_copy(self, param: Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
-        """This rank's piece of a parameter's whole state."""
+        """Return a copy of this rank's piece of a parameter's full state."""
 
         def piece_of(value: Any) -> Any:
             if not isinstance(value, Tensor):

@@ -5,6 +5,7 @@ what the ranks must tell one another goes over the control channel.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -29,19 +30,20 @@ from shardwise._utils.torch_private import profiler_label
 
 
 def reduce(engine: Engine, scheme: Scheme | None = None, loss_scale: Tensor | None = None) -> None:
-    """Average the gradients. As a rule backward has done it, through DDP or through our hooks."""
+    """Finish averaging the gradients. As a rule backward has done it, through DDP or our hooks."""
     with engine.working(), profiler_label("shardwise.reduce"):
         gradients, factor = engine.gradients(), engine.scheme_factor(scheme)
         gradients.reduce()
         if loss_scale is not None:
             gradients.multiply(factor / loss_scale)
-            engine.ignored.multiply(1 / loss_scale)
+            if engine.parameters.ignored:
+                engine.ignored.multiply(1 / loss_scale)
         elif factor != 1:
             gradients.multiply(factor)
 
 
 def clip(engine: Engine, max_norm: float | None, order: float) -> Tensor:
-    """Scale all gradients to a global norm of at most `max_norm`. Gives the norm before."""
+    """Scale all gradients to a global norm of at most `max_norm`, and return the norm before."""
     with engine.working(), profiler_label("shardwise.clip"):
         gradients = engine.gradients()
         norm = gradients.norm(order)
@@ -51,12 +53,13 @@ def clip(engine: Engine, max_norm: float | None, order: float) -> Tensor:
         norm = norm.to(engine.parameters.real_dtype)
         if max_norm and max_norm != float("inf"):
             gradients.multiply(factor := clip_factor(max_norm, norm))
-            engine.ignored.multiply(factor)
+            if engine.parameters.ignored:
+                engine.ignored.multiply(factor)
         return norm
 
 
 def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None = None) -> None:
-    """See that all ranks make the same step, and make it. A loss scaler's flag may cancel it."""
+    """Check that all ranks make the same step, and make it. A loss scaler's flag may cancel it."""
     with engine.working():
         if not engine.steps:
             engine.warn_of_separate_groups()
@@ -71,58 +74,61 @@ def update_and_gather(
     kwargs: Mapping[str, Any],
     found_inf: Tensor | None,
 ) -> None:
-    """After the meeting. A rank that has run out of inputs in Join does this too."""
+    """Update this rank's pieces and all-gather the weights, once the ranks have agreed to step.
+
+    Buckets go in forward order, a few at a time, so some weights travel while the next are updated.
+    A rank that has run out of inputs in Join does this too.
+    """
+    parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
     if sync_point is not None:
         found_inf = _agree_on_update(engine, sync_point, found_inf)
-    with engine.inner.unsharded_neighbours():
-        engine.parameters.commit_weight_writes()
-        _run_pipeline(engine, sync_point, kwargs, found_inf)
+    with inner.unsharded_neighbours():
+        parameters.commit_weight_writes()
+        overlap = engine.overlap if engine.overlaps_gather() else None
+        last_awaited = overlap.begin_step(parameters, engine.module) if overlap else 0
+        with ExitStack() as stack:
+            stepped = list(stack.enter_context(gradients.updating(sync_point)))
+            if parameters.ignored:
+                stepped += engine.ignored.present()
+                stack.callback(engine.ignored.end_step)
+            stack.enter_context(parameters.changing_weights(stepped))
+            stack.enter_context(engine.state.changing(is_collective=True))
+            stack.enter_context(engine.state.partly_updated_until_done("step"))
+            stack.callback(gradients.hide)
+            engine.state.mark_stepped()
+            engine.steps += 1
 
-
-def _run_pipeline(
-    engine: Engine,
-    sync_point: SyncPoint | None,
-    kwargs: Mapping[str, Any],
-    found_inf: Tensor | None,
-) -> None:
-    """In forward order: while some buckets' weights travel, the next are updated."""
-    parameters, inner, gradients = engine.parameters, engine.inner, engine.gradients()
-    overlap = engine.overlap if engine.overlaps_gather() else None
-    held = overlap.begin_step(parameters, engine.module) if overlap else 0
-    start_gathers = overlap.start if overlap else _start_gathers
-    with (
-        gradients.updating(sync_point) as averaged,
-        parameters.changing_weights(present := [*averaged, *engine.ignored.present()]),
-        engine.state.changing(is_collective=True),
-        engine.state.partly_updated_until_done("step"),
-    ):
-        engine.state.mark_stepped()
-        engine.steps += 1
-        batches = inner.begin_step({parameters.bucket_of[index] for index in present}, kwargs)
-        chunks = [chunk for numbers in batches for chunk in engine.offload.chunks(numbers)]
-        try:
-            with engine.offload.streaming(chunks), inner.calls(len(chunks)):
-                for numbers in batches:
-                    _update(engine, numbers, kwargs, found_inf)
-                    gathered = parameters.sharded_among(numbers)
-                    start_gathers(engine.router, gathered, parameters.buckets)
-        finally:
-            engine.ignored.end_step()
-            gradients.hide()
-        if not overlap:
-            with profiler_label("shardwise.gather"):
-                engine.router.finish()
-    if overlap:
-        overlap.end_step(held)
+            batches = inner.begin_step({parameters.bucket_of[index] for index in stepped}, kwargs)
+            if engine.offload.is_on:
+                chunks = [chunk for numbers in batches for chunk in engine.offload.chunks(numbers)]
+                stack.enter_context(engine.offload.streaming(chunks))
+                stack.enter_context(inner.calls(len(chunks)))
+            for numbers in batches:
+                _update(engine, numbers, kwargs, found_inf)
+                gathered = parameters.sharded_among(numbers)
+                if overlap:
+                    overlap.start(engine.router, gathered, parameters.buckets)
+                else:
+                    _start_gathers(engine.router, gathered, parameters.buckets)
+            if not overlap:
+                with profiler_label("shardwise.gather"):
+                    engine.router.finish()
+        if overlap:
+            overlap.end_step(last_awaited)
 
 
 def _update(
     engine: Engine, numbers: list[int], kwargs: Mapping[str, Any], found_inf: Tensor | None
 ) -> None:
+    """Step this rank's pieces of these buckets. Offloaded ones visit the device in chunks."""
     buckets, inner, gradients = engine.parameters.buckets, engine.inner, engine.gradients()
+    offload = engine.offload if engine.offload.is_on else None
     scale = gradients.take_scale(numbers) if inner.can_scale and found_inf is None else 1.0
-    for chunk in engine.offload.chunks(numbers):
-        with profiler_label("shardwise.update"), engine.offload.on_device(chunk):
+    for chunk in offload.chunks(numbers) if offload else [numbers]:
+        with (
+            profiler_label("shardwise.update"),
+            offload.on_device(chunk) if offload else nullcontext(),
+        ):
             for number in chunk:
                 buckets[number].absorb_outside_writes()
                 (engine.ignored if buckets[number].is_ignored else gradients).attach(number)
@@ -139,7 +145,7 @@ def _start_gathers(router: Router, numbers: list[int], buckets: Sequence[Bucket]
 
 
 def gather(engine: Engine) -> None:
-    """The last phase alone, for a subclass that has written into the pieces itself."""
+    """All-gather the weights with no update, for a subclass that has written the pieces itself."""
     with engine.working():
         engine.parameters.refresh(rebind=True)
         engine.sync_ranks(Operation.GATHER)
@@ -161,7 +167,10 @@ def gather(engine: Engine) -> None:
 def _agree_on_update(
     engine: Engine, sync_point: SyncPoint, found_inf: Tensor | None
 ) -> Tensor | None:
-    """The meeting has compared what the hosts know. This sees to what only the devices do."""
+    """Compare what only the devices know, and return the overflow flag of all ranks, if any.
+
+    The sync point has compared what the hosts know.
+    """
     checks, shards = engine.reducer.checks, engine.reducer.shards
     if sync_point.has("joined"):
         copy_hyperparameters(engine, sync_point)
@@ -182,9 +191,8 @@ def _agree_on_update(
 
 
 def copy_hyperparameters(engine: Engine, sync_point: SyncPoint) -> None:
-    """A rank that has run out of inputs in Join steps no scheduler, so it takes the others'."""
+    """Give a rank that has joined the others' hyperparameters, since it steps no scheduler."""
     own = read_hyperparameters(engine.parameters, wait_for_device=True)
-    if (
-        theirs := broadcast_object(engine.group, own, int(sync_point.lowest("active_rank")))
-    ) != own:
+    theirs = broadcast_object(engine.group, own, int(sync_point.lowest("active_rank")))
+    if theirs != own:
         write_hyperparameters(engine.parameters, theirs)

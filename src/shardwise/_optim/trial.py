@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import partial
 from io import StringIO
 from itertools import product
 from typing import Any
@@ -20,8 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise._optim.supported import CommunicationError, refusing_collectives, shared_entries
-from shardwise._utils import torch_private
+from shardwise._utils import overrides, torch_private
 from shardwise._utils.subclasses import plain_parts
 
 ParamGroup = dict[str, Any]
@@ -31,6 +31,50 @@ Edit = Callable[[list[ParamGroup], Sequence[Tensor]], None]
 _WIDTHS = (8, 512)
 # One for each step: above and below any likely threshold.
 _GRADIENT_SIZES = (30.0, 0.01, 1.0)
+
+
+class CommunicationError(ValueError):
+    """A class has made a collective of its own."""
+
+    def __init__(self, kind: type) -> None:
+        super().__init__(
+            f"{kind.__name__} cannot be sharded: it communicates between the ranks itself, and "
+            "expects all of them to list the same tensors. Use its single-device form, such as "
+            "torch.optim.Muon or SingleDeviceMuon for a distributed Muon: sharding divides the "
+            "work among the ranks."
+        )
+
+
+def lease_collective_guard(optimizer: Optimizer) -> overrides.Lease:
+    """Keep the kernels for `refusing_collectives` installed, or raise if they do not work."""
+    return overrides.COLLECTIVES.lease() or overrides.refuse(
+        f"see whether {type(optimizer).__name__} communicates between the ranks itself",
+        "Use one of torch's own optimizer classes.",
+    )
+
+
+@contextmanager
+def refusing_collectives(optimizer: Optimizer) -> Iterator[None]:
+    """Refuse any collective in a class's `step`.
+
+    Ranks list different tensors, so it would mix them up, or hang.
+    """
+    lease = lease_collective_guard(optimizer)
+    with overrides.without_collectives(partial(CommunicationError, type(optimizer))):
+        yield
+    del lease
+
+
+def is_stock(optimizer_class: type) -> bool:
+    return optimizer_class.__module__.startswith("torch.optim.")
+
+
+def shared_entries(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """State that belongs to no parameter."""
+    # By type first: `isinstance(key, Tensor)` for each of many keys would show in the step time.
+    if all(issubclass(kind, Tensor) for kind in set(map(type, state))):
+        return {}
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
 class TrialError(Exception):

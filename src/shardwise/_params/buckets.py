@@ -38,7 +38,10 @@ class Slot:
         self.whole = not sliced or self.numel == 0 or not self.shape
 
     def flatten(self, tensor: Tensor) -> Tensor:
-        """A view, if `tensor` is laid out like the parameter."""
+        """Flatten a full tensor in the parameter's memory order.
+
+        It is a view if the layouts match.
+        """
         if self.is_vector:
             return tensor
         return (tensor.permute(self.order) if self._is_permuted else tensor).reshape(-1)
@@ -50,7 +53,7 @@ class Slot:
         return flat.view([self.shape[dim] for dim in self.order]).permute(inverse)
 
     def cut(self, tensor: Tensor) -> Tensor:
-        """This rank's piece of a full tensor, densely laid out as fused kernels need it."""
+        """Return this rank's piece of a full tensor, densely laid out as fused kernels need it."""
         assert self.piece is not None
         if not self.whole:
             return self.flatten(tensor)[self.piece.start : self.piece.stop].contiguous()
@@ -59,14 +62,18 @@ class Slot:
         return tensor.contiguous()
 
     def within(self, shard: Tensor) -> Tensor:
-        """This rank's piece, in a tensor laid out like its shard of the bucket."""
+        """Return this rank's piece, as a view of a tensor that is laid out like its shard."""
         assert self.piece is not None
         flat = shard[self.piece.offset : self.piece.offset + self.piece.stop - self.piece.start]
         return self.unflatten(flat) if self.whole else flat
 
 
 class Bucket:
-    """Parameters that travel together, with this rank's pieces of them and their fp32 master."""
+    """Parameters that travel together, with this rank's pieces of them and their fp32 master.
+
+    Invariant: after a step, each weight is its master rounded. So a weight that differs from that
+    was written by the script, and replaces its master before the next update.
+    """
 
     def __init__(
         self,
@@ -78,7 +85,10 @@ class Bucket:
         needed: Callable[[], int],
         is_ignored: bool = False,
     ) -> None:
-        """`shard` holds the weights at stage 3. `needed` gives the bytes to offload, for errors."""
+        """`shard` holds the weights at stage 3.
+
+        `needed` returns the bytes to offload, for errors.
+        """
         self.shard, self._needed = shard, needed
         # It holds one parameter that is this rank's own, whole. Nothing of it travels.
         self.is_ignored = is_ignored
@@ -146,7 +156,7 @@ class Bucket:
         return [slot.within(self.master) for slot in self.owned]
 
     def own_weight(self, slot: Slot) -> Tensor:
-        """This rank's piece of a weight: the memory itself."""
+        """Return this rank's piece of a weight, as a view."""
         return (
             slot.cut(slot.param.data) if self.shard is None else slot.within(self.weights.parts[0])
         )
@@ -160,7 +170,7 @@ class Bucket:
         return torch.empty(self.layout.numel, dtype=self.dtype, device=self.device)
 
     def offloaded(self) -> list[Tensor]:
-        """Its master and its shard of the weights, of those that live in host memory."""
+        """Return those of its master and its shard of the weights that live in host memory."""
         found: list[Tensor] = []
         if self.master is not None and self._options.offload_optimizer:
             found.append(self.master)
@@ -169,7 +179,7 @@ class Bucket:
         return found
 
     def move_offloaded(self, move: Callable[[Tensor], Tensor]) -> None:
-        """Use what `move` gives for each of `offloaded`. The pieces stay the same objects."""
+        """Replace each of `offloaded` by what `move` returns. The pieces stay the same objects."""
         if not (tensors := self.offloaded()):
             return
         for tensor in tensors:
@@ -181,7 +191,7 @@ class Bucket:
             piece.data = moved
 
     def flat_view(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> FlatView:
-        """One tensor for each slot, as the bucket's flat range. None reads as zeros."""
+        """Return one tensor for each slot as the bucket's flat range. None reads as zeros."""
         parts = [tensor for tensor in tensors if tensor is not None]
         if len(parts) < len(tensors) or not self._are_vectors:
             parts = [
@@ -193,12 +203,12 @@ class Bucket:
         return FlatView(parts, self._starts, dtype, self.device)
 
     def round_master_into_weights(self) -> None:
-        """The owner takes the rounded weights too, so that all ranks compute with the same."""
+        """Write the rounded master into this rank's shard, so all ranks compute with the same."""
         if self.master is not None:
             self.weights.write((self.start, self.master.to(self.wire_dtype)))
 
     def absorb_outside_writes(self) -> None:
-        """A weight that its master does not round to was written by the user, and wins.
+        """Replace the master wherever the script has written to the weight.
 
         Comparing values also catches writes through `.data`, which no version counter sees.
         """
@@ -206,7 +216,7 @@ class Bucket:
             self._absorb_into(self.master)
 
     def current_master(self) -> Tensor | None:
-        """As the next step would find it. The master stays, since a write may yet be undone."""
+        """Return the master as the next step would find it. It stays, as a write may be undone."""
         if self.master is None:
             return None
         if all(rounded.eq(live).all() for _, rounded, live in self._chunks(self.master)):

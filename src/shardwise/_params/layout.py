@@ -1,7 +1,7 @@
 """Which rank owns which elements. Plain data: everything else reads it, and it imports no torch.
 
-A bucket is a run of whole tensors, cut into one shard a rank. So a tensor lies in one bucket,
-and a rank owns at most one contiguous piece of it.
+A bucket is a sequence of tensors, cut into one shard a rank. So a tensor lies in one bucket, and a
+rank owns at most one contiguous piece of it.
 """
 
 import heapq
@@ -14,7 +14,7 @@ ALIGNMENT_BYTES = 16
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor to place. Only entries of one `kind` (a dtype, say) share a bucket."""
+    """A tensor to place. Only tensors of one `kind` (a dtype, say) share a bucket."""
 
     index: int
     numel: int
@@ -65,7 +65,7 @@ class BucketLayout:
 
 
 def flat_layout(specs: Sequence[TensorSpec], ranks: int, cap_bytes: float) -> list[BucketLayout]:
-    """Equal shards that cut through tensors, for optimizers that treat each element alone."""
+    """Make equal shards that cut through tensors, for optimizers that treat each element alone."""
     layouts = []
     for bucket in _fill_buckets(specs, cap_bytes):
         offsets, end = [], 0
@@ -82,7 +82,7 @@ def flat_layout(specs: Sequence[TensorSpec], ranks: int, cap_bytes: float) -> li
 def whole_layout(
     specs: Sequence[TensorSpec], loads: list[int], cap_bytes: float
 ) -> list[BucketLayout]:
-    """Whole tensors, largest first to the least loaded rank. Adds to `loads`, one count a rank."""
+    """Give each tensor whole to the least loaded rank, largest first. Adds to `loads`, by rank."""
     lightest = [(load, position) for position, load in enumerate(loads)]
     heapq.heapify(lightest)
     owner = {}
@@ -113,7 +113,7 @@ def _align(offset: int, spec: TensorSpec) -> int:
 
 
 def _fill_buckets(specs: Sequence[TensorSpec], cap_bytes: float) -> list[list[TensorSpec]]:
-    """Consecutive entries of one kind, up to the cap. A larger tensor stands alone."""
+    """Group consecutive tensors of one kind, up to the cap. A larger tensor stands alone."""
     buckets: list[list[TensorSpec]] = []
     filling: dict[Hashable, tuple[list[TensorSpec], int]] = {}
     for spec in specs:

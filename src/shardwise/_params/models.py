@@ -42,7 +42,10 @@ class Holders:
         self.is_under_ddp = any(isinstance(each, DistributedDataParallel) for each in modules)
 
     def agree(self) -> Models:
-        """Collective. A wrapper that only some ranks have, as for an average, is no model."""
+        """Return the models that all ranks have. Collective.
+
+        A wrapper that only some ranks have, as for an average of the weights, is no model.
+        """
         if self._group.size == 1:
             return Models([], [], [], self.ignored)
         # Models are sought only for what the given ones lack, and never around a given one.

@@ -95,7 +95,7 @@ class Options:
         return self.offload_optimizer or self.offload_parameters
 
     def of_parameters(self) -> dict[str, Any]:
-        """Those that `shard_parameters` and `init_sharded` take."""
+        """Return the options that `shard_parameters` and `init_sharded` take."""
         return {name: getattr(self, name) for name in PARAMETER_OPTIONS}
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -39,7 +40,13 @@ _GPU_BUCKETS, _GPU_BUCKET_BYTES = 12, (25 << 20, 100 << 20)
 
 
 class Parameters:
-    """Parameters are known by index, and get a slot once they train. Slots never change."""
+    """One optimizer's parameters, which are known by index, and their buckets.
+
+    Invariant: a parameter gets its slot in a bucket once it trains, on all ranks together, and a
+    slot never changes. A parameter that starts to train later goes into a new bucket, so older
+    state never moves between ranks. Sync points compare `signature` to check that the layouts are
+    still equal.
+    """
 
     def __init__(
         self, outer: Optimizer, options: Options, router: Router, rank: int, is_elementwise: bool
@@ -88,19 +95,19 @@ class Parameters:
 
     @property
     def real_dtype(self) -> torch.dtype:
-        """Of norms and factors."""
+        """The dtype of norms and factors."""
         is_double = any(bucket.dtype.to_real() == torch.float64 for bucket in self.buckets)
         return torch.float64 if is_double else torch.float32
 
     def trainable(self) -> list[bool]:
-        """Whether each takes an averaged gradient."""
+        """Return, for each parameter, whether it takes an averaged gradient."""
         flags = [param.requires_grad for param in self.params]
         for index in self.ignored:
             flags[index] = False
         return flags
 
     def sharded_among(self, numbers: Iterable[int]) -> list[int]:
-        """These buckets, without those of ignored parameters."""
+        """Return these bucket numbers without those of ignored parameters."""
         return [number for number in numbers if not self.buckets[number].is_ignored]
 
     def index(self, param: Tensor) -> int:
@@ -133,7 +140,10 @@ class Parameters:
         return min(max(total / _GPU_BUCKETS, _GPU_BUCKET_BYTES[0]), _GPU_BUCKET_BYTES[1])
 
     def refresh(self, rebind: bool = False) -> None:
-        """Without `rebind` only a change of type counts, as a swap of `.data` may yet be undone."""
+        """Catch up with edits to the groups, and with parameters that have new memory.
+
+        Without `rebind` only a change of type counts, as a swap of `.data` may yet be undone.
+        """
         self.follow_groups()
         addresses = list(map(Tensor.data_ptr, self._placed))
         if addresses != self._addresses:
@@ -183,7 +193,7 @@ class Parameters:
 
     @torch.inference_mode(False)
     def place_ignored(self) -> None:
-        """Frozen or not, and a bucket each, so that buckets have the same numbers on all ranks."""
+        """Give each ignored parameter a bucket, frozen or not, so all ranks number alike."""
         for index in sorted(self.ignored - self.slots.keys()):
             if (param := self.params[index]).is_floating_point() or param.is_complex():
                 self._leave_shared_memory(param)
@@ -192,7 +202,7 @@ class Parameters:
                 self.generation += 1
 
     def _leave_shared_memory(self, param: Tensor) -> None:
-        """Spawned ranks inherit one copy of a CPU model."""
+        """Give a parameter memory of its own, since spawned ranks share one CPU model."""
         if not self._is_alone and param.is_cpu and param.is_shared():
             param.data = param.data.clone()
 
@@ -226,13 +236,18 @@ class Parameters:
     # Stage 3.
 
     def commit_weight_writes(self) -> None:
-        """Collective. Bring the script's writes into the shards that are about to be stepped."""
+        """Bring the script's writes into the stage-3 shards that are about to be stepped.
+
+        Collective.
+        """
         if self.options.stage != 3:
             return
         for store in stores_of(self.params):
             store.commit_writes(waits=False)
         for bucket in self.buckets:
-            for slot in bucket.slots if bucket.shard is not None else ():
+            if bucket.shard is None:
+                continue
+            for slot in bucket.slots:
                 weight = weight_of(slot.param) if is_sharded(slot.param) else None
                 if weight is None or weight.shard is not bucket.shard or not weight.fits_shard:
                     raise OutOfStepError(
@@ -242,15 +257,16 @@ class Parameters:
 
     @contextmanager
     def changing_weights(self, indices: Iterable[int]) -> Iterator[None]:
-        """Collective, after `commit_weight_writes`. Around an update of these parameters."""
+        """Surround an update of these parameters. Collective, after `commit_weight_writes`."""
         params = [self.params[index] for index in indices]
-        sharded = list(filter(is_sharded, params)) if self.options.stage == 3 else []
-        with changing_shards(sharded):
+        if self.options.stage == 3:
+            with changing_shards(list(filter(is_sharded, params))):
+                yield
+            params = [param for param in params if not is_sharded(param)]
+        else:
             yield
         # As after the plain optimizer, autograd then refuses a graph that saved the old weights.
-        torch.autograd.graph.increment_version(
-            [p for p in params if not (sharded and is_sharded(p))]
-        )
+        torch.autograd.graph.increment_version(params)
 
     @property
     def weight_shards(self) -> list[WeightShard]:
@@ -277,7 +293,7 @@ class Parameters:
 
 
 def bytes_to_offload(params: Sequence[Tensor], shards: int, options: Options) -> int:
-    """About what one rank keeps in host memory with Adam."""
+    """Estimate what one rank keeps in host memory with Adam."""
     total = 0
     for param in params:
         has_master = options.master_weights and param.dtype in SIXTEEN_BIT
@@ -288,12 +304,12 @@ def bytes_to_offload(params: Sequence[Tensor], shards: int, options: Options) ->
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """Those of all its groups, in order."""
+    """Return the parameters of all the optimizer's groups, in order."""
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def listed(groups: Sequence[Mapping[str, Any]]) -> tuple[list[Tensor], list[str]]:
-    """The parameters, and what to call them in errors."""
+    """Return the groups' parameters, and what to call each in errors."""
     params, labels = [], []
     for number, group in enumerate(groups):
         names = group.get("param_names", ())
@@ -312,3 +328,19 @@ def _common_type(bucket: Bucket) -> tuple[torch.dtype, torch.device]:
             "their dtype or device. Resize or convert the model first, then build the optimizer."
         )
     return kinds.pop()
+
+
+def keys_as_long_as_params(group: Mapping[str, Any]) -> list[str]:
+    """Return the keys of a group's sequences that may have an item for each parameter."""
+    count = len(group["params"])
+    return [
+        key
+        for key, value in group.items()
+        if key != "params" and _is_sequence(value) and 0 < len(value) == count
+    ]
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (
+        isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+    )

@@ -53,12 +53,12 @@ def _obstacle(param: Tensor) -> str | None:
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    """Whether torch itself shards it, or keeps it equal on the ranks."""
+    """Tell whether torch itself shards this tensor, or keeps it equal on the ranks."""
     return type(tensor).__name__ == "DTensor" or torch_private.is_fsdp_parameter(tensor)
 
 
 def can_be_copied(tensor: Tensor) -> bool:
-    """Whether it is whole on this rank, in memory that can be sent as it is."""
+    """Tell whether this rank has all of the tensor, in memory that can be sent as it is."""
     with torch_private.without_torch_function():
         # Stage 3's placeholders are negated. So is a parameter that will wait for its gather.
         is_placeholder = tensor.is_neg() and not isinstance(tensor, nn.Parameter)

@@ -1,1 +1,1 @@
-"""Stage 3: weights that lie in shards, and are whole only while something uses them."""
+"""Stage 3: weights that are sharded, and gathered a block at a time for forward and backward."""

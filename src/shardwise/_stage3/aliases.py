@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._stage3.deferred import Read, defer, fill, is_deferred
-from shardwise._stage3.parameter import read_call
+from shardwise._stage3.parameter import Read, defer, fill, is_deferred, read_call
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU
 from shardwise._utils.heap import live_instances
@@ -25,7 +24,7 @@ _storage_of = torch_private.storage_id
 
 
 class Aliases:
-    """The tensors that stand for one weight, and how each gets its values again."""
+    """The tensors that stand for one weight, each with the function that reads its values again."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Tensor], Read]] = {}
@@ -39,16 +38,17 @@ class Aliases:
         return [(tensor, read) for tensor, read in pairs if tensor is not None]
 
     def on(self, memory: Tensor) -> list[tuple[Tensor, Read]]:
+        """Return the aliases that live on that tensor's storage."""
         filled = (pair for pair in self._live() if not is_deferred(pair[0]))
         return [pair for pair in filled if torch_private.is_alias(pair[0], memory)]
 
     def defer(self, memory: Tensor) -> None:
-        """Those that live on it."""
+        """Defer the aliases that live on that tensor's storage."""
         for tensor, read in self.on(memory):
             defer(tensor, read)
 
     def release(self) -> None:
-        """The weight is about to get other memory. As in plain PyTorch, they keep the old."""
+        """Fill and forget all aliases, since the weight gets new memory and they keep the old."""
         for tensor, _ in self._live():
             fill(tensor)
         self._known.clear()
@@ -88,7 +88,7 @@ class HostEntry(Tensor):
 
 
 def _leaves_the_device(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether this call would copy a tensor from an accelerator, but gives a CPU tensor back."""
+    """Tell whether this call would copy a tensor from an accelerator to the CPU."""
     if name != "to":
         return name in ("cpu", "numpy", "__array__")
     given = (*args[1:], *kwargs.values())
@@ -97,12 +97,12 @@ def _leaves_the_device(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 
 def full_copies_beside(full_copy: Tensor) -> Any:
-    """The mirrors that lie in the same storage, as the parts of a flat vector do."""
+    """Return the full copies that lie in the same storage, as the parts of a flat vector do."""
     return vars(full_copy.untyped_storage()).setdefault("mirrors", WeakIdKeyDictionary())
 
 
 def count_as_full_copy(full_copy: Tensor) -> None:
-    """So that it is not taken for a view of its neighbours. One that overlaps another is one."""
+    """Keep a full copy from counting as a view of its neighbours, unless it overlaps one."""
     beside = full_copies_beside(full_copy)
     if not any(_overlap(_span(full_copy), _span(other)) for other in beside):
         beside[full_copy] = None
@@ -111,7 +111,7 @@ def count_as_full_copy(full_copy: Tensor) -> None:
 def tensors_on(
     full_copies: Sequence[Tensor], ours: Iterable[object]
 ) -> list[list[tuple[Tensor, bool]]]:
-    """For each mirror, the script's tensors that overlap it, and whether each can be deferred."""
+    """Find the script's tensors that overlap each full copy, and whether each can be deferred."""
     skipped = set(map(id, ours))
     by_storage: dict[int, tuple[Tensor, ...]] = {_storage_of(each): () for each in full_copies}
     for tensor in live_instances(Tensor, like=full_copies[0]):
@@ -141,7 +141,7 @@ def _overlap(one: range, other: range) -> bool:
 
 
 def _span(tensor: Tensor) -> range:
-    """Its bytes in its storage."""
+    """Return the range of a tensor's bytes in its storage."""
     if not tensor.numel():
         return range(0)
     last = sum(
@@ -152,7 +152,7 @@ def _span(tensor: Tensor) -> range:
 
 
 def _can_defer(tensor: Tensor, full_copy: Tensor) -> bool:
-    """Whether it has nothing but its place in the weight."""
+    """Tell whether a tensor is nothing but a place in the weight: no graph, gradient or cast."""
     if type(tensor) is not Tensor or tensor.dtype != full_copy.dtype or tensor.is_conj():
         return False
     with suppress(RuntimeError):  # autograd objects to some views that were written to

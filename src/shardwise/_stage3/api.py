@@ -1,4 +1,4 @@
-"""Sharding a model's weights, as it is built or afterwards, and making them whole again."""
+"""The entry points of stage 3: sharding a model as it is built or afterwards, and unsharding it."""
 
 import gc
 import os
@@ -29,7 +29,7 @@ from shardwise._utils.modules import IGNORE_LIST, Ignored
 from shardwise._utils.strides import is_dense, overlaps
 
 _Module = TypeVar("_Module", bound=nn.Module)
-# Shorter vectors, which are biases and norms, are a thousandth of a model and stay whole.
+# Shorter vectors, which are biases and norms, are a thousandth of a model and stay replicated.
 _SHORTEST_VECTOR = 1 << 16
 # Otherwise Hugging Face's `from_pretrained` reads the whole model ahead, in threads.
 _LAZY_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -94,8 +94,10 @@ def init_sharded(**options: Any) -> Iterator[None]:
             store.replicated[id(param)] = param
 
     def on_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        """The parameters of a module that was copied have not been registered."""
-        for param in module.parameters() if module is not None and _building[-1] is store else ():
+        """Record the parameters of a module that was copied, for which no hook has run."""
+        if module is None or _building[-1] is not store:
+            return
+        for param in module.parameters():
             if not (has_weight(param) or param.is_meta or nn.parameter.is_lazy(param)):
                 store.replicated[id(param)] = param
 
@@ -142,8 +144,9 @@ def full_parameters(
             if store_of(weight.param).is_building:
                 stack.enter_context(weight.as_plain())
         yield
-    for weight in () if source is None else weights:
-        weight.mark_written()
+    if source is not None:
+        for weight in weights:
+            weight.mark_written()
     for store in stores:
         if source is None:
             store.reshard_idle()
@@ -163,7 +166,7 @@ def unshard_parameters(module: nn.Module) -> None:
     if not all(shard.is_orphan for shard in shards):
         raise RuntimeError("A sharded optimizer is training this model. Close it first.")
     stores = stores_of(module.parameters())
-    for weight in weights:  # all first, as other ranks may yet wish for any
+    for weight in weights:  # all first, as other ranks may yet request any
         weight.detect_export_writes(thoroughly=True)
         weight.unshard()
     for weight in weights:
@@ -182,7 +185,7 @@ def unshard_parameters(module: nn.Module) -> None:
 
 
 def inherit(options: Options, params: Iterable[Tensor]) -> Options:
-    """With what the weights were sharded with, wherever `options` say nothing."""
+    """Return `options`, completed by those that the weights were sharded with."""
     stores = stores_of(params)
     return _with_defaults_of(stores[0], options) if stores else options
 
@@ -224,14 +227,14 @@ def take_module(
     device: torch.device | None = None,
     ignored: Ignored | None = None,
 ) -> WeightStore | None:
-    """Collective. Its weights join a store, which the caller must then `arrange`."""
+    """Add a model's weights to a store, which the caller must then `arrange`. Collective."""
     device = device and torch.empty(0, device=device).device  # as its tensors will name it
     params = dict(module.named_parameters())
     ignored = Ignored([module]) if ignored is None else ignored
     # A sparse table's gradient cannot be sharded, and its own optimizer steps it in place.
     tables = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-    stay_whole = {id(each.weight) for each in tables if each.sparse}
-    stay_whole.update(id(param) for param in params.values() if param in ignored)
+    stay_replicated = {id(each.weight) for each in tables if each.sparse}
+    stay_replicated.update(id(param) for param in params.values() if param in ignored)
     real = next((param.device for param in params.values() if not param.is_meta), None)
     group = Group.resolve(options.process_group, device or real)
     with comparing(group, "models") as facts:
@@ -250,7 +253,9 @@ def take_module(
     uninitialised = _give_memory(
         module,
         device or real or group.default_device(),
-        lambda tensor: store is not None and id(tensor) not in stay_whole and _can_shard(tensor),
+        lambda tensor: (
+            store is not None and id(tensor) not in stay_replicated and _can_shard(tensor)
+        ),
     )
     if store is None:
         module.to(device)
@@ -260,7 +265,7 @@ def take_module(
         other.commit_writes()
         other.drop_unused()
     plain = [p for p in params.values() if not is_sharded(p) and id(p) not in uninitialised]
-    kept = stay_whole | {id(plain[place]) for pair in overlaps(plain) for place in pair}
+    kept = stay_replicated | {id(plain[place]) for pair in overlaps(plain) for place in pair}
     for name, param in params.items():
         if is_sharded(param) and store_of(param) is not store and not weight_of(param).is_trained:
             store.take(weight_of(param), store_of(param))
@@ -272,17 +277,17 @@ def take_module(
             weight_of(param).name = name
             if device is not None and device != param.device:
                 store_of(param).convert(weight_of(param), device)
-    for param in (p for p in params.values() if id(p) in stay_whole and is_sharded(p)):
+    for param in (p for p in params.values() if id(p) in stay_replicated and is_sharded(p)):
         if not weight_of(param).is_trained:  # `init_sharded` saw it before `sparse` was set
             store.replicate(weight_of(param))
     module.to(device)
     store.uninitialised |= {
         name: (t, torch_private.write_count(t)) for name, t in uninitialised.values()
     }
-    full = [p for p in params.values() if not (is_sharded(p) or p in ignored)]
-    full = [param for param in full if id(param) not in store.replicated]
-    store.replicated |= {id(param): param for param in full}
-    _copy_from(0, store, full)
+    replicated = [p for p in params.values() if not (is_sharded(p) or p in ignored)]
+    replicated = [param for param in replicated if id(param) not in store.replicated]
+    store.replicated |= {id(param): param for param in replicated}
+    _copy_from(0, store, replicated)
     store.models[module] = None
     store.blocks.hook(module, store)
     for each in module.modules():
@@ -292,7 +297,7 @@ def take_module(
 
 
 def require_never_copied(param: Tensor, name: str) -> None:
-    """Of a parameter that is each rank's own."""
+    """Raise if a parameter that is each rank's own has been given rank 0's values."""
     shared = [store for store in _stores if store.replicated.get(id(param)) is param]
     if any(store.group.size > 1 for store in [*shared, *stores_of([param])]):
         raise ValueError(
@@ -316,7 +321,7 @@ def _facts_of(options: Options, group: Group) -> list[str]:
 
 
 def _new_store(group: Group, options: Options) -> WeightStore | None:
-    """None if there is nothing to gain."""
+    """Return a new store, or None if there is nothing to gain. Collective."""
     if group.size == 1 and not options.offload_parameters:
         return None
     lease = overrides.PLAIN_STEP.lease(_refuse_plain_step) or overrides.refuse(
@@ -332,7 +337,10 @@ def is_worth_sharding(param: Tensor) -> bool:
 
 
 def _can_shard(param: Tensor) -> bool:
-    """A subclass, or a dtype of quantised weights, means more than its elements."""
+    """Tell whether stage 3 shards this tensor.
+
+    A subclass or quantised dtype is more than elements.
+    """
     return (
         type(param) is nn.Parameter
         and (param.is_floating_point() or param.is_complex())
@@ -347,9 +355,10 @@ def _can_shard(param: Tensor) -> bool:
 def _give_memory(
     module: nn.Module, device: torch.device, will_shard: Callable[[Tensor], bool]
 ) -> dict[int, tuple[str, Tensor]]:
-    """To its meta tensors, which stay the same objects. Gives their names, by id.
+    """Give a model's meta tensors memory, in place, and return their names by id.
 
-    Those that will be sharded get none yet, and come with their meta twin. The others, themselves.
+    Each name comes with the tensor itself; or, if it will be sharded and so gets no memory yet,
+    with a meta tensor of its layout.
     """
     uninitialised = {}
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
@@ -381,7 +390,10 @@ def _hook_state_dict(module: nn.Module) -> None:
 
 
 def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """The module is about to detach its parameters, which then gives copies on the CPU."""
+    """Mark the module's weights, so that the `detach` which follows gives entries on the CPU.
+
+    Pickled models name this hook and the next, so both keep their names.
+    """
     for param in filter(is_sharded, module.parameters(recurse=False)):
         weight_of(param).is_exporting = not keep_vars
 

@@ -1,6 +1,9 @@
-"""The fast path: a block's weights are gathered together, for its forward and its backward pass."""
+"""The main path of stage 3: a block is unsharded for its forward pass, and again for backward.
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+Start at `Blocks.pre_forward`.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,75 +13,29 @@ from torch import Tensor, nn
 from shardwise._comm.group import BACKWARD, FORWARD
 from shardwise._stage3.gather import GatherBuffer, Gatherer
 from shardwise._stage3.lost_writes import LostWrites
-from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.partition import find_blocks
 from shardwise._stage3.saved import SavedWeights
 from shardwise._stage3.weight import Weight, WeightShard, require_eager, weight_of
 from shardwise._utils import torch_private
-from shardwise._utils.modules import is_callable
-
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-# A block that holds more than this share of the model, and this many bytes, is split if it can be.
-_LARGEST_SHARE, _SMALLEST_SPLIT_BYTES = 1 / 4, 16 << 20
-
-
-def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Parameter]]]:
-    """Each block's modules and sharded parameters. The call of any of the modules gathers them.
-
-    A block is a child of a list of modules. What lies outside all of those is one more.
-    """
-    limit = max(_LARGEST_SHARE * _bytes(model.parameters()), _SMALLEST_SPLIT_BYTES)
-    homes: dict[nn.Parameter, dict[nn.Module, None]] = {}
-    callers: dict[nn.Module, list[nn.Module]] = {}
-
-    def divide(home: nn.Module, may_split: bool) -> None:
-        inside = [home]
-        blocks: list[nn.Module] = []
-        for module in inside:
-            for child in module.children():
-                is_listed = isinstance(module, _CONTAINERS) and is_callable(child)
-                (blocks if is_listed and may_split else inside).append(child)
-        own = {m: [p for p in m.parameters(recurse=False) if is_sharded(p)] for m in inside}
-        is_split = _bytes({p for params in own.values() for p in params}) > limit
-        for module, params in own.items():
-            is_own = is_split and is_callable(module) and not any(module.children())
-            for param in params:
-                homes.setdefault(param, {})[module if is_own else home] = None
-        if home is model and not is_split:  # scripts call its parts directly, as `generate` does
-            rest = {p for params in own.values() for p in params}
-            callers[home] = [m for m in own if not rest.isdisjoint(m.parameters())]
-        for block in blocks:
-            divide(block, may_split=_bytes(block.parameters()) > limit)
-
-    divide(model, may_split=True)
-    found: dict[tuple[nn.Module, ...], list[nn.Parameter]] = {}
-    for param, modules in homes.items():
-        found.setdefault((model,) if model in modules else tuple(modules), []).append(param)
-    return [
-        (list(dict.fromkeys(m for home in modules for m in callers.get(home, [home]))), params)
-        for modules, params in found.items()
-    ]
-
-
-def _bytes(params: Any) -> int:
-    return sum(param.nbytes for param in params if is_sharded(param))
 
 
 class Block:
-    """Weights that are gathered together."""
+    """Weights that are gathered together, as those of one FSDP unit are."""
 
     def __init__(self, number: int, weights: list[Weight]) -> None:
         self.number, self.weights = number, weights
-        # The block that came after it the last time, in a forward pass (False) and a backward one.
+        # What to prefetch: the block that followed it last time, in forward (False) and backward.
         self.next: dict[bool, Block] = {}
         self.uses = 0
         # By `training`, how many weights its first pass wrote.
         self._writes: dict[bool, int] = {}
 
     def watch(self, is_training: bool, stack: ExitStack) -> None:
-        """A write through numpy, or a view's `.data`, shows only in a checksum.
+        """Checksum the weights around this pass, if the block is new or known to write them.
 
-        Those are too slow for each pass of a block that has not written before. If such a block
-        begins to, `LostWrites` finds it.
+        A write through numpy, or through a view's `.data`, shows in nothing else. Checksums are too
+        slow for each pass of every block, and `LostWrites` finds a block that begins to write
+        later.
         """
         if self._writes.get(is_training) != 0:
             checks = [weight.watch() for weight in self.weights]
@@ -87,6 +44,7 @@ class Block:
             )
 
     def buffers(self) -> list[GatherBuffer]:
+        """Return one unallocated buffer for each bucket that holds weights of this block."""
         by_shard: dict[WeightShard | None, list[Weight]] = {}
         for weight in self.weights:
             by_shard.setdefault(weight.shard, []).append(weight)
@@ -98,23 +56,32 @@ class Block:
 
 
 class Blocks:
-    """The blocks of some models, and the few of them that are gathered just now."""
+    """Hooks the blocks of one store's models, and keeps the few that are gathered.
+
+    Invariant: a gathered block equals the shards, because every change to the shards begins with
+    `reshard_all`. A block is resharded only when another needs gathering, so backward begins with
+    the last blocks at hand. A buffer that anything still views is never used for another block.
+    """
 
     def __init__(self, gatherer: Gatherer, before_pass: Callable[[], None]) -> None:
         self._gatherer, self._before_pass = gatherer, before_pass
         self.blocks: list[Block] = []
-        self._hooks: dict[nn.Module, list[Any]] = {}
-        # The least recently used first; with the streams that may use each.
+        self.hooks: dict[nn.Module, list[Any]] = {}
+        # The gathered blocks, least recently used first; each with the streams that may use it.
         self._gathered: dict[Block, tuple[list[GatherBuffer], set[Any]]] = {}
-        # Memory whose values are out of date, to use again; and memory that the script still views.
+        # Buffers of resharded blocks: those to use again, and those that something still views.
         self._spare: list[Tensor] = []
         self._viewed: dict[tuple[Any, ...], GatherBuffer] = {}
         self.lost_writes = LostWrites()
+        # How many hooked modules are running; and the last block, with whether it ran in backward.
         self._depth = 0
         self._last: tuple[Block | None, bool] = (None, False)
 
     def hook(self, model: nn.Module, store: object) -> None:
-        """For the weights of `store`. Those leave any block that they were in."""
+        """Hook a model's blocks, for the weights of `store`.
+
+        These leave any block that they were in.
+        """
         self.reshard_all()
         self.unhook(model.modules())
         hooks: dict[nn.Module, _Hook] = {}
@@ -130,7 +97,7 @@ class Blocks:
             for module in modules:
                 hooks.setdefault(module, _Hook(self)).blocks.append(block)
         for module, hook in hooks.items():
-            self._hooks[module] = [
+            self.hooks[module] = [
                 module.register_forward_pre_hook(hook, prepend=True),
                 module.register_forward_hook(hook, always_call=True),
             ]
@@ -140,14 +107,19 @@ class Blocks:
             weight.block.weights = [each for each in weight.block.weights if each is not weight]
             weight.block = None
 
-    def unhook(self, modules: Any = None) -> None:
-        for module in list(self._hooks) if modules is None else modules:
-            for handle in self._hooks.pop(module, ()):
+    def unhook(self, modules: Iterable[nn.Module]) -> None:
+        for module in list(modules):
+            for handle in self.hooks.pop(module, ()):
                 handle.remove()
 
     # Forward and backward.
 
     def pre_forward(self, blocks: Sequence[Block], is_training: bool, stack: ExitStack) -> None:
+        """Unshard these blocks and point their parameters at the result, until `stack` closes.
+
+        What autograd saves of the weights meanwhile becomes a reference, which
+        `_unshard_for_backward` serves.
+        """
         weights = [weight for block in blocks for weight in block.weights]
         require_eager(weights)
         if not self._depth and not torch_private.is_in_backward():
@@ -176,37 +148,40 @@ class Blocks:
         self._depth -= 1
 
     def _post_forward(self, block: Block, buffers: list[GatherBuffer]) -> None:
+        """End one use of a block. It stays gathered until another block needs the memory."""
         block.uses -= 1
-        if not block.uses:
-            torch.clear_autocast_cache()  # which would keep a copy of every weight
-            # A pass that checkpointing repeats has been checked, and the room is saved tensors'.
-            for buffer in (
-                buffers if block in self._gathered and not torch_private.is_in_backward() else ()
-            ):
+        if block.uses:
+            return
+        torch.clear_autocast_cache()  # which would keep a copy of every weight
+        # A pass that checkpointing repeats has been checked, and saved tensors view its buffers.
+        if block in self._gathered and not torch_private.is_in_backward():
+            for buffer in buffers:
                 self.lost_writes.check(buffer)
                 buffer.has_escaped |= torch_private.shares_memory(buffer.tensor)
-            self._touch(block)
-            # Such mirrors come from `.data`, or a write, in its forward pass.
-            if done := [w for w in block.weights if w.full_copy is not None and not w.is_viewed]:
-                done[0].store.reshard_idle()
+        self._touch(block)
+        # Such full copies come from `.data`, or from a write, in its forward pass.
+        if idle := [w for w in block.weights if w.full_copy is not None and not w.is_viewed]:
+            idle[0].store.reshard_idle()
 
     def _touch(self, block: Block) -> None:
+        """Mark a gathered block as the most recently used."""
         if block in self._gathered:
             self._gathered[block] = self._gathered.pop(block)
 
     def _unshard_for_backward(self, weight: Weight) -> Tensor:
+        """Return a weight that autograd saved, and gather its block again if it was resharded."""
         if weight.full_copy is not None or weight.block is None:
             return weight.read()
         return _view(weight, self._unshard(weight.block))
 
     def view_if_gathered(self, weight: Weight) -> Tensor | None:
-        """Its memory, if its block is gathered."""
-        return (
-            _view(weight, self._wait_for(weight.block)) if weight.block in self._gathered else None
-        )
+        """Return the weight's place in its block's buffers, if the block is gathered."""
+        if weight.block not in self._gathered:
+            return None
+        return _view(weight, self._wait_for(weight.block))
 
     def _wait_for(self, block: Block) -> list[GatherBuffer]:
-        """Its runs, for use on the current stream."""
+        """Make the current stream wait for a block's gather, and return its buffers."""
         buffers, streams = self._gathered[block]
         if buffers[0] in self._gatherer.in_flight:
             self._gatherer.finish()
@@ -218,7 +193,10 @@ class Blocks:
         return buffers
 
     def _unshard(self, block: Block) -> list[GatherBuffer]:
-        """Its runs, or none if every weight has a mirror. The next block's then follow."""
+        """Gather a block, prefetch the one that followed it last time, and return its buffers.
+
+        It returns none if every weight has a full copy, since those are used instead.
+        """
         if not self._start_gather(block):
             return []
         buffers = self._wait_for(block)
@@ -234,7 +212,10 @@ class Blocks:
         return buffers
 
     def _start_gather(self, block: Block, current: Block | None = None) -> bool:
-        """Ahead of its time, if another block is `current`."""
+        """Reshard the idle blocks and start to gather this one. Returns whether it is gathered.
+
+        It is a prefetch if another block is `current`.
+        """
         if block in self._gathered:
             return True
         if all(weight.full_copy is not None for weight in block.weights):
@@ -256,6 +237,7 @@ class Blocks:
         return block in self._gathered
 
     def _reshard(self, blocks: Collection[Block]) -> None:
+        """Free these blocks' buffers, except those that something still views."""
         for key, buffer in list(self._viewed.items()):
             if not torch_private.shares_memory(buffer.tensor):
                 self._check_escaped(self._viewed.pop(key))
@@ -269,7 +251,7 @@ class Blocks:
             if buffer.tensor.is_cpu:  # a device's allocator keeps such a pool itself
                 self._spare.append(buffer.tensor)
 
-    # Views that have outlasted their block's forward pass.
+    # A buffer has escaped if a view of it has outlasted its block's forward pass.
 
     def _escaped(self) -> list[GatherBuffer]:
         gathered = (buffer for buffers, _ in self._gathered.values() for buffer in buffers)
@@ -280,6 +262,7 @@ class Blocks:
         ]
 
     def escaped_weights(self) -> list[Weight]:
+        """Return the weights that have no full copy, and lie in an escaped buffer."""
         return [
             weight
             for buffer in self._escaped()
@@ -294,16 +277,19 @@ class Blocks:
             buffer.has_escaped = torch_private.shares_memory(buffer.tensor)
 
     def check_escaped(self) -> None:
-        """Before the shards change."""
+        """Check the escaped buffers for lost writes, before the shards change."""
         for buffer in self._escaped():
             self._check_escaped(buffer)
 
     def promote_escaped(self, used: Collection[Weight]) -> None:
-        """Between passes. A room that was written to, or whose weights are `used`, becomes mirrors.
+        """Between passes, make full copies of an escaped buffer that was written or is `used`.
 
-        A mirror is the weight's value, so the script's view and the parameter then agree at once.
+        A full copy is the weight's value, so the script's view and the parameter then agree at
+        once.
         """
-        for buffer in () if self._depth or torch_private.is_in_backward() else self._escaped():
+        if self._depth or torch_private.is_in_backward():
+            return
+        for buffer in self._escaped():
             weights = buffer.weights
             is_free = all(
                 w.full_copy is None and not w.uses and w.shard is buffer.shard for w in weights
@@ -326,12 +312,13 @@ class Blocks:
     # Changes to the shards.
 
     def reshard_all(self) -> None:
+        """Reshard every block, before the shards change."""
         self._gatherer.finish()
         self._reshard(list(self._gathered))
         self._spare.clear()
 
     def viewed(self, changed: Collection[Weight]) -> Iterator[tuple[Weight, Tensor]]:
-        """Views of these that a module made in its forward pass, and that something has kept."""
+        """Yield each of these weights with its place in a resharded buffer that is viewed."""
         self._reshard(())
         for buffer in self._viewed.values():
             for weight in buffer.weights:
@@ -352,10 +339,13 @@ def _current_stream(buffer: GatherBuffer) -> Any:
 
 
 class _Hook:
-    """A module's hook before and after `forward`. In a copy of the module it does nothing."""
+    """A module's hook before and after `forward`. In a copy of the module it does nothing.
 
-    def __init__(self, owner: Blocks | None = None) -> None:
-        self._owner = owner
+    Pickled models name this class, and `_do_nothing`, so both keep their names.
+    """
+
+    def __init__(self, manager: Blocks | None = None) -> None:
+        self._manager = manager
         self.blocks: list[Block] = []
         self._calls: list[ExitStack] = []
 
@@ -364,9 +354,9 @@ class _Hook:
         with torch_private.hidden_from_checkpointing():
             if output and self._calls:
                 self._calls.pop().close()
-            elif not output and self._owner is not None:
+            elif not output and self._manager is not None:
                 self._calls.append(stack := ExitStack())
-                self._owner.pre_forward(self.blocks, module.training, stack)
+                self._manager.pre_forward(self.blocks, module.training, stack)
 
     def __deepcopy__(self, memo: Any) -> Callable[..., None]:
         return _do_nothing  # which, unlike this, the compiler can trace

@@ -1,4 +1,4 @@
-"""Gathering weights: together with the ranks that come to a vote, and else by asking for pieces."""
+"""Gathering weights: by an all-gather that the ranks have negotiated, or else by remote reads."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -23,27 +23,32 @@ from shardwise._utils.devices import on_device
 
 @dataclass(eq=False)
 class GatherBuffer:
-    """Elements `start:stop` of a bucket, which hold these weights; and the room for them."""
+    """The memory that a gather fills: elements `start:stop` of a bucket, with these weights."""
 
     shard: WeightShard
     start: int
     stop: int
     weights: Sequence[Weight]
     tensor: Tensor = field(init=False)
-    # A view of the room has outlasted the forward pass of its block.
+    # A view of the buffer has outlasted the forward pass of its block.
     has_escaped: bool = False
-    # While its block runs, a copy of this rank's part of the room, if the shard is offloaded.
+    # While its block runs, a copy of this rank's part of the buffer, if the shard is offloaded.
     own_before: Tensor | None = None
 
     @classmethod
     def of(cls, weights: Sequence[Weight], is_whole_bucket: bool = False) -> "GatherBuffer":
+        """Describe a buffer for all of a bucket, or for its one weight.
+
+        `allocate` gives it memory.
+        """
         first, shard = weights[0], weights[0].shard
         assert shard is not None
         if is_whole_bucket:
-            return cls(shard, 0, shard.layout.numel, weights)
+            return cls(shard, 0, shard.layout.bounds[-1], weights)
         return cls(shard, first.offset, first.offset + first.kind_in_shard[0].numel(), weights)
 
     def allocate(self, spare: list[Tensor] | None = None) -> "GatherBuffer":
+        """Allocate `tensor`, or take one of the right size and type from `spare`."""
         kind = (self.stop - self.start, self.shard.flat.dtype, self.shard.device)
         for place, each in enumerate(spare or ()):
             if spare and (len(each), each.dtype, each.device) == kind:
@@ -54,7 +59,7 @@ class GatherBuffer:
         return self
 
     def own(self) -> tuple[Tensor, Tensor]:
-        """This rank's part of the room, and of the shard."""
+        """Return this rank's part of the buffer, and the same elements of its shard."""
         shard = self.shard
         start = max(self.start, shard.start)
         count = max(min(self.stop, shard.start + len(shard.flat)) - start, 0)
@@ -62,12 +67,18 @@ class GatherBuffer:
         return self.tensor[here : here + count], shard.flat[there : there + count]
 
     def view(self, weight: Weight) -> Tensor:
-        """No torch view, which would hold the room as its base."""
+        """Return a weight's place in the buffer. It is no torch view, which would hold a base."""
         return self.tensor.as_strided(*weight.kind_in_shard[:2], weight.offset - self.start).data
 
 
 class Gatherer:
-    """All ranks launch the same gathers in the same order, each at the meeting that chose it."""
+    """Gathers the weights of one store, on a side stream.
+
+    Invariant: all ranks launch the same all-gathers in the same order, although each may need other
+    blocks. An all-gather is launched only at the sync point at which all ranks agreed on it. The
+    rank that asked launches it in `start`, and any other in `join`, from whichever sync point it
+    was waiting at.
+    """
 
     def __init__(
         self,
@@ -76,10 +87,10 @@ class Gatherer:
         transport: str,
         buffers_of: Callable[[GatherRequest], list[GatherBuffer]],
     ) -> None:
-        """Collective. `buffers_of` gives what a wish's number stands for, if this rank has it."""
+        """Register with the group. Collective. `buffers_of` returns what a request would fill."""
         self._group, self._shard_groups, self._transport = group, shard_groups, transport
         self._buffers_of = buffers_of
-        # This rank's piece of each weight, by number. Other ranks may ask after this has gone.
+        # This rank's piece of each weight, by number. Other ranks may read it after this has gone.
         self.pieces: dict[int, Tensor] = {}
         self.source = ShardSource(
             group, "a sharded weight", "the same read", self.pieces.__getitem__
@@ -96,7 +107,7 @@ class Gatherer:
                 sync_over_local_sockets(group)
 
     def router(self, device: torch.device) -> Router:
-        """Collective the first time."""
+        """Return the router for weights on `device`. Collective the first time."""
         if device not in self._routers:
             self.source.expect(device)
             levels, known = read_scheme(None, self._group), self._transports
@@ -117,7 +128,7 @@ class Gatherer:
         return list(self._routers)
 
     def can_overlap(self, device: torch.device) -> bool:
-        """Through shared memory, the cores that compute do the copying too."""
+        """Tell whether a prefetch pays. Through shared memory, the computing cores also copy."""
         return all(each.name != "shared_memory" for each in self.router(device).transports)
 
     @contextmanager
@@ -166,7 +177,7 @@ class Gatherer:
         self.finish()
 
     def all_gather(self, buffers: list[GatherBuffer]) -> None:
-        """Collective."""
+        """Launch the all-gather of these buffers on the side stream. Collective."""
         for buffer in buffers:
             device = buffer.shard.device
             self._routers[device][1].wait_stream(
@@ -184,7 +195,7 @@ class Gatherer:
             self.in_flight.append(buffer)
 
     def finish(self) -> None:
-        """The current stream waits for all that was launched."""
+        """Make the current stream wait for all the gathers that are in flight."""
         for device in {buffer.shard.device for buffer in self.in_flight}:
             with named("Gathering weights"), self._on_own_stream(device) as router:
                 router.finish()

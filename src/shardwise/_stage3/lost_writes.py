@@ -11,26 +11,27 @@ from shardwise._utils.devices import Download, as_real, as_words
 
 
 class LostWrites:
-    """Each rank compares its own piece of the block with its shard, so together they cover it all.
+    """Compares gathered blocks with the shards.
 
-    The verdict is made on the device. A step reads it only once it has arrived, and never waits.
+    Each rank takes its own part, so all is covered. The verdict is made on the device. A step reads
+    it only once it has arrived, and never waits.
     """
 
     def __init__(self) -> None:
-        # By device: 0, or 1 more than the number of the first weight of a run that has changed.
+        # By device: 0, or 1 more than the number of the first weight of a buffer that has changed.
         self._found: dict[torch.device, Tensor] = {}
         self._under_way: list[Download] = []
         self._known = 0
 
     def prepare(self, buffer: GatherBuffer) -> None:
-        """Before its block runs. An offloaded shard would otherwise have to be fetched twice."""
+        """Keep this rank's part before the block runs, so an offloaded shard is copied once."""
         if buffer.shard.flat.device != buffer.tensor.device:
             buffer.own_before = buffer.own()[0].clone()
 
     @torch.no_grad()
     @torch.inference_mode(False)
     def check(self, buffer: GatherBuffer) -> None:
-        """A weight that has a mirror has its value there, and is left out."""
+        """Compare a buffer with the shard, but for the weights whose value is in a full copy."""
         (now, stored), before, buffer.own_before = buffer.own(), buffer.own_before, None
         before = stored.to(now.device, non_blocking=True) if before is None else before
         spans = [slice(None)]
@@ -54,7 +55,7 @@ class LostWrites:
             self._known = code
 
     def take(self, waits: bool) -> int | None:
-        """The number of a weight in a block that has changed, if that is known by now."""
+        """Return the number of a weight in a block that has changed, if that is known by now."""
         if waits or not self._under_way:
             self._under_way += map(Download, self._found.values())
             self._found.clear()

@@ -1,20 +1,29 @@
-"""The classes that a sharded `Parameter` takes on. It stays the same object.
+"""The classes that a stage-3 `Parameter` takes on, and tensors that hold a placeholder for data.
 
-Released, its data is a placeholder, and any operation on it runs as plain torch on the whole
-weight. Only what surely reads no values is spared the gather.
+A parameter stays the same object. While it is sharded its data is a placeholder, and
+`__torch_function__` unshards it for any operation that is not known to read no values.
+
+A few of torch's functions, such as `torch.tensor`, get past `__torch_function__`. So a placeholder
+is marked as lazily negated, which makes torch copy it before any kernel reads it, and that copy
+raises. Code that takes its address finds NaN.
 """
 
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from shardwise._utils import torch_private
+from shardwise._utils import overrides, torch_private
 
+_UNREADABLE = (
+    "A sharded parameter was used in a way that shardwise cannot see, as by torch.tensor(p), "
+    "other.data = p, other.set_(p), TorchScript, or saved-tensor hooks inside a block. Pass "
+    "p.detach() in its place, or do this inside shardwise.full_parameters(model)."
+)
 DATA: Any = Tensor.data
 _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
 _WITHOUT_VALUES = frozenset(
@@ -31,10 +40,26 @@ _OF_KIND = frozenset(
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
 # The memory is then used by its address, which nothing shows.
 _ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "_typed_storage"})
+# Takes a deferred tensor, and returns the one whose memory and class it is to take.
+Read = Callable[[Tensor], Tensor]
+
+
+def placeholder(like: Tensor, device: torch.device) -> Tensor:
+    """Return a tensor of that shape and dtype which takes one element, and raises if it is read."""
+    element = like.new_full((), torch.nan, device=device)
+    lease = overrides.NEGATED_COPY.lease(_refuse_read) or overrides.refuse(
+        "see every use of a sharded weight", "Use stage=2."
+    )
+    setattr(element.untyped_storage(), overrides.BEFORE_COPY, lease)
+    return torch_private.negated_lazily(element.expand(like.shape))
+
+
+def _refuse_read(tensor: Tensor) -> NoReturn:
+    raise RuntimeError(_UNREADABLE)
 
 
 class WeightLike(Protocol):
-    """What a parameter needs of the record of its weight."""
+    """What a parameter needs of its `Weight`, in weight.py."""
 
     # On the meta device, with the strides of the whole.
     meta: Tensor
@@ -49,7 +74,7 @@ class WeightLike(Protocol):
 
 
 class UnshardedParameter(nn.Parameter):
-    """A sharded parameter while it is in use. Operations run at full speed."""
+    """A stage-3 parameter while it has its full data. Operations on it run at full speed."""
 
     sharded_weight: WeightLike
 
@@ -59,7 +84,10 @@ class UnshardedParameter(nn.Parameter):
     @property
     @torch_private.never_compiled
     def data(self) -> Tensor:
-        """A write through this moves no version counter. The compiler itself only looks."""
+        """An alias of the data.
+
+        Its writes move no version counter, so the weight is checksummed while it lives.
+        """
         is_shared = not torch_private.is_being_compiled()
         with self.sharded_weight.using([self.sharded_weight], is_shared):
             alias: Tensor = DATA.__get__(self)
@@ -96,7 +124,7 @@ class UnshardedParameter(nn.Parameter):
 
 
 class ShardedParameter(UnshardedParameter):
-    """A sharded parameter while it is released."""
+    """A stage-3 parameter while its data is a placeholder."""
 
     @classmethod
     @torch_private.never_compiled
@@ -117,7 +145,7 @@ class ShardedParameter(UnshardedParameter):
 
 
 def read_call(func: Any) -> tuple[str, bool]:
-    """The name of a function or an attribute of tensors, and whether it may need their values."""
+    """Return the name of a tensor function or attribute, and whether it may need the values."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         name = getattr(func.__self__, "__name__", "")
@@ -126,13 +154,14 @@ def read_call(func: Any) -> tuple[str, bool]:
 
 
 def is_sharded(param: Tensor) -> bool:
-    """Whether this is a parameter that stage 3 has sharded."""
+    """Tell whether this is a parameter that stage 3 has sharded."""
     return type(param) in (ShardedParameter, UnshardedParameter)
 
 
 def _without_gather(
     name: str, func: Any, param: ShardedParameter, rest: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    """Serve a call that needs only the weight's shape or type, or return NotImplemented."""
     weight = param.sharded_weight
     if name in _OF_LAYOUT:
         return func(weight.meta, *rest, **kwargs)
@@ -159,6 +188,7 @@ def _sample(param: Tensor) -> Tensor:
 
 
 def _run_on_full_tensors(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a function with every sharded parameter among its arguments unsharded."""
     found = (
         each for each in torch_private.leaves((args, kwargs)) if type(each) is ShardedParameter
     )
@@ -176,7 +206,7 @@ def _run_on_full_tensors(name: str, func: Any, args: Sequence[Any], kwargs: dict
 def _gradients(
     outputs: Any, inputs: Sequence[Any], *rest: Any, materialize_grads: bool = False, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """`torch.autograd.grad`. Its whole backward pass must not run with dispatch turned off."""
+    """Serve `torch.autograd.grad`, whose backward pass must not run with dispatch turned off."""
 
     def edge(each: Any) -> Any:
         with torch_private.without_torch_function():
@@ -188,3 +218,63 @@ def _gradients(
         torch.zeros_like(each, requires_grad=True) if own is None and materialize_grads else own
         for each, own in zip(inputs, found, strict=True)
     )
+
+
+class _Deferred(Tensor):
+    """A tensor that stands for a weight's values, and gathers them at its next use."""
+
+    @classmethod
+    @torch_private.never_compiled
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, needs_values = read_call(func)
+        found = [each for each in torch_private.leaves((args, kwargs)) if type(each) is cls]
+        if not (found and (needs_values or name in ("data", "requires_grad_"))):
+            with torch_private.without_torch_function():
+                return func(*args, **(kwargs or {}))
+        for each in found:
+            fill(each)
+        return func(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return fill(self).__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return fill(self).__reduce_ex__(protocol)
+
+
+@torch.inference_mode(False)
+def deferred(like: Tensor, device: torch.device, read: Read) -> Tensor:
+    """Return a new deferred tensor, which gets its values from `read`."""
+    tensor = placeholder(like, device)
+    vars(tensor)["read"], tensor.__class__ = read, _Deferred
+    return tensor
+
+
+@torch.inference_mode(False)
+def defer(tensor: Tensor, read: Read) -> None:
+    """Make an existing tensor deferred. It stays the same object, and gives up its memory."""
+    tensor.__class__ = Tensor
+    _swap(tensor, placeholder(tensor.detach(), tensor.device))
+    vars(tensor)["read"], tensor.__class__ = read, _Deferred
+
+
+def is_deferred(tensor: Tensor) -> bool:
+    return type(tensor) is _Deferred
+
+
+@torch.inference_mode(False)
+def fill(tensor: Any) -> Any:
+    """Turn a deferred tensor back into an ordinary one, and return it."""
+    if is_deferred(tensor):
+        value = vars(tensor)["read"](tensor)
+        del vars(tensor)["read"]
+        kind, tensor.__class__, value.__class__ = type(value), Tensor, Tensor
+        _swap(tensor, value)
+        tensor.__class__ = kind
+    return tensor
+
+
+def _swap(tensor: Tensor, new: Tensor) -> None:
+    torch_private.swap_tensors(tensor, new.detach().requires_grad_(tensor.requires_grad))

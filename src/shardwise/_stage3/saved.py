@@ -1,4 +1,4 @@
-"""What autograd saves for backward: in place of a weight, a note of how to gather it again."""
+"""Saved-tensor hooks by which autograd keeps a reference to a weight, and not its memory."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -12,7 +12,7 @@ from shardwise._utils import torch_private
 
 
 class InUse(Protocol):
-    """A weight that is whole just now."""
+    """A weight that is unsharded just now."""
 
     param: Any
     # The addresses of its memory.
@@ -20,7 +20,7 @@ class InUse(Protocol):
 
 
 class _Reference(NamedTuple):
-    """A view of a weight, or of its conversion to `dtype`."""
+    """What is saved in place of a view of a weight, or of its conversion to `dtype`."""
 
     weight: Any
     dtype: torch.dtype
@@ -31,11 +31,15 @@ class _Reference(NamedTuple):
 
 
 class SavedWeights:
-    """Other tensors go to the hooks that were in force, such as activation checkpointing's.
+    """Replaces saved views of some weights by references, which backward resolves by `read`.
+
+    So a block's buffer can be freed after its forward pass. Other tensors go to the hooks that were
+    in force, such as activation checkpointing's.
 
     Checkpointing counts what it is given, in the forward pass and again when it recomputes. A block
-    is entered both times, but a weight that was whole the first time may be gathered for a single
-    operation the second. So these hooks `defer` for such an operation, and pass the weight on too.
+    is entered both times, but a weight that had a full copy the first time may be gathered for a
+    single operation the second. So these hooks `defer` for such an operation, and pass the weight
+    on too.
     """
 
     def __init__(
@@ -118,7 +122,7 @@ def _is_alike(cast: Tensor, param: Tensor) -> bool:
 
 
 def _require_unchanged(tensor: Tensor, version: int) -> Tensor:
-    """Autograd leaves this check to whoever hooks what it saves."""
+    """Raise if a saved tensor was written. Autograd leaves this to whoever hooks what it saves."""
     if (now := torch_private.write_count(tensor)) != version:
         raise RuntimeError(
             "A tensor that backward needs has been modified by an inplace operation: one of shape "

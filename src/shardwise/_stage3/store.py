@@ -1,8 +1,4 @@
-"""Weights that are sharded alike: where they lie, and how writes to them reach the shards.
-
-A write stays in the rank's mirror until all ranks have made it. Each then keeps its slice of rank
-0's value. So the shards change only at a meeting, and a rank may try something out alone.
-"""
+"""The weight store: where sharded weights lie, and how the script's writes reach the shards."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,14 +23,22 @@ from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, host_memory, on_device, wait_for
 from shardwise._utils.strides import overlaps
 
-# Larger than below stage 3, since the ranks meet before each bucket of gradients leaves.
+# Larger than below stage 3, since each bucket of gradients is launched at a sync point.
 _CPU_BUCKET_BYTES = 8 << 20
 # A rank that has written more than this waits long for the others, lest it run out of memory.
 _MOST_WRITTEN_BYTES = 256 << 20
 
 
 class WeightStore:
-    """Every rank has the same weights under the same numbers."""
+    """The weights that are sharded over one group with the same options.
+
+    Every rank has the same weights under the same numbers, since all add them in the same order.
+
+    Invariant: the shards change only after a sync point. A write stays in the rank's full copy
+    until all ranks have proposed it, or until a step or a checkpoint commits it, and each rank then
+    keeps its slice of rank 0's value. So a remote read finds the shards steady, and a rank may try
+    something out alone. A new parameter is a written full copy that has no shard yet.
+    """
 
     def __init__(self, group: Group, options: Options) -> None:
         """Collective."""
@@ -43,22 +47,28 @@ class WeightStore:
             options.process_group, options.shard_group_size, group
         )
         self.weights: dict[int, Weight] = {}
+        # The weights that have a full copy or an export, in the order in which they got it.
         self.tracked: dict[Weight, None] = {}
         self.gatherer = Gatherer(group, self.shard_groups, options.transport, self._buffers_of)
         self.blocks = Blocks(self.gatherer, self._before_pass)
         # Inside `init_sharded`.
         self.is_building = False
-        # The models whose blocks are hooked; and by id, their parameters that stay whole.
+        # The models whose blocks are hooked; and by id, their parameters that stay replicated.
         self.models: dict[nn.Module, None] = {}
         self.replicated: dict[int, Tensor] = {}
         # What was on the meta device and is not sharded: by name, each tensor and its version then.
         self.uninitialised: dict[str, tuple[Tensor, int]] = {}
-        self._is_filled, self._count, self._has_waited = True, 0, False
+        self._is_filled, self._count = True, 0
+        # An urgent proposal has timed out, so the next ones do not wait long again.
+        self._has_waited = False
         # Writes that the other ranks turned out not to share, as the count at which they did.
         self._unshared: dict[Weight, int] = {}
 
     def add(self, param: nn.Parameter, meta: Tensor | None = None) -> Weight:
-        """It stays whole until it is moved to a shard. One with a meta `meta` has no values yet."""
+        """Take over a parameter. It keeps its memory until it is moved to a shard.
+
+        One that comes with a `meta` tensor has no values yet.
+        """
         if self.is_building and not owns_its_memory(param):
             param.data = param.data.clone()
         weight = self.weights[self._count] = Weight(param, self, self._count, meta)
@@ -67,14 +77,14 @@ class WeightStore:
         return weight
 
     def take(self, weight: Weight, other: "WeightStore") -> None:
-        """Collective. From a store with other options."""
+        """Move a weight here from a store with other options. Collective."""
         if not weight.writes and not weight.is_uninitialised:
             weight.full_copy = other._all_gather(weight)
         other.remove(weight)
         self._lay_out([self.add(weight.param, weight.meta if weight.is_uninitialised else None)])
 
     def convert(self, weight: Weight, device: torch.device) -> None:
-        """Collective. Move it to that device, where only its shard stays."""
+        """Move a weight to that device, where only its shard stays. Collective."""
         full = weight.unshard() if weight.writes else self._all_gather(weight)
         is_uninitialised = weight.is_uninitialised
         weight.assign(full.to(device))
@@ -83,23 +93,24 @@ class WeightStore:
             self._reshard(weight)
 
     def replicate(self, weight: Weight) -> None:
-        """Collective. It becomes an ordinary parameter."""
+        """Make a weight an ordinary parameter on every rank. Collective."""
         if not weight.writes:
             weight.full_copy = self._all_gather(weight)
         self.remove(weight)
 
     def remove(self, weight: Weight) -> None:
+        """Restore a weight's parameter. The last to go closes the store."""
         weight.restore()
         self.blocks.remove(weight)
         self.tracked.pop(weight, None)
         del self.weights[weight.number]
         if not self.weights:
             self.blocks.reshard_all()
-            self.blocks.unhook()
+            self.blocks.unhook(self.blocks.hooks)
             self.gatherer.close()
 
     def drop_unused(self) -> None:
-        """Collective. Free the weights that the script has replaced, as by tying or resizing."""
+        """Free the weights that the script has replaced, as by tying or resizing. Collective."""
         unused = [w.number for w in self.weights.values() if not w.is_trained and w.is_abandoned()]
         for number in set.intersection(*map(set, gather_objects(self.group, unused))):
             self.blocks.reshard_all()
@@ -121,7 +132,7 @@ class WeightStore:
         return [] if weight is None else [GatherBuffer.of([weight])]
 
     def gather(self, weight: Weight) -> Tensor:
-        """A new tensor, on any rank."""
+        """Return a weight's shards as a new full tensor. One rank may call this alone."""
         if (view := self.blocks.view_if_gathered(weight)) is not None:
             return view.clone()
         buffer = GatherBuffer.of([weight]).allocate()
@@ -130,11 +141,13 @@ class WeightStore:
         return buffer.view(weight)
 
     def _all_gather(self, weight: Weight) -> Tensor:
+        """Return a weight's shards as a new full tensor, where all ranks are known to call this."""
         self.gatherer.all_gather([buffer := GatherBuffer.of([weight]).allocate()])
         self.gatherer.finish()
         return buffer.view(weight)
 
     def _before_pass(self) -> None:
+        """Before a model's pass, reshard what is idle, and refuse uninitialised weights."""
         for weight in list(self.tracked):
             weight.before_pass()
         self.reshard_idle()
@@ -157,7 +170,7 @@ class WeightStore:
     # Writing.
 
     def reshard_idle(self, keep: Collection[Weight] = ()) -> None:
-        """Let go of mirrors that have served, and shard those that all ranks have written."""
+        """Free the full copies that are not in use, and propose the writes among them."""
         self.blocks.promote_escaped(keep)
         written = []
         for weight in list(self.tracked):
@@ -171,15 +184,18 @@ class WeightStore:
         if torch_private.is_in_backward():
             return
         nbytes = sum(weight.meta.nbytes for weight in written)
-        with suppress(PeerError):  # the others have ended, and this rank's own mirrors will do
+        is_urgent = self.is_building or nbytes > _MOST_WRITTEN_BYTES
+        with suppress(PeerError):  # the others have ended, and this rank's full copies will do
             for weight in written:
-                if not self._propose_write(
-                    weight, self.is_building or nbytes > _MOST_WRITTEN_BYTES
-                ):
+                if not self._propose_write(weight, is_urgent):
                     return
 
     def _propose_write(self, weight: Weight, is_urgent: bool) -> bool:
-        """Fold it, if every rank is about to. False if some rank has not come."""
+        """Reshard a written weight if every rank proposes the same. Returns False on a timeout.
+
+        Where the ranks propose different weights, the one with the lowest number is passed over
+        until it is written again, and the others are proposed anew.
+        """
         facts = fingerprint([self.gatherer.source.key, weight.writes, _describe(weight)])
         waits_long = is_urgent and not self._has_waited
         while self.group.size > 1:
@@ -211,13 +227,14 @@ class WeightStore:
             weight.free_unused()
 
     def _find_aliases(self) -> None:
-        """On mirrors that were the script's own memory. It walks the heap, so it is done once."""
+        """Find what views the full copies that were the script's own memory. It walks the heap."""
         if weights := [weight for weight in self.tracked if weight.may_have_unknown_aliases]:
             found = tensors_on([w.unshard() for w in weights], (w.full_copy for w in self.tracked))
             for weight, tensors in zip(weights, found, strict=True):
                 weight.adopt_aliases(tensors)
 
     def _lost_write(self, waits: bool) -> str | None:
+        """Return the error for a write that never reached a full copy, if one is known."""
         self.blocks.check_escaped()
         number = self.blocks.lost_writes.take(waits)
         if number is None:
@@ -226,10 +243,11 @@ class WeightStore:
             self.weights[number].name if number in self.weights else "a weight"
         )
 
-    def _tie(self) -> str | None:
-        """Each would be stepped in its own shard, and one of the updates would be lost."""
+    def _tied_weights(self) -> str | None:
+        """Return the error for two trained weights that share memory, and would lose an update."""
         trained = [w for w in self.tracked if w.is_trained and w.full_copy is not None]
-        for first, second in overlaps([weight.unshard() for weight in trained]):
+        if trained and (pair := next(overlaps([weight.unshard() for weight in trained]), None)):
+            first, second = pair
             return (
                 f"{trained[first].name} and {trained[second].name} overlap in memory, and sharding "
                 "would untie them. Tie weights by using one Parameter in both places."
@@ -241,29 +259,28 @@ class WeightStore:
             raise RuntimeError(message)
 
     def has_writes(self) -> bool:
-        """Whether this rank has written to a weight since the shards last had its value."""
+        """Tell whether this rank has written to a weight since the shards last had its value."""
         self._detect_all_writes()
         return any(weight.writes for weight in self.tracked)
 
     def agree_on_writes(self, waits: bool = True) -> list[Weight]:
-        """Collective. Those that all ranks have written; raises if only some have written one.
+        """Return the weights that all ranks have written, or raise if only some have. Collective.
 
         Unless it `waits` for the device, it may find a lost write only the next time.
         """
         self._detect_all_writes()
         self._find_aliases()
-        lost = self._lost_write(waits) or self._tie()
+        lost = self._lost_write(waits) or self._tied_weights()
         written = sorted((w for w in self.tracked if w.writes), key=lambda weight: weight.number)
         own = {weight.number: _describe(weight) for weight in written}
         facts = fingerprint([self.gatherer.source.key, own])
-        sync_point = (
-            sync_ranks(self.group, "writes", facts=facts, lost=bool(lost))
-            if self.group.size > 1
-            else None
-        )
-        if lost if sync_point is None else sync_point.highest("lost"):
+        is_any_lost, differ = bool(lost), False
+        if self.group.size > 1:
+            sync_point = sync_ranks(self.group, "writes", facts=facts, lost=bool(lost))
+            is_any_lost, differ = sync_point.highest("lost") > 0, sync_point.differs("facts")
+        if is_any_lost:
             raise OutOfStepError(next(filter(None, gather_objects(self.group, lost))))
-        if sync_point is None or not sync_point.differs("facts"):
+        if not differ:
             return written
         everyone = gather_objects(self.group, own)
         for number in sorted({number for theirs in everyone for number in theirs}):
@@ -272,7 +289,10 @@ class WeightStore:
         return [weight for weight in written if weight.writes]
 
     def _require_undone(self, number: int, kinds: list[str | None]) -> None:
-        """Collective. A rank may have put back what it changed, as after evaluating an average."""
+        """Raise unless the ranks that wrote a weight have put its values back. Collective.
+
+        That is what a rank does which evaluates an average of the weights alone.
+        """
         weight = self.weights.get(number)
         can_compare = weight is not None and weight.fits_shard
         if weight is None or not all(gather_objects(self.group, can_compare)):
@@ -291,7 +311,7 @@ class WeightStore:
         weight.follow_shards(None)
 
     def commit_writes(self, source: int = 0, waits: bool = True) -> None:
-        """Collective. Afterwards the shards hold every write, as that rank made it."""
+        """Move every write into the shards, with the values of rank `source`. Collective."""
         with named("Sharding the written weights"):
             for weight in filter(_can_reshard, self.agree_on_writes(waits)):
                 self._reshard(weight, source)
@@ -307,12 +327,12 @@ class WeightStore:
     # Shards.
 
     def bucket_bytes(self, device: torch.device) -> float:
-        """A GPU's host pays for each collective, so there a block is one bucket."""
+        """Return the cap on a bucket. A GPU's host pays for each collective, so there is none."""
         default = _CPU_BUCKET_BYTES if device == CPU else float("inf")
         return self.options.bucket_cap_mb * 2**20 if self.options.bucket_cap_mb else default
 
     def arrange(self) -> None:
-        """Collective. Give the weights that no optimizer steps buckets that follow the blocks."""
+        """Give the weights that no optimizer steps buckets that follow the blocks. Collective."""
         self.agree_on_writes()
         self._lay_out([w for w in self.weights.values() if not w.is_trained])
 
@@ -333,7 +353,10 @@ class WeightStore:
     def new_shard(
         self, layout: BucketLayout, weights: Sequence[Weight], source: int = 0
     ) -> WeightShard:
-        """Collective, after `agree_on_writes`. Move these weights to a bucket of that layout."""
+        """Move these weights to a new bucket of that layout.
+
+        Collective, after `agree_on_writes`.
+        """
         device = weights[0].device
         router = self.gatherer.router(device)
         position = router.positions[self.group.rank]
@@ -352,7 +375,7 @@ class WeightStore:
 
     @torch.no_grad()
     def move(self, places: list[tuple[Weight, int]], shard: WeightShard, source: int = 0) -> None:
-        """Collective. One weight is whole at a time, unless it was already."""
+        """Move each weight to that offset in `shard`, and unshard one at a time. Collective."""
         for weight, offset in places:
             # Asked now, since the backend may hold on to what it has sent.
             is_done, full = weight.is_unwanted or not weight.is_viewed, None
@@ -381,14 +404,16 @@ class WeightStore:
             yield
 
     def wait_for_copies(self) -> None:
-        for device in self.gatherer.devices() if self.options.offload_parameters else ():
-            wait_for(device)
+        """Wait for the device's copies of offloaded shards, before the host touches them."""
+        if self.options.offload_parameters:
+            for device in self.gatherer.devices():
+                wait_for(device)
 
     @contextmanager
     def changing(self, weights: Collection[Weight], on_host: bool = False) -> Iterator[None]:
-        """Collective, after `commit_writes`.
+        """Surround a write to the shards of these weights. Collective, after `commit_writes`.
 
-        The block writes the shards of these weights itself.
+        Afterwards, whatever the script still views of them shows the new values.
         """
         device = next((weight.device for weight in weights), CPU)
         with self._changing_shards(device, on_host):
@@ -409,7 +434,7 @@ class WeightStore:
 
 
 def kind_of(weight: Weight) -> tuple[torch.dtype, int]:
-    """Weights of one kind may share a bucket."""
+    """Return the key by which weights may share a bucket: their dtype and their block."""
     return weight.meta.dtype, -1 if weight.block is None else weight.block.number
 
 
@@ -424,7 +449,7 @@ def stores_of(params: Iterable[Tensor]) -> list[WeightStore]:
 
 
 def sharded_models(params: Sequence[Tensor]) -> list[nn.Module]:
-    """The models that were sharded with any of these in them."""
+    """Return the models that were sharded with any of these parameters in them."""
     ids = set(map(id, params))
     known = (model for store in stores_of(params) for model in store.models)
     return [model for model in known if not ids.isdisjoint(map(id, model.parameters()))]
@@ -432,7 +457,7 @@ def sharded_models(params: Sequence[Tensor]) -> list[nn.Module]:
 
 @contextmanager
 def changing_shards(params: Collection[Tensor], on_host: bool = False) -> Iterator[None]:
-    """`WeightStore.changing`, for sharded parameters of any stores."""
+    """Do `WeightStore.changing` for sharded parameters of any stores."""
     with ExitStack() as stack:
         for store in stores_of(params):
             own = [weight_of(param) for param in params if store_of(param) is store]
@@ -441,7 +466,7 @@ def changing_shards(params: Collection[Tensor], on_host: bool = False) -> Iterat
 
 
 def _can_reshard(weight: Weight) -> bool:
-    """One that `model.to(...)` has converted under an optimizer stays whole."""
+    """Tell whether a weight has a shard to go to. One converted under an optimizer has none."""
     return weight.fits_shard or not weight.is_trained
 
 

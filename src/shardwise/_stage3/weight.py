@@ -1,4 +1,4 @@
-"""One sharded weight: where its elements lie, and the whole copies that this rank has of it."""
+"""One stage-3 weight: where its shard lies, and the full copy that this rank may have of it."""
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,9 +12,16 @@ from torch import Tensor, nn
 
 from shardwise._params.layout import BucketLayout
 from shardwise._stage3.aliases import Aliases, HostEntry, count_as_full_copy, full_copies_beside
-from shardwise._stage3.deferred import Read, deferred, fill
-from shardwise._stage3.parameter import DATA, ShardedParameter, UnshardedParameter, is_sharded
-from shardwise._stage3.placeholder import placeholder
+from shardwise._stage3.parameter import (
+    DATA,
+    Read,
+    ShardedParameter,
+    UnshardedParameter,
+    deferred,
+    fill,
+    is_sharded,
+    placeholder,
+)
 from shardwise._stage3.saved import SavedWeights
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, digest
@@ -37,9 +44,9 @@ class WeightShard:
 
 
 class StoreLike(Protocol):
-    """What a weight needs of the collection that it belongs to."""
+    """What a weight needs of its `WeightStore`, in store.py."""
 
-    # Those that have a mirror or an export.
+    # The weights that have a full copy or an export.
     tracked: "dict[Weight, None]"
     is_building: bool
 
@@ -60,39 +67,52 @@ class _Export:
 
 
 class Weight:
-    """Its value on this rank is the `full_copy` if there is one, and else what the shards hold.
+    """One sharded parameter's record on this rank.
 
-    A mirror is an ordinary tensor, kept while it is in use, viewed or written.
+    Invariant: its value here is `full_copy` if there is one, and otherwise what the shards hold. A
+    full copy is an ordinary tensor, made for use outside the weight's block, and kept while it is
+    in use, viewed or written. So no write is lost: one to a gathered block makes a full copy too,
+    and a written copy stays until the store has moved it into the shards.
+
+    A write shows in the version counter; or, while others hold the memory, in a checksum.
     """
 
     @torch.inference_mode(False)
     def __init__(
         self, param: nn.Parameter, store: StoreLike, number: int, meta: Tensor | None
     ) -> None:
-        """Its memory becomes the first mirror; unless it has none, and comes with a meta `meta`."""
+        """Take over a parameter, whose memory becomes the first full copy.
+
+        One that was made on the meta device has no memory, and comes with a `meta` tensor of its
+        layout.
+        """
         self.param: Any = param
         self.store, self.number = store, number
         self.shard: WeightShard | None = None
         self.offset = 0
-        # The block that gathers it, and its name there.
+        # The block that gathers it, and its name in the model.
         self.block: Any = None
         self.name = f"a weight of shape {tuple(param.shape)}"
         self.full_copy: Tensor | None = None
-        # How often the mirror has been found changed since the shards last had its value.
+        # How often the full copy has been found changed since the shards last had its value.
         self.writes = int(meta is None)
         # It was made on the meta device, and nothing has filled it.
         self.is_uninitialised = meta is not None
-        self.is_pinned = self.is_exporting = False
+        # The script has taken its address, so the full copy must stay until the next update.
+        self.is_pinned = False
+        # Its module is inside `state_dict`.
+        self.is_exporting = False
+        # While it is bound: by how many users, the addresses of its data, and that data.
         self.uses, self.span = 0, range(0)
         self._bound: Tensor | None = None
         self._export: _Export | None = None
-        # Set while others may hold the mirror's memory. Some writes show in nothing else.
+        # Set while others may hold the full copy's memory. Some writes show in nothing else.
         self._digest: Tensor | None = None
         self._version = 0
         self._aliases = Aliases()
-        # If the mirror was the script's own memory: the tensors on it that cannot be deferred.
+        # If the full copy was the script's own memory: the tensors on it that cannot be deferred.
         self._holders: list[weakref.ref[Tensor]] | None = None
-        # A search has just found that nothing needs the mirror, whatever else is in its storage.
+        # A search has just found that nothing needs the full copy, whatever else is in its storage.
         self.is_unwanted = False
         self._take_kind_of(self._set_full_copy(param.data) if meta is None else meta, param.device)
         self._holders = [] if meta is None else None
@@ -115,11 +135,12 @@ class Weight:
 
     @property
     def fits_shard(self) -> bool:
+        """Whether it still has the shape, strides, dtype and device that its shard was made for."""
         return self.shard is not None and self.kind == self.kind_in_shard
 
     @property
     def piece(self) -> tuple[int, Tensor]:
-        """This rank's elements in memory order, and the place of the first."""
+        """The offset of this rank's first element, and its elements in memory order."""
         assert self.shard is not None
         first, flat = self.offset - self.shard.start, self.shard.flat
         start, stop = (min(max(at, 0), len(flat)) for at in (first, first + self.meta.numel()))
@@ -128,6 +149,7 @@ class Weight:
     # In use.
 
     def _set_data(self, tensor: Tensor | None) -> None:
+        """Point the parameter at `tensor`, or with None at the placeholder."""
         param, self._bound = self.param, tensor
         param.__class__ = UnshardedParameter
         with torch_private.ignoring_negation():
@@ -138,7 +160,7 @@ class Weight:
         self.span = range(address, address and address + self.meta.nbytes)
 
     def bind(self, gathered: Tensor | None = None) -> None:
-        """Make the parameter whole: its mirror, or else its place in a block's memory."""
+        """Give the parameter its full data until `unbind`: its full copy, or else `gathered`."""
         self.uses += 1
         if self.uses == 1:
             self._set_data(gathered if self.full_copy is None else self.full_copy)
@@ -146,7 +168,10 @@ class Weight:
                 self.accept_version()
 
     def watch(self) -> Callable[[], bool]:
-        """While it is bound. Calling the result keeps any write since, and tells of one."""
+        """Checksum the bound data.
+
+        The result keeps any write since, and tells whether there was one.
+        """
         before = digest(DATA.__get__(self.param))
 
         def keep_write() -> bool:
@@ -159,6 +184,10 @@ class Weight:
         return keep_write
 
     def unbind(self) -> None:
+        """End one use.
+
+        After the last, keep any write as a full copy, and put the placeholder back.
+        """
         self.uses -= 1
         if self.uses or not is_sharded(self.param):
             return
@@ -178,7 +207,7 @@ class Weight:
     @staticmethod
     @contextmanager
     def using(weights: Sequence["Weight"], is_shared: bool) -> Iterator[None]:
-        """Whole, for code outside their blocks. With `is_shared`, it may write unseen."""
+        """Unshard weights for code outside their blocks. With `is_shared`, it may write unseen."""
         require_eager(weights)
         stack = ExitStack()
         try:
@@ -207,7 +236,7 @@ class Weight:
 
     @contextmanager
     def as_plain(self) -> Iterator[None]:
-        """While it is in use. `nn.Parameter(p)`, as in `weight_norm`, takes no subclass."""
+        """Make a bound parameter a plain one, as `nn.Parameter(p)` in `weight_norm` requires."""
         self.param.__class__ = nn.Parameter
         try:
             yield
@@ -215,19 +244,20 @@ class Weight:
             self.param.__class__ = UnshardedParameter
 
     def read(self) -> Tensor:
-        """For backward."""
-        if not is_sharded(self.param):  # it has been given back since
+        """Return the full weight for backward."""
+        if not is_sharded(self.param):  # it has been restored since
             alias: Tensor = self.param.detach()
             return alias
         self.store.reshard_idle(keep=[self])
         return self.unshard()
 
-    # The mirror.
+    # The full copy.
 
     @torch.inference_mode(False)
     def unshard(self) -> Tensor:
+        """Return the full copy, and first make it from the gathered block or by a gather."""
         if self.full_copy is None and self._bound is not None:
-            version = self._version  # a write to the block's memory is yet to be noticed
+            version = self._version  # a write to the block's memory is yet to be detected
             self._set_data(self._set_full_copy(self._bound.clone()))
             self._version = version
         elif self.full_copy is None:
@@ -246,14 +276,14 @@ class Weight:
 
     @property
     def has_new_version(self) -> bool:
-        """Whether torch has counted a write to it, or to a view, that is yet to be noticed."""
+        """Whether torch has counted a write to it, or to a view, that is yet to be detected."""
         return bool(torch_private.write_count(self.param) != self._version)
 
     def accept_version(self) -> None:
         self._version = torch_private.write_count(self.param)
 
     def adopt_view(self, view: Tensor) -> None:
-        """Its place in a gathered block, which the script views, becomes the mirror."""
+        """Make the weight's place in a gathered block, which the script views, its full copy."""
         is_written = self.has_new_version
         self._set_full_copy(view)
         self.watch_memory()
@@ -262,18 +292,20 @@ class Weight:
 
     @property
     def is_viewed(self) -> bool:
+        """Whether anything but this record may hold the full copy's memory."""
         if self.uses or self.is_pinned or self.full_copy is None:
             return self.uses > 0 or self.is_pinned
         count = torch_private.view_count(self.full_copy)
         return count > 1 and count > len(full_copies_beside(self.full_copy))
 
     def watch_memory(self) -> None:
+        """Checksum the full copy from now on, since others may write to it uncounted."""
         if self._digest is None:
             self._digest = digest(self.unshard())
 
     @torch.inference_mode(False)
     def assign(self, value: Tensor) -> None:
-        """`param.data = value`, as `model.to(...)` does too."""
+        """Serve `param.data = value`, which `model.to(...)` does too."""
         if value.layout != torch.strided or value.is_meta or type(value) is not Tensor:
             raise RuntimeError(
                 f"The data of {self.name} is sharded, and can be replaced only by a plain, dense "
@@ -302,10 +334,11 @@ class Weight:
         self._update_export(self.unshard)
 
     def defer_entries(self) -> None:
-        """Something is about to get the mirror, and may write to it unseen."""
+        """Defer the state dict's entries, since something is about to get the full copy."""
         self._update_export()
 
     def detect_writes(self) -> None:
+        """Mark the weight as written if its version counter or its checksum has changed."""
         if self.full_copy is None and self._bound is None:
             return
         has_changed = self.has_new_version
@@ -319,7 +352,10 @@ class Weight:
             self.mark_written()
 
     def follow_shards(self, read: Callable[[], Tensor] | None, drop: bool = False) -> None:
-        """The shards have this weight's value. With `read` it is new, and views must show it."""
+        """Record that the shards now have this weight's value, and free a copy that nobody views.
+
+        With `read` the value is new, and a copy that is viewed is refilled from it.
+        """
         self.writes = 0
         if self.is_viewed and not (drop and not self.uses):
             if read:
@@ -333,7 +369,7 @@ class Weight:
             self._update_export(read)
 
     def free_unused(self) -> None:
-        """Notice what is cheap to notice, and let go of what nobody needs."""
+        """Detect the writes that are cheap to detect, and free the copies that nobody needs."""
         self.detect_export_writes(thoroughly=False)
         if self.full_copy is not None and not self.is_viewed:
             self.detect_writes()
@@ -344,7 +380,7 @@ class Weight:
             del self.store.tracked[self]
 
     def is_abandoned(self) -> bool:
-        """Whether nothing else refers to the parameter. A new one then takes its place."""
+        """Tell whether nothing else refers to the parameter. A new one then takes its place."""
         if self.is_viewed:
             return False
         param, self.param = weakref.ref(self.param), None
@@ -358,7 +394,7 @@ class Weight:
         return True
 
     def restore(self) -> None:
-        """Make it an ordinary parameter again, with the mirror for its memory."""
+        """Make it an ordinary parameter again, with the full copy for its memory."""
         self.defer_entries()
         self._set_data(self.full_copy)
         self.param.__class__ = nn.Parameter
@@ -371,12 +407,15 @@ class Weight:
 
     @property
     def may_have_unknown_aliases(self) -> bool:
-        """Its mirror was the script's own memory, and what is known to need that has gone."""
+        """Whether its full copy was the script's own memory, and something unknown views it."""
         is_needed = self._holders is None or any(each() is not None for each in self._holders)
         return self.full_copy is not None and not is_needed and not self.uses and self.is_viewed
 
     def adopt_aliases(self, found: Sequence[tuple[Tensor, bool]]) -> None:
-        """All the tensors that overlap the mirror. Those that cannot be deferred keep it."""
+        """Take on all the tensors that overlap the full copy.
+
+        Any that cannot be deferred keeps it.
+        """
         first = self.unshard().storage_offset()
         for tensor in (tensor for tensor, can_defer in found if can_defer):
             place = tensor.shape, tensor.stride(), int(tensor.storage_offset() - first)
@@ -389,12 +428,12 @@ class Weight:
             self.full_copy = self._digest = None
 
     def defer_aliases(self) -> None:
-        """Once their writes have been noticed, so that they keep the mirror no longer."""
+        """Defer the aliases on the full copy, once writes are detected, so it can be freed."""
         if self.full_copy is not None:
             self._aliases.defer(self.full_copy)
 
     def view_for(self, tensor: Tensor, read: Read) -> Tensor:
-        """The mirror, for that alias to live on."""
+        """Return the full copy, for that alias to live on."""
         self.store.reshard_idle(keep=[self])
         self._aliases.add(tensor, read)
         self.watch_memory()
@@ -404,7 +443,10 @@ class Weight:
     # State dicts.
 
     def state_dict_entry(self) -> Tensor:
-        """Until the model is complete, loaders ask for a state dict only to learn its names."""
+        """Return its entry for a state dict.
+
+        Until the model is complete it stays deferred, since loaders then want only the names.
+        """
         self.is_exporting = False
         entry = deferred(self.meta, CPU, partial(_read_entry, self.param))
         if self.block is not None:
@@ -413,7 +455,10 @@ class Weight:
         return entry
 
     def _exported(self, tensor: Tensor, read: Read) -> Tensor:
-        """The same memory until the weight changes, so that tied names share theirs."""
+        """Return a CPU tensor for an entry.
+
+        It is one memory until the weight changes, as ties need.
+        """
         self.store.reshard_idle(keep=[self])
         self.detect_export_writes(thoroughly=False)
         self.detect_writes()
@@ -434,6 +479,10 @@ class Weight:
         return entry
 
     def detect_export_writes(self, thoroughly: bool) -> None:
+        """Carry a write to a state dict's entry over to the weight.
+
+        Unless `thoroughly`, it takes a checksum only if the version has moved or the entry is gone.
+        """
         if (export := self._export) is None:
             return
         is_held = torch_private.shares_memory(export.tensor)
@@ -450,7 +499,7 @@ class Weight:
             self._export = None
 
     def before_pass(self) -> None:
-        """A script that fills the model through an alias is done by its next forward pass."""
+        """Detect writes through aliases, by which a script may have filled the model."""
         if self._export is not None and not self._export.has_seen_pass:
             self._export.has_seen_pass = True
             self.detect_export_writes(thoroughly=True)
@@ -459,7 +508,7 @@ class Weight:
             self.defer_aliases()
 
     def _update_export(self, read: Callable[[], Tensor] | None = None) -> None:
-        """The weight has changed, or may at any moment. Only views of entries cannot wait."""
+        """Defer the entries of a weight that has changed, and refill views of them from `read`."""
         if (export := self._export) is None:
             return
         self._aliases.defer(export.tensor)
@@ -485,7 +534,7 @@ def _read_view(param: Tensor, place: tuple[Any, ...], view: Tensor) -> Tensor:
 
 
 def require_eager(weights: Sequence[Weight]) -> None:
-    """A trace would record the gather, and torch.func would keep a released parameter."""
+    """Raise under a trace, which would record the gather, and under torch.func's grad."""
     is_traced = torch_private.is_tracing() or torch_private.is_differentiating_functionally()
     if is_traced and any(weight.full_copy is None and not weight.uses for weight in weights):
         raise RuntimeError(
@@ -495,7 +544,7 @@ def require_eager(weights: Sequence[Weight]) -> None:
 
 
 def has_weight(param: Tensor) -> bool:
-    """As `is_sharded`, but also inside `Weight.as_plain`."""
+    """Tell what `is_sharded` does, but also inside `Weight.as_plain`."""
     return "sharded_weight" in vars(param)
 
 
@@ -505,5 +554,5 @@ def weight_of(param: Tensor) -> Weight:
 
 
 def owns_its_memory(tensor: Tensor) -> bool:
-    """Otherwise its neighbours in the storage would count as views of it, for ever."""
+    """Tell whether a tensor fills its storage. Otherwise its neighbours count as views of it."""
     return is_dense(tensor) and tensor.untyped_storage().nbytes() == tensor.nbytes

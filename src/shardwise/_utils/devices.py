@@ -39,7 +39,10 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def digest(tensor: Tensor) -> Tensor:
-    """A checksum, on the tensor's device. A plain sum would miss signs that flip in pairs."""
+    """Return a checksum, on the tensor's device.
+
+    A plain sum would miss signs that flip in pairs.
+    """
     flat = as_real(tensor.resolve_conj()).contiguous()
     flat = flat.as_strided((flat.numel(),), (1,))  # one element may have any stride
     if flat.is_cpu:
@@ -50,7 +53,7 @@ def digest(tensor: Tensor) -> Tensor:
 
 
 def as_words(flat: Tensor) -> Tensor:
-    """Its bits as integers, which compare equal where NaNs would not."""
+    """View a tensor's bits as integers, which compare equal where NaNs would not."""
     return flat.view({1: torch.uint8, 2: torch.int16}.get(flat.itemsize, torch.int32))
 
 
@@ -63,7 +66,10 @@ def _mixed_sum(words: Tensor) -> Tensor:
 
 
 def host_memory(like: Tensor, device: torch.device, needed: Callable[[], int]) -> Tensor:
-    """Empty, and pinned for copies to and from `device`. For errors, `needed()` is the total."""
+    """Allocate host memory, pinned for copies with `device`.
+
+    `needed()` is the total, for errors.
+    """
     try:
         with on_device(device), torch.inference_mode(False):
             return torch.empty_like(like, device=CPU, pin_memory=device != CPU)
@@ -76,12 +82,13 @@ def host_memory(like: Tensor, device: torch.device, needed: Callable[[], int]) -
 
 
 def wait_for(device: torch.device | None) -> None:
-    """Before the host touches pinned memory that copies may still be reading or writing."""
+    """Wait for a device, before the host touches pinned memory that its copies may be using."""
     if device not in (None, CPU):
         torch.get_device_module(device).synchronize(device)
 
 
 def upload(values: npt.ArrayLike, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Copy values to a device without making the host wait for it."""
     host = torch.from_numpy(np.asarray(values)).to(dtype)
     if device.type == "cpu":
         return host

@@ -9,7 +9,7 @@ _T = TypeVar("_T")
 
 
 def live_instances(kind: type[_T], like: object = None) -> list[_T]:
-    """All that the collector knows. If `gc.freeze()` has hidden `like`, the hidden ones too."""
+    """Return the instances that the collector knows; and those frozen, if `like` is frozen."""
     if like is None or not gc.is_tracked(like):
         return _visible(kind)
     # Not `gc.get_freeze_count()`, which walks all that is hidden.

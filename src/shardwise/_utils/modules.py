@@ -17,7 +17,7 @@ def is_callable(module: nn.Module) -> bool:
 
 
 def hook_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> list[RemovableHandle]:
-    """If it can ever have one. A frozen parameter is hooked too, so unfreezing needs no call."""
+    """Hook a parameter that can have a gradient. A frozen one too, so unfreezing needs no call."""
     if not (param.is_floating_point() or param.is_complex()) or param.is_inference():
         return []
     was_trainable = param.requires_grad
@@ -29,7 +29,7 @@ def hook_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> list[Removab
 def holders_of(
     params: Sequence[Tensor], with_frozen: bool = True
 ) -> list[tuple[nn.Module, list[int]]]:
-    """Each live module that holds any of these, at any depth, with their places in `params`.
+    """Return each live module that holds any of these, at any depth, with their places in `params`.
 
     `with_frozen` also looks among what `gc.freeze()` has hidden, if the parameters are there.
     """
@@ -81,7 +81,7 @@ class Ignored:
 
 
 def submodules(roots: Iterable[nn.Module]) -> list[nn.Module]:
-    """The roots and all inside them, each once. A module need not be hashable, or initialised."""
+    """Return the roots and all inside them, each once. A module need not be hashable or built."""
     found = {id(root): root for root in roots}
     for module in (waiting := list(found.values())):
         for child in _children(module):

@@ -9,6 +9,7 @@ from shardwise._utils import torch_private
 
 
 def is_dense(tensor: Tensor) -> bool:
+    """Tell whether a tensor is contiguous in some order of its dimensions."""
     if tensor.is_contiguous():
         return True
     layout = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")  # reads no values
@@ -16,7 +17,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    """The dimensions from the slowest to the fastest in memory."""
+    """Return the dimensions from the slowest to the fastest in memory."""
     dims = range(tensor.dim())
     if tensor.is_contiguous():
         return tuple(dims)

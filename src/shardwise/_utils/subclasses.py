@@ -14,7 +14,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def plain_parts(tensor: Any) -> list[Tensor]:
-    """The ordinary tensors that hold its data. For an ordinary one, itself."""
+    """Return the ordinary tensors that hold a tensor's data. For an ordinary one, itself."""
     if not is_wrapper(tensor):
         return [tensor]
     names, _ = tensor.__tensor_flatten__()
@@ -26,7 +26,7 @@ def bytes_of(tensor: Tensor) -> int:
 
 
 def cloned(tensor: Tensor) -> Tensor:
-    """On the CPU."""
+    """Copy a tensor, of any such subclass, to the CPU."""
     copy = Outline.of(tensor).empty()
     for target, part in zip(plain_parts(copy), plain_parts(tensor), strict=True):
         target.copy_(part)
@@ -53,7 +53,7 @@ class Outline:
         return cls(tuple(tensor.shape), tensor.dtype, bytes_of(tensor), wrapper)
 
     def empty(self) -> Tensor:
-        """Such a tensor on the CPU, with no values yet."""
+        """Allocate such a tensor on the CPU, with no values yet."""
         if self.wrapper is None:
             return torch.empty(self.shape, dtype=self.dtype, device=CPU)
         kind, facts, strides, members = self.wrapper

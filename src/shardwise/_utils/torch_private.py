@@ -105,14 +105,14 @@ def is_aten(operator: Any) -> bool:
 
 @cache
 def written_arguments(operator: Any) -> dict[str, bool]:
-    """For each of its arguments in order, whether the operator writes it."""
+    """Return, for each of an operator's arguments in order, whether the operator writes it."""
     return {
         a.name: bool(a.alias_info and a.alias_info.is_write) for a in operator._schema.arguments
     }
 
 
 def may_write_unseen(function: Any) -> bool:
-    """Collectives and custom operators do not always move the version counter."""
+    """Tell whether it is a collective or a custom operator, which may move no version counter."""
     return str(getattr(function, "__module__", "")).startswith(("torch.distributed", "torch._ops"))
 
 
@@ -143,7 +143,7 @@ def watch_for_writes(tensor: Tensor) -> None:
 
 
 def own_modules(module: torch.nn.Module) -> Any:
-    """This and the next two have `items()`. They take a module that is only half built."""
+    """Return a module's children. This and the next two take a module that is only half built."""
     return vars(module).get("_modules", {})
 
 
@@ -162,12 +162,12 @@ def own_parameter(module: torch.nn.Module, key: str) -> Any:
 
 
 def source_rank(received: Any) -> int:
-    """Of a finished receive from any rank."""
+    """Return the sender of a finished receive from any rank."""
     return int(received._source_rank())
 
 
 def collective_count(group: Any) -> int:
-    """How many this rank has begun on that process group, if its backend counts them."""
+    """Return how many collectives this rank has begun on that group, if its backend counts them."""
     with suppress(RuntimeError):
         return int(group._get_sequence_number_for_group())
     return 0
@@ -175,7 +175,7 @@ def collective_count(group: Any) -> int:
 
 @contextmanager
 def hidden_from_checkpointing() -> Iterator[None]:
-    """Selective checkpointing pairs the operations of a forward pass and its recomputation."""
+    """Hide operations from selective checkpointing, which pairs a pass with its recomputation."""
     pairing = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     depth = next((n for n, mode in enumerate(modes) if isinstance(mode, pairing)), len(modes))
@@ -196,7 +196,7 @@ def _replace_modes(count: int, modes: list[Any]) -> None:
 
 
 def is_differentiating_functionally() -> bool:
-    """Inside `torch.func.grad`, `jvp` and what builds on them, which wrap each new tensor."""
+    """Tell whether this is inside `torch.func.grad`, `jvp` or the like, which wrap new tensors."""
     levels = torch._C._functorch.get_interpreter_stack() or ()
     return any(level.key() != torch._C._functorch.TransformType.Vmap for level in levels)
 
@@ -235,7 +235,7 @@ def can_read_saved_tensor_hooks() -> bool:
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    """The innermost pair."""
+    """Return the innermost pair of saved-tensor hooks."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
@@ -263,7 +263,7 @@ def plain_call(module: Any) -> Any:
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    """Its parts are then not called from Python."""
+    """Tell whether a module is compiled or scripted, so that Python does not call its parts."""
     is_wrapped = hasattr(call_wrapper(module), "_torchdynamo_orig_callable")
     return (
         is_wrapped or "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
@@ -354,7 +354,7 @@ def global_step_pre_hooks() -> Any:
 
 
 def take_optimizer_hooks(optimizer: Optimizer) -> dict[str, Any]:
-    """The dictionaries themselves, so that the user's handles still remove their hooks."""
+    """Remove and return the hook dictionaries themselves, so the user's handles still work."""
     hooks = {name: getattr(optimizer, name) for name in _OPTIMIZER_HOOKS}
     vars(optimizer).update((name, type(each)()) for name, each in hooks.items())
     return hooks
@@ -375,7 +375,7 @@ def bare_copy(optimizer: Optimizer) -> Optimizer:
 
 
 def mark_stepped(optimizer: Optimizer) -> None:
-    """What schedulers look at before they warn of the call order."""
+    """Set the flag that schedulers look at before they warn of the call order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
@@ -384,6 +384,6 @@ def averaged_parameters(ddp: torch.nn.parallel.DistributedDataParallel) -> list[
 
 
 def disable_step(optimizer: Optimizer, replacement: Callable[..., Any]) -> None:
-    """Schedulers warn unless `step` bears the mark that they put on it."""
+    """Replace `step`, with the mark without which schedulers warn."""
     replacement._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
     vars(optimizer)["step"] = replacement
