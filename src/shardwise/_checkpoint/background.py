@@ -1,4 +1,13 @@
-"""The thread that finishes an asynchronous save."""
+"""The thread that writes and commits an asynchronous save.
+
+Training cannot change what the thread writes, because those are CPU copies made before
+`save_checkpoint` returned. The thread reaches the other ranks through the c10d store, because a
+collective from this thread could pair with one of training's.
+
+At most one save is in flight, since every save and load calls `finish` before it touches a file. A
+failure cannot go unnoticed: if the script never asks the future for it, the next save or load
+raises it, or else the process exits with status 1.
+"""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401 (see `_finish_at_exit`)
@@ -20,7 +29,7 @@ _log = logging.getLogger("shardwise")
 
 
 class _Saving(Future[None]):
-    """A future that knows whether anyone has asked how it ended."""
+    """A future that records whether the script has retrieved its outcome."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
@@ -41,9 +50,14 @@ _running: list[tuple[threading.Thread, _Saving]] = []
 
 
 def start(ranks: Ranks, draft: Draft, work: Callable[[Ranks], None]) -> Future[None]:
+    """Run `work` in a new thread, and return a future for its outcome.
+
+    `work` is passed a copy of `ranks` that communicates through the c10d store.
+    """
     ranks, path = for_a_thread(ranks, draft.name), str(draft.path)
     future = _Saving(path)
-    future.set_running_or_notify_cancel()  # one rank cannot back out alone
+    # A running future cannot be cancelled. The other ranks would wait for a rank that cancelled.
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -74,14 +88,19 @@ def finish() -> None:
 
 
 class _FailingExit:
-    """Ends the process with status 1 when it is collected."""
+    """An object that ends the process with status 1 when it is garbage-collected."""
 
     def __del__(self, leave: Callable[[int], object] = os._exit) -> None:
         leave(1)
 
 
 def _finish_at_exit() -> None:
-    """It runs before thread pools are shut, which the drivers of object stores need."""
+    """Wait for the save in flight, and make the exit status 1 if it failed unnoticed.
+
+    This must run before Python shuts down thread pools, which the drivers of object stores need.
+    Threading's exit handlers run in reverse order, so `concurrent.futures.thread` is imported, and
+    registers its handler, before this one is registered.
+    """
     try:
         finish()
     except CheckpointError as error:
@@ -94,7 +113,8 @@ def _finish_at_exit() -> None:
             os._exit(1)
 
 
-with contextlib.suppress(RuntimeError):  # the first save may itself be an exit handler's
+# Registering fails during shutdown, as when an exit handler makes the process's first save.
+with contextlib.suppress(RuntimeError):
     threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
 atexit.register(_finish_at_exit)  # for a thread that saves after the main one has ended
 if hasattr(os, "register_at_fork"):  # a data loader's worker has no such thread to wait for

@@ -1,4 +1,8 @@
-"""What a rank writes: small objects, and tensors cut into boxes, which is what DCP stores."""
+"""The items that a rank writes: small encoded objects, and tensors cut into boxes.
+
+A box is a rectangular block of a tensor, which DCP calls a chunk. A rank's piece of a tensor is a
+flat range of elements and in general not rectangular, so it is stored as several boxes.
+"""
 
 import hashlib
 import heapq
@@ -24,7 +28,7 @@ _SAMPLE_ELEMENTS = 1024  # enough to see drift, and cheap to copy off a device
 
 
 class Box(NamedTuple):
-    """A block of some whole tensor: `view` holds the elements from `offsets` on."""
+    """A rectangular block of a full tensor: `view` holds the block that starts at `offsets`."""
 
     offsets: tuple[int, ...]
     view: torch.Tensor
@@ -33,22 +37,25 @@ class Box(NamedTuple):
 def _split(
     shape: Sequence[int], start: int, stop: int, limit: int
 ) -> Iterator[tuple[int, list[int], list[int]]]:
-    """Cut a row-major range into boxes of at most `limit` elements: (start, offsets, sizes)."""
+    """Cut a row-major range of a tensor into boxes of at most `limit` elements.
+
+    Yields each box's flat start, its offsets and its sizes.
+    """
     if not shape:
         yield start, [], []
         return
     strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     while start < stop:
-        room = min(stop - start, limit)
+        most = min(stop - start, limit)
         offsets = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
-        dim = next(d for d, stride in enumerate(strides) if start % stride == 0 and stride <= room)
-        count = min(room // strides[dim], shape[dim] - offsets[dim])
+        dim = next(d for d, stride in enumerate(strides) if start % stride == 0 and stride <= most)
+        count = min(most // strides[dim], shape[dim] - offsets[dim])
         yield start, offsets, [*[1] * dim, count, *shape[dim + 1 :]]
         start += count * strides[dim]
 
 
 def boxes_of_whole(tensor: torch.Tensor, limit: int | None = None) -> list[Box]:
-    """Views that tile a tensor, each of at most `limit` elements."""
+    """Return views that tile a full tensor, each of at most `limit` elements."""
     tensor = tensor.detach()
     if limit is None or tensor.numel() <= limit:
         return [Box((0,) * tensor.dim(), tensor)]
@@ -67,9 +74,10 @@ def boxes_of_range(
     start: int,
     limit: int | None = None,
 ) -> list[Box]:
-    """Views that tile `flat`, the elements from `start` on of a tensor laid out in `order`.
+    """Return views that tile `flat`, as boxes in the full tensor's logical coordinates.
 
-    `order` lists the tensor's dimensions from the slowest in memory to the fastest.
+    `flat` holds the elements from `start` on, in memory order, of a tensor of `shape`. `order`
+    lists that tensor's dimensions from the slowest in memory to the fastest.
     """
     in_memory = [shape[dim] for dim in order]
     to_logical = [order.index(dim) for dim in range(len(shape))]
@@ -86,12 +94,15 @@ def boxes_of_range(
 
 
 def in_shards(value: Any) -> Weight | None:
-    """Its record, if it is a weight of which each rank holds a piece."""
+    """Return the `Weight` of a stage-3 parameter whose shard can be read and written directly.
+
+    Returns None for any other value, including a parameter that has no shard or no longer fits it.
+    """
     return weight_of(value) if is_sharded(value) and weight_of(value).fits_shard else None
 
 
 def boxes_of_weight(weight: Weight, limit: int | None = None) -> list[Box]:
-    """Views that tile this rank's piece."""
+    """Return views that tile this rank's piece of a stage-3 weight."""
     start, flat = weight.piece
     return boxes_of_range(flat, weight.meta.shape, memory_order(weight.meta), start, limit)
 
@@ -116,7 +127,7 @@ Item = Piece | Blob
 
 
 def is_dense(value: Any) -> bool:
-    """Whether a value is stored in boxes, and not as an object."""
+    """Return whether a value is a tensor that is stored in boxes, and not as an object."""
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
@@ -126,7 +137,10 @@ def is_dense(value: Any) -> bool:
 
 
 def box_bytes_for(rank_bytes: int) -> int:
-    """A save or load holds two copies of one box, so boxes are small beside a rank's share."""
+    """Return the size limit of a box, for a rank whose share of the checkpoint is `rank_bytes`.
+
+    A save or load holds two copies of one box at a time, so boxes are kept small beside that share.
+    """
     return min(max(rank_bytes // _BOXES_A_RANK, _SMALLEST_BOX_BYTES), _LARGEST_BOX_BYTES)
 
 
@@ -135,7 +149,7 @@ def pieces(path: KeyPath, shape: Sequence[int], boxes: Iterable[Box]) -> list[It
 
 
 def items_of(path: KeyPath, value: Any, box_bytes: int) -> list[Item]:
-    """The items of a value that this rank has whole."""
+    """Return the items that store an unsharded value: a dense tensor's boxes, or else one blob."""
     if is_dense(value):
         return pieces(path, value.shape, boxes_of_whole(value, box_bytes // value.element_size()))
     return [Blob(path, objects.encode(value, ".".join(path)))]
@@ -146,6 +160,7 @@ def size_of(item: Item) -> int:
 
 
 def _thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an evenly strided sample of a tensor, of roughly `_SAMPLE_ELEMENTS` elements."""
     if tensor.numel() <= _SAMPLE_ELEMENTS:
         return tensor
     a_side = _SAMPLE_ELEMENTS ** (1 / sum(size > 1 for size in tensor.shape))
@@ -153,10 +168,11 @@ def _thinned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fingerprint(items: Iterable[Item], *, sampled: bool) -> bytes:
-    """Tells whether ranks hold the same value.
+    """Return a hash of the items, by which ranks find out whether they hold the same value.
 
-    Weights and moments are `sampled`: replicas that have drifted apart differ all over, and a full
-    pass would have every rank copy the whole model off its device.
+    With `sampled`, only a sample of each box is hashed. That is enough for weights and optimizer
+    state, since replicas that have drifted apart differ all over. A full pass would have every rank
+    copy the entire model off its device.
     """
     digest = hashlib.sha256()
     for item in items:
@@ -170,7 +186,11 @@ def fingerprint(items: Iterable[Item], *, sampled: bool) -> bytes:
 
 
 def share_of(items: Iterable[Item], rank: int, ranks: int) -> list[Item]:
-    """This rank's part of the writing of items that every rank has, and lists in one order."""
+    """Return the replicated items that `rank` must write, balancing the bytes among the ranks.
+
+    Each item gets exactly one writer without communication, provided that every rank passes items
+    of the same sizes in the same order.
+    """
     loads = [(0, writer) for writer in range(ranks)]
     mine = []
     for item in items:
@@ -182,10 +202,10 @@ def share_of(items: Iterable[Item], rank: int, ranks: int) -> list[Item]:
 
 
 def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """A compact copy. torch.save would write the whole storage behind a view."""
+    """Return a compact CPU copy, since `torch.save` writes all of the storage behind a view."""
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def snapshot(item: Item) -> Item:
-    """An item that later training cannot change."""
+    """Return the item with its data on the CPU, where later training cannot change it."""
     return item if isinstance(item, Blob) else item._replace(view=to_cpu(item.view))

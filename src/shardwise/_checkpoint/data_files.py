@@ -1,4 +1,4 @@
-"""The items in a folder's data files, under DCP's keys: checking them, and reading them."""
+"""Verifying and reading the items in a checkpoint's data files, by their DCP keys."""
 
 import io
 import pickle
@@ -21,7 +21,8 @@ from . import objects
 from .chunks import Box, Progress, boxes_of_whole, narrowed
 from .files import CheckpointError, Location, read_range
 
-# An item's offset, length and CRC-32. Stock DCP keeps none, but each item is a zip archive.
+# An item's offset, length and CRC-32. Stock DCP records no CRC-32, so it is None there, and the
+# checksums inside the item, which is a zip archive, are used instead.
 Extent = Sequence[Any]
 Outline = tuple[torch.Size, torch.dtype]
 
@@ -30,14 +31,14 @@ _VERIFY_BLOCK_BYTES = 256 << 10  # stays in the cache between the read and the c
 
 def _is_intact(stream: IO[bytes], length: int, crc32: int | None) -> bool:
     if crc32 is None:
-        return _is_whole_archive(stream.read(length))
+        return _is_valid_archive(stream.read(length))
     found = 0
     for done in range(0, length, _VERIFY_BLOCK_BYTES):
         found = zlib.crc32(stream.read(min(length - done, _VERIFY_BLOCK_BYTES)), found)
     return found == crc32
 
 
-def _is_whole_archive(data: bytes) -> bool:
+def _is_valid_archive(data: bytes) -> bool:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             # torch can be told to leave the checksums at zero.
@@ -47,6 +48,7 @@ def _is_whole_archive(data: bytes) -> bool:
 
 
 def _holds(data: bytes, box: Outline) -> bool:
+    """Return whether `data` loads as a tensor of the shape and dtype in `box`."""
     try:
         tensor = objects.load(data)
     except Exception:  # whatever a damaged archive makes the unpickler raise
@@ -61,7 +63,11 @@ def _problem(
     boxes: Mapping[int, Outline],
     progress: Progress | None,
 ) -> str | None:
-    """`boxes` has, by offset, what an index with no checksum says that the file holds."""
+    """Describe the first damage found in a file's size or in `extents`, or return None.
+
+    `boxes` maps an offset to the shape and dtype that the index lists there. It is filled only for
+    stock DCP, whose index has no checksum and so must be checked against the data.
+    """
     if (found := file.stat().st_size) != size:
         fault = "is truncated" if found < size else "was altered"
         return f"{file} {fault}: it has {found} bytes, not {size}"
@@ -81,7 +87,11 @@ def _problem(
 
 
 class StoredItems:
-    """Objects are checked as they are read. Tensors are not, so look for `problems` first."""
+    """The objects and tensors of one checkpoint, addressed by DCP's flat keys.
+
+    An object's checksum is verified whenever the object is read. A tensor's is not, so call
+    `problems` before relying on tensor data.
+    """
 
     def __init__(self, path: Location, index: Metadata, files: Mapping[str, list[Extent]]) -> None:
         self._path, self.index, self._files = path, index, files
@@ -93,7 +103,10 @@ class StoredItems:
         return {file: sum(each[1] for each in extents) for file, extents in self._files.items()}
 
     def problems(self, part: int, parts: int, progress: Progress | None) -> list[str]:
-        """Each part is one run of the bytes, since a store reads ahead."""
+        """Check every file's size and one of `parts` shares of the items, and list the damage.
+
+        Each share is a contiguous range of bytes, because an object store's driver reads ahead.
+        """
         found, before, sizes = [], 0, self.file_sizes()
         total, boxes = sum(sizes.values()) or 1, self._boxes_without_checksum()
         for name, size in sizes.items():
@@ -122,6 +135,7 @@ class StoredItems:
         return boxes
 
     def template(self, key: str) -> torch.Tensor | None:
+        """Return a meta tensor like the stored tensor `key`, or None if `key` is not a tensor."""
         entry = self.index.state_dict_metadata.get(key)
         if not isinstance(entry, TensorStorageMetadata):
             return None
@@ -141,6 +155,7 @@ class StoredItems:
         return data
 
     def read_into(self, key: str, boxes: Sequence[Box]) -> None:
+        """Fill `boxes` from the stored tensor `key`, reading each overlapping chunk once."""
         views = {box.offsets: box.view for box in boxes if box.view.numel()}
         wanted = [ChunkStorageMetadata(torch.Size(at), view.shape) for at, view in views.items()]
         entry = cast(TensorStorageMetadata, self.index.state_dict_metadata[key])
@@ -157,7 +172,7 @@ class StoredItems:
                 view = views[tuple(item.dest_index.offset or ())]
                 source = narrowed(chunk.detach(), item.storage_offsets, item.lengths)
                 narrowed(view, item.dest_offsets, item.lengths).copy_(source)
-            del chunk, source  # before the next is read
+            del chunk, source  # free this chunk before the next is read
 
     def read(self, key: str, dtype: torch.dtype | None = None) -> Any:
         if (template := self.template(key)) is None:

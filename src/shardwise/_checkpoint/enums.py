@@ -1,4 +1,4 @@
-"""Enum members, stored by name. Loading looks among the classes that exist, and imports nothing."""
+"""Storing enum members by name. Loading searches the existing classes, and imports nothing."""
 
 import contextlib
 import warnings
@@ -11,19 +11,23 @@ from .files import CheckpointError
 
 
 def _module_of(kind: type) -> str:
-    """A spawned rank has its script under another name."""
+    """Return a class's module name, counting a spawned process's `__mp_main__` as `__main__`."""
     return "__main__" if kind.__module__ == "__mp_main__" else kind.__module__
 
 
 def _descendants(kind: type[Enum]) -> Iterator[type[Enum]]:
-    for child in reversed(kind.__subclasses__()):  # the latest of one name first
+    # a redefined class comes before its older version
+    for child in reversed(kind.__subclasses__()):
         yield child
         yield from _descendants(child)
 
 
 @dataclass(frozen=True)
 class SavedMember:
-    """It stands in for a member whose class is not there. A flag is known by its bits."""
+    """An enum member as it is stored: by name, or for a `Flag` by its integer value.
+
+    A load returns this object in place of a member that the process does not have.
+    """
 
     module: str
     enum: str
@@ -33,11 +37,13 @@ class SavedMember:
         return f"{self.enum}.{self.member}"
 
     def within(self, kind: type[Enum]) -> Any:
+        """Return the matching member of the enum `kind`, or None if it has none."""
         with contextlib.suppress(KeyError, ValueError):
             return kind[self.member] if isinstance(self.member, str) else kind(self.member)
         return None
 
     def find(self) -> Any:
+        """Return the real member from among the imported enums, or else warn and return `self`."""
         for kind in _descendants(Enum):
             is_named = (_module_of(kind), kind.__qualname__) == (self.module, self.enum)
             if is_named and (found := self.within(kind)) is not None:
@@ -58,7 +64,12 @@ def fields_of(value: Enum | SavedMember) -> tuple[Any, ...]:
 
 
 def in_class_of(live: Enum, saved: Any) -> Any:
-    """An optimizer compares with its own class, which may have moved or been defined again."""
+    """Return the saved enum member as a member of `live`'s class, if the class names match.
+
+    An optimizer compares an option with members of its own enum class, which may have moved to
+    another module or been defined again since the save. Without a match `saved` is returned as it
+    is, unless it is an unresolved `SavedMember`, which raises `CheckpointError`.
+    """
     if not isinstance(saved, Enum | SavedMember):
         return saved
     member = SavedMember(*fields_of(saved))

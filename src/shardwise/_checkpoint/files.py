@@ -1,4 +1,7 @@
-"""Paths, single files and their error. Unlike the rest, this does not import DCP, which is slow."""
+"""Checkpoint paths, operations on single files, and `CheckpointError`.
+
+This module does not import DCP, which is slow to import.
+"""
 
 import contextlib
 import errno
@@ -22,12 +25,15 @@ class CheckpointError(RuntimeError):
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether a save was ever committed at `path`. It may still be damaged."""
+    """Return whether a save was committed at `path`. The checkpoint may still be damaged."""
     return (locate(os.fspath(path) or ".") / INDEX_NAME).is_file()
 
 
 def locate(path: str | os.PathLike[str]) -> Location:
-    """A `Path` as from `local_path`, or a `Url` whose driver is installed."""
+    """Return an absolute `Path` for a local path or URL, and otherwise a `Url`.
+
+    Raises `ImportError` if the URL's fsspec driver is not installed.
+    """
     text = os.fspath(path)
     if "://" not in text:
         return local_path(text)
@@ -37,7 +43,10 @@ def locate(path: str | os.PathLike[str]) -> Location:
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """An absolute path, since the working directory may change while a save runs."""
+    """Return `path` made absolute, since the working directory may change while a save runs.
+
+    Raises `ValueError` for an empty path or a URL, including a URL that has lost a slash to `Path`.
+    """
     text = os.fspath(path)
     if not text or "://" in text:
         raise ValueError(f"A checkpoint's path must be a local or mounted folder, not {text!r}.")
@@ -54,7 +63,10 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def _was_url(text: str, folder: Path, scheme: str) -> bool:
-    """Frameworks make a path absolute before it comes here, so the scheme need not be first."""
+    """Return whether `folder`, a path component such as `s3:`, seems to be a URL's scheme.
+
+    Frameworks make a path absolute before passing it on, so the scheme need not come first.
+    """
     from fsspec import available_protocols
 
     return text.startswith(folder.name) or (scheme in available_protocols() and not folder.exists())
@@ -69,7 +81,7 @@ def read_range(file: Location, offset: int, length: int) -> bytes:
 
 
 def remove_tree(folder: Location) -> None:
-    """What cannot be removed now is left to the next save."""
+    """Remove a folder, ignoring I/O errors: the next save removes what is left."""
     with contextlib.suppress(OSError):
         if isinstance(folder, Url):
             folder.remove_tree()
@@ -78,6 +90,7 @@ def remove_tree(folder: Location) -> None:
 
 
 def sync_folder(folder: Location) -> None:
+    """Flush a local folder's entries to disk, so that new and renamed files survive a crash."""
     if isinstance(folder, Url) or os.name == "nt":  # Windows cannot open a folder
         return
     descriptor = os.open(folder, os.O_RDONLY)
@@ -92,7 +105,7 @@ def sync_folder(folder: Location) -> None:
 
 @contextlib.contextmanager
 def write_atomically(file: Location) -> Iterator[Path]:
-    """Gives a path to write, which then replaces `file` in one step, or not at all."""
+    """Yield a temporary path to write, which replaces `file` in one step if the block succeeds."""
     name = f".{file.name}.{os.urandom(4).hex()}.partial"
     if isinstance(file, Url):
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,8 +1,10 @@
-"""Writing a checkpoint folder so that a crash at any moment leaves the previous one whole.
+"""Writing a checkpoint folder so that a crash at any point leaves a complete checkpoint intact.
 
-Each save writes into a sub-folder of its own. One step then commits it: `.metadata`, which points
-at that sub-folder, is replaced; or for a first local save, the whole folder is renamed. Only then
-is old data removed, by the rules in `claims.py`.
+Each save writes into a sub-folder of its own, so it never overwrites the previous save's data. One
+atomic step then commits it: `.metadata` is replaced by an index that points at the new sub-folder
+or, for a first save on a disk, the entire folder is renamed into place. Readers find data only
+through `.metadata`, so they see the old checkpoint before that step and the new one after it. Only
+then is old data removed, by the rules in `claims.py`.
 """
 
 import contextlib
@@ -25,7 +27,7 @@ from .metadata import Record
 
 
 class Savers(TypedDict):
-    """The global ranks that make a save, if they are only some `of` the job's."""
+    """The global `ranks` that make a save when only some do; `of` is the job's world size."""
 
     ranks: list[int]
     of: int
@@ -33,6 +35,7 @@ class Savers(TypedDict):
 
 @contextlib.contextmanager
 def _writing(path: Location) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `CheckpointError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -41,6 +44,7 @@ def _writing(path: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _create(file: Location) -> Iterator[IO[bytes]]:
+    """Open a file for writing and, if it is local, sync it to disk when the block ends."""
     with _writing(file), file.open("wb") as stream:
         yield stream
         if isinstance(file, Path):
@@ -49,6 +53,7 @@ def _create(file: Location) -> Iterator[IO[bytes]]:
 
 
 def _require_ours(path: Location) -> None:
+    """Raise if `path` is a file, or holds a checkpoint or `.metadata` of another program."""
     names = [child.name for child in path.glob("*")]
     if not names and path.exists() and not path.is_dir():
         raise CheckpointError(f"Cannot save to {path}: it is a file; a checkpoint is a folder.")
@@ -68,7 +73,11 @@ def _require_ours(path: Location) -> None:
 
 
 def _require_same_savers(path: Location, savers: Savers | None) -> None:
-    """Disjoint groups of a job, such as a pipeline's stages, hold different parts of one model."""
+    """Raise if the checkpoint at `path` was saved by a disjoint group of a job of this size.
+
+    Disjoint groups, such as a pipeline's stages, hold different parts of one model, so one group's
+    save must not replace another's.
+    """
     if savers is None:
         return
     try:
@@ -96,7 +105,16 @@ def _serialize(tensor: torch.Tensor) -> bytes:
 
 @dataclass(frozen=True)
 class Draft:
-    """A save in progress. `home` is `path`, or a hidden sibling while `path` does not exist."""
+    """A save that has begun and is not yet committed.
+
+    Rank 0 calls `begin`, every rank calls `write`, and rank 0 then calls `commit`, or `discard`
+    after a failure. Each rank follows its data file with a *receipt*, a JSON list of the items that
+    it wrote. Rank 0 builds the index from the receipts, so it cannot commit unless every rank has
+    finished writing to a folder that rank 0 can see.
+
+    `path` is the checkpoint's folder and `name` the save's sub-folder. `home` is where that
+    sub-folder is written: `path`, or a hidden sibling if `path` is local and does not exist yet.
+    """
 
     path: Location
     home: Location
@@ -104,7 +122,7 @@ class Draft:
 
     @classmethod
     def begin(cls, path: Location, savers: Savers | None = None) -> "Draft":
-        """On rank 0: clear away what killed saves left, and make room."""
+        """Take over the folder from other saves, and create this save's claim. Rank 0 only."""
         draft = cls(path, path, claims.new_name())
         with _writing(path):
             _require_ours(path)
@@ -133,7 +151,11 @@ class Draft:
 
     @contextlib.contextmanager
     def explaining_a_takeover(self) -> Iterator[None]:
-        """Around `write` and `commit`, which then find their files gone or their place taken."""
+        """Report a failure in the block as another job's takeover, where that is the cause.
+
+        After a takeover this save's claim is gone, and `write` or `commit` finds its files missing
+        or its destination taken.
+        """
         try:
             yield
         except CheckpointError as error:
@@ -148,8 +170,8 @@ class Draft:
             raise
 
     def write(self, rank: int, items: list[Item]) -> None:
-        """Write a rank's items one at a time, emptying the list so that copies are freed."""
-        # Creating is surer than looking, as network file systems cache what they did not find.
+        """Write a rank's data file and receipt, emptying `items` so that copies are freed early."""
+        # Create the folder without checking first: network file systems cache failed lookups.
         with _writing(self._data):
             self._data.mkdir(parents=True, exist_ok=True)
         file = f"{self.name}/rank-{rank}.distcp"
@@ -173,7 +195,10 @@ class Draft:
             stream.write(json.dumps(records).encode())
 
     def commit(self, ranks: int, manifest: dict[str, Any]) -> None:
-        """On rank 0, once every rank has written."""
+        """Build the index from the receipts, put it in place, and remove superseded data.
+
+        Rank 0 calls this once every rank has written.
+        """
         records = [record for rank in range(ranks) for record in self._take_receipt(rank)]
         with _writing(self.path):
             _require_ours(self.path)
@@ -184,14 +209,17 @@ class Draft:
             sync_folder(self._data)
             claims.redeem(self.home, self.name)
             draft = self
-            if self.home != self.path and self.path.exists():  # made while the ranks were writing
-                draft = replace(self, home=self.path)  # its staged index keeps it from removal
+            # `path` was created while the ranks were writing, so move the data into it and commit
+            # there.
+            if self.home != self.path and self.path.exists():
+                draft = replace(self, home=self.path)  # the staged index protects the data
                 os.rename(self._data, draft._data)
                 remove_tree(self.home)
             draft._publish()
         claims.remove_superseded(self.path)
 
     def _take_receipt(self, rank: int) -> list[Record]:
+        """Return the records in a rank's receipt, and delete the receipt."""
         with _writing(self.path):
             try:
                 rows = json.loads(self._receipt(rank).read_bytes())
@@ -204,6 +232,7 @@ class Draft:
         return [Record(*row) for row in rows]
 
     def _publish(self) -> None:
+        """Move the staged index into place and, for a first save, rename the folder to `path`."""
         sync_folder(self.home)
         staged: Any = claims.staged_index(self.home, self.name)
         staged.replace(self.home / INDEX_NAME)
@@ -213,7 +242,7 @@ class Draft:
             sync_folder(self.path.parent)
 
     def discard(self) -> None:
-        """On rank 0, after a failure: give the space back, unless the save was committed."""
+        """Remove a failed save's data, unless the save was committed after all. Rank 0 only."""
         if self.home != self.path:
             remove_tree(self.home)
         claims.withdraw(self.path, self.name)

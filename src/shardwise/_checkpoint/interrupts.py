@@ -1,4 +1,4 @@
-"""Whether what is about to be saved is the state of one moment, as it may not be after Ctrl-C."""
+"""Checks that a save holds the state of a single step, which may not be so after Ctrl-C."""
 
 import sys
 import traceback
@@ -19,13 +19,18 @@ _KEPT = "Nothing was saved, and an older checkpoint is as it was."
 
 
 def require_fully_updated(model: Models, optimizers: Mapping[str, Optimizer]) -> None:
-    """On this rank. An optimizer that is not saved may have torn the weights too."""
+    """Raise if an unfinished step or load has left this rank's state partly updated.
+
+    Every live sharded optimizer that holds one of the model's parameters is checked, even if it is
+    not being saved, because its step changes the weights too.
+    """
     ids = set(map(id, parameters_in(model)))
     stepping = (each for each in live_engines if not ids.isdisjoint(each.parameters.index_of))
     for engine in (*filter(None, map(engine_of, optimizers.values())), *stepping):
         engine.state.require_fully_updated(CheckpointError)
 
-    # Plain optimizers and models keep no mark, so the exception that is being handled must tell.
+    # Plain optimizers and models do not record an unfinished step or load, so look for one in the
+    # traceback of the exception that is being handled.
     plain = {id(unwrapped(each)) for each in optimizers.values() if engine_of(each) is None}
     for frame, _ in traceback.walk_tb(sys.exc_info()[2]):
         call = frame.f_code.co_name
@@ -38,7 +43,11 @@ def require_fully_updated(model: Models, optimizers: Mapping[str, Optimizer]) ->
 
 
 def moment_of(optimizers: Mapping[str, Optimizer]) -> list[str]:
-    """Facts that differ if one rank has made a step, or stepped a scheduler, and another not."""
+    """Describe each sharded optimizer's step count and hyperparameters, for ranks to compare.
+
+    The descriptions differ if one rank has stepped its optimizer, or had a scheduler change a
+    hyperparameter, and another has not.
+    """
     facts = []
     for engine in filter(None, map(engine_of, optimizers.values())):
         facts.append(f"{engine.steps} steps")
@@ -50,7 +59,11 @@ def moment_of(optimizers: Mapping[str, Optimizer]) -> list[str]:
 def require_same_moment(
     rank: int, own: Sequence[str], first: Sequence[str], drifted: Sequence[str]
 ) -> None:
-    """`first` is rank 0's, and `drifted` names the parameters that differ from rank 0's."""
+    """Raise if this rank is not at the same point of training as rank 0.
+
+    `own` and `first` are the results of `moment_of` on this rank and on rank 0. `drifted` names the
+    parameters whose values differ from rank 0's.
+    """
     pairs = zip_longest(own, first, fillvalue="nothing")
     causes = [f"{ours} where rank 0 has {theirs}" for ours, theirs in pairs if ours != theirs]
     if drifted and is_interrupted():  # at other times replicas may differ by design

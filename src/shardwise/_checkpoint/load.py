@@ -1,4 +1,15 @@
-"""Running a load: check everything on every rank, and only then change anything."""
+"""Running a load: check everything on every rank, and only then change anything.
+
+The invariant is that a damaged or mismatched checkpoint is refused while the live state is still
+untouched. The ranks first match names, shapes and groups, and share the work of verifying the
+checksums. Each phase runs under `Ranks.together`, so a failure on one rank stops all of them before
+the next phase.
+
+The changes themselves cannot be rolled back, since tensors are read into the live memory. They can
+still fail, on an I/O error or in a `load_state_dict`. So sharded optimizers are marked as partly
+updated while the model and optimizers are loaded, and a failure leaves the mark in place, which
+makes a later save refuse that state.
+"""
 
 import contextlib
 import os
@@ -22,7 +33,11 @@ from .stock_dcp import open_checkpoint
 
 
 def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]) -> None:
-    """Tensors are read into the model's own memory, a box at a time."""
+    """Load the named model entries.
+
+    Dense tensors of the saved shape are read into the model's own memory, a box at a time. Other
+    entries are read in full and passed to the modules' `load_state_dict`.
+    """
     handed, filled = {}, set()
     entries = (models.entries[name] for name in names)
     with changing_shards(dict.fromkeys(filter(chunks.in_shards, entries)), on_host=True):
@@ -106,13 +121,14 @@ def load_checkpoint(
         generators = None
         if (loads if random_state is None else random_state) and checkpoint.ranks == ranks.size:
             generators = {path[1]: checkpoint.read(path) for path in checkpoint.under("random")}
-    # Ranks share the reading, so all of them verify if any of them loads tensors.
+    # Each rank verifies one share of the files, so all must take part if any loads tensors.
     if any(ranks.gather(bool(names or loads))):
         with ranks.together():
             checkpoint.verify(ranks.rank, ranks.size)
 
     with ranks.together(), torch.no_grad():
-        # The user's objects come first: only they can still refuse what they are given.
+        # Objects in `extra` cannot be checked in advance. They are loaded first, so that one which
+        # refuses its state does so before the model and the optimizers have changed.
         for live, state in stateful:
             live.load_state_dict(checkpoint.state_for(live, state))
     with ranks.together(), torch.no_grad(), contextlib.ExitStack() as marks:

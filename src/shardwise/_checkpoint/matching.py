@@ -1,4 +1,4 @@
-"""Whether a checkpoint fits a model and its optimizers. Nothing here changes either."""
+"""Checks that a checkpoint fits a model and its optimizers. Nothing here changes them."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,7 @@ def _misfit(checkpoint: Checkpoint, what: str, cause: str) -> CheckpointError:
 
 
 def _uneven(checkpoint: Checkpoint, what: str) -> CheckpointError:
+    """Build the error for values that differed by rank and are loaded on another world size."""
     return _misfit(
         checkpoint,
         "this number of ranks",
@@ -32,7 +33,7 @@ def _uneven(checkpoint: Checkpoint, what: str) -> CheckpointError:
 
 
 def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> list[str]:
-    """The names of the entries to load."""
+    """Return the names of the model entries to load, or raise if the checkpoint does not fit."""
     saved, excluded = checkpoint.manifest["model"], set(checkpoint.manifest["excluded"])
     unexpected = [name for name in saved if models.covers(name) and name not in models.entries]
     missing, found = [], []
@@ -67,7 +68,11 @@ def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> lis
 def match_names(
     checkpoint: Checkpoint, optimizers: Mapping[str, Optimizer], *, alone: bool
 ) -> dict[str, Optimizer]:
-    """The optimizers under their saved names. One passed `alone` needs no name."""
+    """Return the optimizers keyed by their saved names, or raise if a name was not saved.
+
+    `alone` means that the caller passed one optimizer, not a list or dict. It then matches the
+    checkpoint's only optimizer, whatever that is named.
+    """
     saved = checkpoint.optimizer_names
     if optimizers and not saved:
         raise _misfit(checkpoint, "the optimizer", checkpoint.why_no_optimizer())
@@ -86,7 +91,7 @@ def match_names(
 def match_parameters(
     checkpoint: Checkpoint, name: str, optimizer: Optimizer, models: ModelState, strict: bool
 ) -> dict[Tensor, str]:
-    """The name under which each of the optimizer's parameters was saved."""
+    """Return the saved name of each of the optimizer's parameters, or raise if they do not fit."""
     what = "the optimizer" if len(checkpoint.optimizer_names) == 1 else f"optimizer {name!r}"
     described = checkpoint.manifest["optimizers"][name]
     theirs, ours = described["classes"], lineage(optimizer)
@@ -116,7 +121,12 @@ def match_parameters(
 
 
 def _other_options(checkpoint: Checkpoint, name: str, optimizer: Optimizer) -> str | None:
-    """Where no class was saved. A newer torch or a scheduler adds options on one side only."""
+    """Return why the saved groups seem to be another optimizer class's, or None if they fit.
+
+    This stands in for comparing classes, which stock DCP does not record. It reports a mismatch
+    only if each side has an option that the other lacks, because a newer torch or a scheduler adds
+    options on one side only.
+    """
     saved = {key for group in checkpoint.optimizer_objects(name)[0] for key in group}
     lacking = optimizer.defaults.keys() - saved
     unknown = saved - {key for group in optimizer.param_groups for key in group}
@@ -133,7 +143,10 @@ def _match_group(
     params: Sequence[Tensor],
     name_of: Callable[[Tensor], str | None],
 ) -> dict[Tensor, str]:
-    """By name, and in order where either side has no name."""
+    """Return the saved name of each parameter of one group, or raise `LookupError`.
+
+    Parameters are matched by name, and by order where either side has no name.
+    """
     shapes = {member["name"]: member["shape"] for member in members}
     names = {param: name for param in params if (name := name_of(param)) and name in shapes}
     taken = set(names.values())

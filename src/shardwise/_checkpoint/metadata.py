@@ -1,6 +1,6 @@
-"""The `.metadata` file: DCP's pickle, then our manifest, then a footer that seals both.
+"""The `.metadata` file: DCP's pickled index, our JSON manifest, and a footer with a checksum.
 
-pickle stops at the end of its own data, so stock DCP reads the file as it is.
+Unpickling stops at the end of the pickle, so stock DCP reads the file and ignores the rest.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ _DCP_CLASSES = (
 )
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("torch", "Size"): torch.Size,
-    # Stock DCP notes where it saved to.
+    # Stock DCP records the path that it saved to.
     **dict.fromkeys(product(("pathlib", "pathlib._local"), ("PosixPath", "WindowsPath")), PurePath),
     ("torch.serialization", "_get_layout"): torch_private.LAYOUT_BY_NAME,
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): _StorageInfo,
@@ -66,6 +66,7 @@ def key_of(path: Sequence[str | int]) -> str:
 
 
 def _index(records: Iterable[Record], aliases: dict[str, str]) -> dcp.Metadata:
+    """Build DCP's index, and raise if keys collide or a tensor's boxes do not add up to it."""
     entries: dict[str, Any] = {}
     paths: dict[str, tuple[str | int, ...]] = {}
     places: dict[dcp.MetadataIndex, _StorageInfo] = {}
@@ -106,13 +107,17 @@ def _index(records: Iterable[Record], aliases: dict[str, str]) -> dcp.Metadata:
 
 
 def seal(pickled: bytes, manifest: dict[str, Any]) -> bytes:
+    """Join the pickled index and the manifest, and append the footer with version and checksum."""
     body = pickled + json.dumps(manifest, separators=(",", ":")).encode()
     head = body + f"\nshardwise-checkpoint {FORMAT_VERSION} {len(pickled)}".encode()
     return head + f" {hashlib.sha256(head).hexdigest()}\n".encode()
 
 
 def dump(records: Sequence[Record], manifest: dict[str, Any]) -> bytes:
-    """The file's bytes. The manifest gains `files`: each item's offset, length and checksum."""
+    """Return the bytes of a `.metadata` file for these records.
+
+    The stored manifest gains `files`, which lists each item's offset, length and checksum.
+    """
     files: dict[str, list[list[int]]] = {}
     for record in records:
         files.setdefault(record.file, []).append([record.offset, record.length, record.crc32])
@@ -130,12 +135,16 @@ class _AllowListUnpickler(pickle.Unpickler):
 
 
 def _footer(data: bytes) -> re.Match[bytes] | None:
-    # It takes about 100 bytes; the rest is room for a later version's.
+    # The footer takes about 100 bytes. Searching further back allows for a later version's.
     return _VERSION.search(data, max(0, len(data) - 4096))
 
 
 def is_ours(data: bytes, is_beside_our_data: bool) -> bool:
-    """Whether a save may replace this file. One of ours that is damaged keeps its start or end."""
+    """Return whether a `.metadata` file with these bytes may be replaced by a save.
+
+    A damaged file of ours may be replaced too. It is recognised if it is empty, still has our
+    footer, or starts like DCP's pickle and lies beside a `save-*` folder.
+    """
     return not data or bool(_footer(data)) or (is_beside_our_data and _starts_as_dcp(data))
 
 
@@ -159,6 +168,7 @@ def _read_file(folder: Location) -> bytes:
 
 
 def _unseal(file: Location, data: bytes) -> tuple[bytes, dict[str, Any]]:
+    """Check the footer's version and checksum, and return the pickled index and the manifest."""
     if (footer := _footer(data)) is None:
         raise CheckpointError(
             f"{file} is truncated or damaged, or was written neither by shardwise nor by "
@@ -180,6 +190,7 @@ def _unseal(file: Location, data: bytes) -> tuple[bytes, dict[str, Any]]:
 
 @contextlib.contextmanager
 def _refusing(file: Location) -> Iterator[None]:
+    """Turn any exception in the block into a `CheckpointError` that names `file`."""
     try:
         yield
     except Exception as error:
@@ -187,7 +198,7 @@ def _refusing(file: Location) -> Iterator[None]:
 
 
 def committed_save(folder: Location) -> str:
-    """The name of the sub-folder that the index points at."""
+    """Return the name of the sub-folder that the folder's index points at."""
     return str(read_manifest(folder)["folder"])
 
 
@@ -196,7 +207,10 @@ def read_manifest(folder: Location) -> dict[str, Any]:
 
 
 def read(folder: Location) -> tuple[dcp.Metadata, dict[str, Any] | None]:
-    """DCP's index and the manifest, which gains `version`. A folder of stock DCP has none."""
+    """Read and validate `.metadata`, and return DCP's index and the manifest.
+
+    The manifest gains the key `version`. It is None for a folder that stock DCP wrote.
+    """
     file, data, manifest = folder / INDEX_NAME, _read_file(folder), None
     if not (_starts_as_dcp(data) and data.endswith(pickle.STOP)) or _OWN_FILE.search(data):
         data, manifest = _unseal(file, data)
@@ -214,7 +228,10 @@ def read(folder: Location) -> tuple[dcp.Metadata, dict[str, Any] | None]:
 
 
 def _require_consistent(index: dcp.Metadata) -> None:
-    """Stock DCP's index has no checksum, so damage shows only where its tables disagree."""
+    """Raise `ValueError` if the tables of a stock DCP index disagree with one another.
+
+    That index has no checksum, so this is how damage to it shows without reading the data.
+    """
     entries, paths = index.state_dict_metadata, index.planner_data
     listed = set()
     for key, entry in entries.items():
@@ -236,13 +253,14 @@ def _require_consistent(index: dcp.Metadata) -> None:
 
 
 def _is_tiled(entry: dcp.TensorStorageMetadata) -> bool:
-    """Whether each element lies in exactly one chunk.
+    """Return whether each element of a tensor lies in exactly one chunk.
 
-    Counted with alternating signs, the corners of such chunks cancel but for those of the whole.
+    Count every chunk's corners with alternating signs. If the chunks tile the tensor, all corners
+    cancel except those of the full tensor.
     """
-    whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(entry.size)), entry.size)
+    full = dcp.ChunkStorageMetadata(torch.Size([0] * len(entry.size)), entry.size)
     corners: Counter[tuple[int, ...]] = Counter()
-    for weight, chunk in [(-1, whole), *((1, chunk) for chunk in entry.chunks)]:
+    for weight, chunk in [(-1, full), *((1, chunk) for chunk in entry.chunks)]:
         edges = [(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)]
         for ends in product((0, 1), repeat=len(edges)):
             corners[tuple(map(getitem, edges, ends))] += weight * (-1) ** sum(ends)

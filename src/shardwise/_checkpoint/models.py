@@ -15,7 +15,7 @@ Models = nn.Module | Mapping[str, nn.Module] | None
 
 
 def _bare_key(root: nn.Module, key: str) -> str:
-    """The key without the steps that DDP and torch.compile add, at any depth."""
+    """Return a state-dict key without the components that DDP and torch.compile add to it."""
     module: nn.Module | None = root
     kept = []
     for step in key.split("."):
@@ -44,7 +44,13 @@ def _check_storable(name: str, value: Any) -> None:
 
 
 class ModelState:
-    """One or several modules. `entries` are their live state-dict values."""
+    """The state dicts of one or several modules, under the names that a checkpoint uses.
+
+    A name is the state-dict key without what DDP and torch.compile add, prefixed with the module's
+    name if a dict of modules was given. So it is the same however the model is wrapped. `entries`
+    maps each name to its value in `state_dict(keep_vars=True)`. For an ordinary parameter or buffer
+    that is the live tensor, so writing into it changes the model.
+    """
 
     def __init__(self, model: Models) -> None:
         named = dict(model) if isinstance(model, Mapping) else {}
@@ -75,16 +81,20 @@ class ModelState:
                 self._first_names.setdefault(id(value), name)
 
     def name_of(self, param: Any) -> str | None:
-        """A parameter's name, the first if it is tied; None for anything else."""
+        """Return a parameter's name (the first, if it is tied), or None for any other value."""
         return self._first_names.get(id(param))
 
     def name_in_module(self, param: Any) -> str | None:
-        """Without the name of its module, where there are several."""
+        """Return a parameter's name without the prefix that a dict of modules gives it."""
         name = self.name_of(param)
         return name and next(name[len(each) :] for each in self._modules if name.startswith(each))
 
     def is_resizable(self, name: str) -> bool:
-        """torch's quantization observers take the shapes of their buffers from what they load."""
+        """Return whether an entry may be loaded from a tensor of another shape.
+
+        Only buffers of torch's quantisation modules may: observers resize them to fit what they
+        load.
+        """
         for module, _, names in self._sources:
             for key in (key for key in names if names[key] == name):
                 owner = dict(module.named_modules()).get(key.rpartition(".")[0])
@@ -93,11 +103,14 @@ class ModelState:
         return False
 
     def covers(self, name: str) -> bool:
-        """Whether a saved name belongs under one of these modules."""
+        """Return whether a saved name belongs under one of these modules."""
         return name.startswith(tuple(self._modules))
 
     def install(self, values: Mapping[str, Any]) -> None:
-        """Hand the modules their entries, so that their hooks and `set_extra_state` run."""
+        """Call each module's `load_state_dict`, so that load hooks and `set_extra_state` run.
+
+        `values` holds the entries that were not read in place. All others are passed as they are.
+        """
         for module, state, names in self._sources:
             for key, name in names.items():
                 if name in values:
@@ -110,7 +123,11 @@ class ModelState:
 
 
 def _require_taken(module: nn.Module, scales: Mapping[str, Tensor]) -> None:
-    """bitsandbytes saves these beside a 4-bit weight, and loads none. Most were read in place."""
+    """Raise if a 4-bit weight's quantisation state in the model differs from the saved one.
+
+    bitsandbytes saves these tensors beside the weight, but its `load_state_dict` takes none of
+    them. Most were read in place, and the rest must already be equal.
+    """
     live = module.state_dict(keep_vars=True)
     for key in (key for key in scales if not torch.equal(live[key], scales[key])):
         raise CheckpointError(

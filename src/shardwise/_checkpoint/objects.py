@@ -1,4 +1,7 @@
-"""The user's `extra`, the random generators and other small values. Loading runs no code."""
+"""Encoding the user's `extra`, the random generators' states and other small values.
+
+Everything is loaded with `weights_only=True`, so loading runs no code from the file.
+"""
 
 import io
 import pickle
@@ -32,12 +35,13 @@ def is_stateful(value: Any) -> bool:
 
 
 def _to_plain(value: Any) -> Any:
+    """Convert stateful objects to their state dicts, and types in `_REBUILD` to tagged dicts."""
     if isinstance(value, Enum | enums.SavedMember):
         return {"__enum__": enums.fields_of(value)}
     if is_stateful(value):
         return _to_plain(value.state_dict())
     if isinstance(value, torch.Tensor):
-        # A copy, since torch.save writes a view's whole storage.
+        # A copy, since torch.save writes all of the storage behind a view.
         return value.detach().to("cpu", copy=True)
     if isinstance(value, np.generic):
         return value.item()
@@ -69,6 +73,7 @@ def _to_plain(value: Any) -> Any:
 
 
 def _from_plain(value: Any) -> Any:
+    """Rebuild the values that `_to_plain` tagged, changing dicts in place."""
     if isinstance(value, dict):
         for key, item in value.items():
             value[key] = _from_plain(item)
@@ -84,6 +89,7 @@ def load(data: bytes) -> Any:
 
 
 def _dump_if_loadable(value: Any) -> bytes | None:
+    """Return a value's serialised bytes, or None if the safe loader could not load them back."""
     if (data := pickled(value)) is not None:
         try:
             load(data)
@@ -93,7 +99,7 @@ def _dump_if_loadable(value: Any) -> bytes | None:
 
 
 def pickled(value: Any) -> bytes | None:
-    """As stock DCP stores an object, or None if it cannot be pickled."""
+    """Serialise an object as stock DCP does, or return None if it cannot be pickled."""
     stream = io.BytesIO()
     try:
         torch.save(value, stream)
@@ -103,6 +109,7 @@ def pickled(value: Any) -> bytes | None:
 
 
 def _culprit(value: Any, where: str) -> tuple[Any, str]:
+    """Return the innermost part of `value` that cannot be loaded safely, and where it lies."""
     if isinstance(value, dict) or type(value) in (list, tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if _dump_if_loadable(key) is None:
@@ -113,7 +120,10 @@ def _culprit(value: Any, where: str) -> tuple[Any, str]:
 
 
 def encode(value: Any, where: str) -> bytes:
-    """Refuses now what could not be loaded later. `where` names the value in that error."""
+    """Serialise a value, and raise now if it could not be loaded safely later.
+
+    `where` names the value in that error.
+    """
     plain = _to_plain(value)
     data = _dump_if_loadable(plain)
     if data is None:
@@ -135,7 +145,7 @@ def decode(data: bytes, where: str) -> Any:
 
 
 class Refusal(CheckpointError):
-    """An item would run code."""
+    """A stored item was not loaded, because unpickling it could run code."""
 
 
 def refusal(where: str) -> CheckpointError:
@@ -162,13 +172,14 @@ def _holds_stateful(value: Any) -> bool:
 
 
 def defaults(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries of `extra` that hold no stateful object: defaults for unsaved keys."""
     return {key: value for key, value in extra.items() if not _holds_stateful(value)}
 
 
 def pair_objects(
     live: Any, saved: Any, strict: bool, where: str = "extra"
 ) -> list[tuple[Any, Any]]:
-    """Each object in `live` that has a state dict, with the state that was saved in its place."""
+    """Pair each object in `live` that has `state_dict()` with the state saved in its place."""
     if is_stateful(live):
         if not callable(getattr(live, "load_state_dict", None)):
             raise TypeError(f"{where} has state_dict() but no load_state_dict() to restore it.")
@@ -188,7 +199,10 @@ def pair_objects(
 
 
 def random_state(device: torch.device | None) -> dict[str, Any]:
-    """`device` is the model's, which the script need not have made current."""
+    """Return the states of the Python, numpy, torch and accelerator random generators.
+
+    `device` is the model's accelerator, which need not be the current device.
+    """
     state = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),

@@ -1,4 +1,4 @@
-"""Reading one optimizer's state, in the pieces that this rank holds."""
+"""Loading one optimizer's state, of which a rank reads only the pieces that it holds."""
 
 import warnings
 from collections import defaultdict
@@ -24,11 +24,17 @@ from .models import ModelState
 from .optimizers import sharded_state, unwrapped
 from .reader import Checkpoint
 
-# These describe the run that loads, and a saved choice may not even work on its device.
+# These options keep their live values: they belong to the job that loads, on whose device a saved
+# choice may not even work.
 _OWN_OPTIONS = ("fused", "foreach", "capturable", "param_names")
 
 
 def _hyperparameters(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved group's options merged with the live group's, without `params`.
+
+    Saved values win, except for `_OWN_OPTIONS`. Enums and tensors are adapted to the class and the
+    device of the live value.
+    """
     group = {key: value for key, value in saved.items() if key not in _OWN_OPTIONS}
     for key, value in live.items():
         if key in _OWN_OPTIONS or (key not in group and key != "params"):
@@ -40,10 +46,14 @@ def _hyperparameters(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[
     return group
 
 
-def _room_for(
+def _buffer_for(
     stored: Tensor | None, param: Tensor, region: Region | None, device: torch.device | None
 ) -> Tensor | None:
-    """Memory for this rank's part of a state that is shaped like its parameter; else None."""
+    """Allocate an uninitialised buffer for this rank's piece of a state tensor.
+
+    Returns None unless the stored state has the parameter's shape and is not a scalar. `region` is
+    None for a plain optimizer, which holds the full tensor.
+    """
     if stored is None or stored.shape != param.shape or not param.dim():
         return None
     if region is None or region.whole:
@@ -59,7 +69,12 @@ def _boxes(piece: Tensor, region: Region | None) -> list[Box]:
 
 
 class OptimizerLoad:
-    """One optimizer's load. Construction checks that the checkpoint fits; only `run` changes it."""
+    """The load of one optimizer, split into a check and a change.
+
+    The constructor matches parameters and groups and reads every pickled object, raising if
+    anything does not fit. It changes nothing, so all ranks can check all optimizers before any
+    calls `run`, the only method that changes the optimizer.
+    """
 
     def __init__(
         self,
@@ -89,7 +104,12 @@ class OptimizerLoad:
             self._require_complete_state()
 
     def _require_complete_state(self) -> None:
-        """Stock DCP does not record what it was given. So a copy of the class steps that state."""
+        """Raise if a parameter's state in a stock DCP checkpoint lacks a key that `step` needs.
+
+        Stock DCP does not record which keys there should be. So a copy of the optimizer is stepped
+        on one-element tensors with the saved keys, and a `KeyError` shows a missing one. Only
+        torch's own classes, other than LBFGS, are checked.
+        """
         inner = unwrapped(self._optimizer)
         trial = torch_private.bare_copy(getattr(inner, "local_optimizer", inner))
         if not is_stock(type(trial)) or type(trial) is LBFGS:
@@ -110,7 +130,7 @@ class OptimizerLoad:
                         else torch.ones((1,) * like.dim(), device=CPU)
                     )
                 try:
-                    trial.__setstate__({})  # which migrates what an older torch saved
+                    trial.__setstate__({})  # migrates state that an older torch saved
                     torch_private.step_without_hooks(trial)
                 except KeyError as error:
                     raise CheckpointError(
@@ -120,6 +140,7 @@ class OptimizerLoad:
                 trial.state.clear()
 
     def _paths(self, param: Tensor) -> dict[str, KeyPath]:
+        """Return the checkpoint path of each key of a parameter's state, except its master."""
         name = self._names[param]
         return {
             key: self._checkpoint.state_path(self._name, name, key)
@@ -127,7 +148,12 @@ class OptimizerLoad:
         }
 
     def _master_source(self, param: Tensor, with_model: Collection[str]) -> KeyPath | None:
-        """A loaded weight that was saved more precisely than `param`, or else the saved master."""
+        """Return the path from which to read a parameter's master, or None if there is none.
+
+        If the weight is being loaded too, and its most precise saved copy has another dtype than
+        `param`, that copy is used, unless the parameter is frozen and has no saved state. Otherwise
+        this optimizer's saved master is used.
+        """
         name, weight = self._names[param], self._models.name_of(param)
         if weight and weight in with_model and (param.requires_grad or name in self._keys):
             path = self._checkpoint.finest_copy(weight)
@@ -137,13 +163,16 @@ class OptimizerLoad:
         return self._checkpoint.master_path(self._name, name)
 
     def run(self, with_model: Collection[str]) -> None:
-        """`with_model` names the weights that have just been loaded."""
+        """Replace the optimizer's state and hyperparameters with the saved ones.
+
+        `with_model` names the model entries that have just been loaded.
+        """
         if (sharded := sharded_state(self._optimizer)) is None:
             self._run_plain()
             return
         sources = {param: self._master_source(param, with_model) for param in self._names}
         held = [param for param in sources if sources[param] or self._paths(param)]
-        # The old state is dropped before its successor is read, so that it is never held twice.
+        # Drop the old state before reading the new, so that the two are never held together.
         sharded.install({}, self._groups, self._shared, self._other)
         regions = sharded.regions(held)
         state = self._read_state(regions, sharded.offload.state_device)
@@ -170,10 +199,14 @@ class OptimizerLoad:
     def _read_state(
         self, regions: Mapping[Tensor, Region | None], device: torch.device | None = None
     ) -> dict[Tensor, dict[str, Any]]:
-        """Room is made for all before any is read, or reading's buffers would fragment the heap."""
+        """Read this rank's region of each parameter's state.
+
+        All state buffers are allocated before any is filled. Otherwise they would alternate with
+        the temporary buffers of the reads, and fragment the heap.
+        """
         state: dict[Tensor, dict[str, Any]] = {
             param: {
-                key: _room_for(self._checkpoint.template(path), param, region, device)
+                key: _buffer_for(self._checkpoint.template(path), param, region, device)
                 for key, path in self._paths(param).items()
             }
             for param, region in regions.items()

@@ -1,4 +1,4 @@
-"""Optimizers, sharded or plain, as a checkpoint sees them."""
+"""A common view of sharded and plain optimizers, for saving and loading."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -29,7 +29,7 @@ Range = tuple[str, int, int]
 
 
 def unwrapped(optimizer: Optimizer) -> Any:
-    """What stands behind the proxies that frameworks put around an optimizer."""
+    """Return the optimizer inside any wrappers that frameworks have put around it."""
     inner = getattr(optimizer, "optimizer", None)
     if isinstance(inner, Optimizer) and inner is not optimizer and inner.state is optimizer.state:
         return unwrapped(inner)
@@ -37,19 +37,19 @@ def unwrapped(optimizer: Optimizer) -> Any:
 
 
 def engine_of(optimizer: Optimizer) -> Engine | None:
-    """None for a plain optimizer."""
+    """Return a sharded optimizer's engine, or None for a plain optimizer."""
     inner = unwrapped(optimizer)
     return inner._engine if hasattr(inner, "local_optimizer") else None
 
 
 def sharded_state(optimizer: Optimizer) -> ShardedState | None:
-    """The object that keeps a sharded optimizer's pieces."""
+    """Return the object that holds a sharded optimizer's pieces, or None for a plain optimizer."""
     engine = engine_of(optimizer)
     return None if engine is None else engine.state
 
 
 def lineage(optimizer: Optimizer) -> list[str]:
-    """The names of the class that makes the update, and of its bases."""
+    """Return the names of the optimizer class that computes the update, and of its bases."""
     inner = unwrapped(optimizer)
     bases = type(getattr(inner, "local_optimizer", inner)).__mro__
     return [
@@ -58,6 +58,10 @@ def lineage(optimizer: Optimizer) -> list[str]:
 
 
 def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
+    """Validate the `optimizer` argument, and return its optimizers by name.
+
+    Unnamed optimizers are named by position, so a single one is "0". None entries are left out.
+    """
     given: Iterable[tuple[Any, Any]]
     if isinstance(optimizer, Mapping):
         given = optimizer.items()
@@ -84,7 +88,7 @@ def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
 def sharding_groups(
     optimizers: Iterable[Optimizer], params: list[Tensor]
 ) -> list[ProcessGroup | None]:
-    """The process groups that the sharded ones among `optimizers` and `params` run on."""
+    """Return the process groups of the sharded optimizers and the stage-3 parameters."""
     groups: list[ProcessGroup | None] = [
         unwrapped(each).process_group for each in optimizers if sharded_state(each) is not None
     ]
@@ -108,7 +112,10 @@ def begin(
     process_group: GroupOrMesh,
     timeout: float | None,
 ) -> tuple[Ranks, torch.device | None]:
-    """Collective. Who takes part in a save or a load, and this rank's accelerator, if any."""
+    """Wait for all ranks to enter a save or load, and bring stage-3 shards up to date. Collective.
+
+    Returns the ranks that take part, and this rank's accelerator, if it has one.
+    """
     params = [param for each in optimizers.values() for param in parameters_of(each)]
     params += parameters_in(model)
     device = next((p.device for p in params if p.device.type not in ("cpu", "meta")), None)
@@ -127,7 +134,12 @@ def begin(
 
 
 class OptimizerState:
-    """One optimizer's state for saving, under its parameters' names."""
+    """One optimizer's state on this rank, under its parameters' names, ready to be saved.
+
+    Each parameter's state is given by exactly one of two methods. `own_items` gives this rank's
+    pieces of sharded state. `replicated` gives what is unsharded: a plain optimizer's state, the
+    state of ignored parameters, and everything that belongs to no parameter.
+    """
 
     def __init__(self, optimizer: Optimizer, models: ModelState) -> None:
         self._optimizer = optimizer
@@ -137,11 +149,11 @@ class OptimizerState:
             for index, param in enumerate(params)
         }
         self._pieces: dict[Tensor, tuple[Region, dict[str, Any]]] = {}
-        self._whole: dict[Tensor, dict[str, Any]] = {}
+        self._unsharded: dict[Tensor, dict[str, Any]] = {}
         self._other: dict[str, Any] = {}
         sharded = sharded_state(optimizer)
         self._is_sharded = sharded is not None
-        # The parameters that are each rank's own.
+        # Ignored parameters are not sharded: each rank has its own.
         self.ignored = {param for param in params if param in models.ignored}
         if sharded is not None:
             self._pieces, self._shared = sharded.local(), sharded.shared()
@@ -149,7 +161,7 @@ class OptimizerState:
             for param in (
                 param for param in params if param in self.ignored and param in self._pieces
             ):
-                self._whole[param] = self._pieces.pop(param)[1]
+                self._unsharded[param] = self._pieces.pop(param)[1]
             self._groups = optimizer.param_groups
             self._other = sharded.extra()
             return
@@ -163,9 +175,10 @@ class OptimizerState:
         indices = [index for group in self._groups for index in group["params"]]
         for index, param in zip(indices, params, strict=True):
             if index in self._shared:
-                self._whole[param] = self._shared.pop(index)
+                self._unsharded[param] = self._shared.pop(index)
 
     def describe(self) -> dict[str, Any]:
+        """Return the optimizer's entry in the manifest: its classes and its groups' parameters."""
         return {
             "classes": lineage(self._optimizer),
             "sharded": self._is_sharded,
@@ -186,19 +199,22 @@ class OptimizerState:
         return "state", self.names[param], key
 
     def replicated(self) -> dict[KeyPath, Any]:
-        """What this rank has whole."""
+        """Return the unsharded values on this rank, by their path under the optimizer's prefix."""
         groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups]
         values: dict[KeyPath, Any] = {
             ("hyperparameters",): groups,
             ("shared",): self._shared,
             ("other",): self._other,
         }
-        for param, state in self._whole.items():
+        for param, state in self._unsharded.items():
             values.update({self._path(param, key): value for key, value in state.items()})
         return values
 
     def groups_for_stock_dcp(self, prefix: KeyPath) -> list[Item]:
-        """The groups once more, as `get_state_dict` gives them and `dcp.save` flattens them."""
+        """Return a second copy of the parameter groups, for `dcp.load` to read.
+
+        They are in the form that `get_state_dict` gives and `dcp.save` flattens.
+        """
         groups = [
             {**saved, "params": [self.names[param] for param in live["params"]]}
             for saved, live in zip(self._groups, self._optimizer.param_groups, strict=True)
@@ -214,7 +230,7 @@ class OptimizerState:
         return found
 
     def own_items(self, prefix: KeyPath, box_bytes: int) -> dict[Range, list[Item]]:
-        """The items of each range that this rank holds."""
+        """Return the items of this rank's sharded state, by parameter name and element range."""
         found: dict[Range, list[Item]] = {}
         for param, (region, state) in self._pieces.items():
             own = found[self.names[param], region.start, region.stop] = []
@@ -225,6 +241,8 @@ class OptimizerState:
                     limit = box_bytes // value.itemsize
                     boxes = boxes_of_range(value, region.shape, region.order, region.start, limit)
                     own += chunks.pieces(path, region.shape, boxes)
-                elif region.start == 0:  # such as a step count, which every holder has
+                # A value that is not cut, such as a step count, is written with the first piece
+                # only.
+                elif region.start == 0:
                     own += chunks.items_of(path, value, box_bytes)
         return found

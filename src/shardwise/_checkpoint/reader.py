@@ -11,14 +11,19 @@ from .chunks import Box, KeyPath, Progress
 from .data_files import StoredItems
 from .files import CheckpointError, Location
 
-# Under a rank whose entries are not rank 0's: its part of the manifest, and the keys that it lacks.
+# The path, under `ranks.<r>`, of rank r's part of the manifest and the keys that it lacks. It is
+# stored only if that rank's entries differ from rank 0's.
 OWN_MANIFEST = ("manifest",)
 
 
 class Checkpoint:
-    """An opened checkpoint, as rank `rank` of `ranks` should see it.
+    """An open checkpoint, as seen by rank `rank` in a job of `ranks` ranks.
 
-    Objects are checked as they are read. Tensors are not, so call `verify` first.
+    Values are addressed by paths such as `("model", name)`. If the job has as many ranks as saved
+    the checkpoint, a path gives the value that this rank saved; otherwise it gives rank 0's. The
+    choice is made once, on opening, so all reads agree.
+
+    An object's checksum is verified whenever it is read. A tensor's is not, so call `verify` first.
     """
 
     def __init__(
@@ -30,7 +35,7 @@ class Checkpoint:
         self._keys = self._own_keys(rank)
 
     def _own_keys(self, rank: int) -> dict[KeyPath, Any]:
-        """Where each value is stored."""
+        """Map each path that this rank sees to its DCP key, and adopt the rank's own manifest."""
         keys, own = {}, {}
         for key, path in self._stored.index.planner_data.items():
             if path[0] != "ranks":
@@ -60,7 +65,7 @@ class Checkpoint:
     def problems(
         self, part: int = 0, parts: int = 1, progress: Progress | None = None
     ) -> list[str]:
-        """Every file that is not as it was written. Of the contents, one of `parts` is read."""
+        """Describe each damaged file, checking all sizes and one of `parts` shares of the data."""
         return self._stored.problems(part, parts, progress)
 
     def verify(self, part: int = 0, parts: int = 1) -> None:
@@ -69,23 +74,28 @@ class Checkpoint:
             raise CheckpointError(f"The checkpoint is damaged: {problems[0]}{more}.")
 
     def lost_variants(self) -> list[str]:
-        """Parameters that differed between the saving ranks, of which only rank 0's are seen."""
+        """Return the parameters that differed between the saving ranks and load as rank 0's.
+
+        Entries that rank 0 did not have are listed too. The list is empty on as many ranks as saved
+        the checkpoint, where each rank gets its own values back.
+        """
         listed = self.manifest["model"]
         names = {path[1] for path in self._varied_and_lost() if path[0] == "model"}
         varied = [name for name, entry in listed.items() if entry["parameter"] and name in names]
         return varied + sorted(names - listed.keys())
 
     def lost_state(self, optimizer: str) -> list[str]:
-        """As `lost_variants`, the parameters whose state in that optimizer differed."""
+        """Return the parameters whose optimizer state differed by rank and loads as rank 0's."""
         prefix = (*self.manifest["optimizers"][optimizer]["path"], "state")
         return sorted({path[-2] for path in self._varied_and_lost() if path[:-2] == prefix})
 
     def has_lost_shared_state(self, optimizer: str) -> bool:
-        """As `lost_variants`, for the groups, and for state that is no parameter's."""
+        """Return whether groups or non-parameter state differed by rank and load as rank 0's."""
         prefix, lost = self.manifest["optimizers"][optimizer]["path"], self._varied_and_lost()
         return any((*prefix, part) in lost for part in ("shared", "hyperparameters"))
 
     def _varied_and_lost(self) -> set[KeyPath]:
+        """Return the paths of per-rank values that cannot be restored on this number of ranks."""
         stored = () if self._same_ranks else self._stored.index.planner_data.values()
         return {path[2:] for path in stored if path[0] == "ranks"}
 
@@ -96,22 +106,22 @@ class Checkpoint:
         return [path for path in self._keys if path[: len(prefix)] == prefix]
 
     def template(self, path: KeyPath) -> torch.Tensor | None:
-        """A meta tensor of a stored tensor's shape and dtype, or None for an object."""
+        """Return a meta tensor of a stored tensor's shape and dtype, or None for an object."""
         return self._template(self._keys[path])
 
     def _template(self, key: Any) -> torch.Tensor | None:
         return self._stored.template(key)
 
     def read_into(self, path: KeyPath, boxes: Sequence[Box]) -> None:
-        """Fill views of the stored tensor's blocks, casting to their dtype."""
+        """Fill each box's view with that block of the stored tensor, cast to the view's dtype."""
         self._stored.read_into(self._keys[path], boxes)
 
     def read(self, path: KeyPath, dtype: torch.dtype | None = None) -> Any:
-        """A whole value, on the CPU."""
+        """Return a stored object, or a full tensor on the CPU."""
         return self._value(self._keys[path], dtype)
 
     def require_readable(self, paths: Iterable[KeyPath]) -> None:
-        """Raise now if an object among these would be refused. `verify` sees to the tensors."""
+        """Raise now if an object at one of `paths` cannot be loaded. `verify` checks tensors."""
         for path in paths:
             if self.template(path) is None:
                 self.read(path)
@@ -120,20 +130,20 @@ class Checkpoint:
         return self._stored.read(key, dtype)
 
     def extra(self) -> dict[str, Any]:
-        """What was saved as `extra`. No other part of the checkpoint is read."""
+        """Return what was saved as `extra`, without reading any other part of the checkpoint."""
         stored = [path[1] for path in self.under("extra")]
         in_order = dict.fromkeys([*self.manifest["extra"], *stored])
         return {key: self.read(("extra", key)) for key in in_order}
 
     def state_for(self, live: Any, saved: Any) -> Any:
-        """What to give the `load_state_dict` of an object in `extra`."""
+        """Return the `saved` state of an object in `extra`, as `live.load_state_dict` needs it."""
         return saved
 
     def state_path(self, optimizer: str, parameter: str, *key: str) -> KeyPath:
         return (*self.manifest["optimizers"][optimizer]["path"], "state", parameter, *key)
 
     def state_keys(self, optimizer: str) -> dict[str, list[str]]:
-        """For each parameter that has state, the names of its entries, masters aside."""
+        """Return the keys of each parameter's saved state, leaving out master weights."""
         keys: dict[str, list[str]] = {}
         for path in self.under(*self.manifest["optimizers"][optimizer]["path"], "state"):
             if path != self.master_path(optimizer, path[-2]):
@@ -141,18 +151,22 @@ class Checkpoint:
         return keys
 
     def master_path(self, optimizer: str, parameter: str) -> KeyPath | None:
-        """A plain optimizer has no masters; one left in its state by a load would be stale."""
+        """Return the path of a parameter's saved master weight, or None if it has none.
+
+        A plain optimizer never updates a master, so one that a load left in its state is stale and
+        does not count.
+        """
         path = self.state_path(optimizer, parameter, MASTER_KEY)
         return path if self.manifest["optimizers"][optimizer]["sharded"] and path in self else None
 
     def optimizer_objects(self, optimizer: str) -> list[Any]:
-        """The groups without parameters, state that is no parameter's, and any other keys."""
+        """Return an optimizer's hyperparameters, non-parameter state and other state-dict keys."""
         prefix = self.manifest["optimizers"][optimizer]["path"]
         groups = "param_groups" if self.manifest["version"] == 1 else "hyperparameters"
         return [self.read((*prefix, part)) for part in (groups, "shared", "other")]
 
     def finest_copy(self, name: str) -> KeyPath:
-        """Where a model entry is stored most precisely: its master weight, if it has one."""
+        """Return the path of a model entry's most precise copy: its master, if it has one."""
         source = self.manifest["aliases"].get(name, name)
         masters = (self.master_path(each, source) for each in self.optimizer_names)
         return next(filter(None, masters), ("model", name))
@@ -166,7 +180,10 @@ class Checkpoint:
         return value
 
     def weights(self, progress: Progress | None = None) -> dict[str, Any]:
-        """The model's state dict with nothing below fp32. Tied names share one tensor."""
+        """Return the model's state dict, with floats below fp32 widened to fp32.
+
+        A weight is read from its master where there is one. Tied names share one tensor.
+        """
         aliases = self.manifest["aliases"]
         names = self.manifest["model"]
         values = {
@@ -177,7 +194,7 @@ class Checkpoint:
         return {name: values[aliases.get(name, name)] for name in names}
 
     def optimizer_state(self, name: str = "0", progress: Progress | None = None) -> dict[str, Any]:
-        """A plain torch state dict for an optimizer over `weights()`, so with no masters."""
+        """Return a plain torch state dict, without masters, for an optimizer over `weights()`."""
         described = self.manifest["optimizers"][name]
         keys = self.state_keys(name)
         groups, state, other = self.optimizer_objects(name)

@@ -1,4 +1,13 @@
-"""Deciding which rank writes what, and running a save."""
+"""Deciding which rank writes what, and running a save.
+
+The invariant is that an index is committed only after every rank has written all of its items. A
+save has four phases: the ranks check that they are saving the same things at the same step; rank 0
+claims the folder; every rank writes its file; and rank 0 commits. Each rank does its work under
+`Ranks.together`, which no rank leaves before all have finished, and which raises on every rank if
+one has failed. So no rank begins a phase unless the previous one succeeded everywhere.
+
+`folder.py` explains why the commit is atomic.
+"""
 
 import os
 from collections.abc import Mapping
@@ -22,11 +31,16 @@ from .models import Models, ModelState
 from .optimizers import Optimizers, OptimizerState, Range, begin, named_optimizers, sharding_groups
 from .reader import OWN_MANIFEST
 
-_STATE_BYTES_AN_ELEMENT = 8  # Adam's; it only sizes the boxes
+_STATE_BYTES_AN_ELEMENT = 8  # assumes Adam; used only to choose the size of boxes
 
 
 class _Contents:
-    """What this rank could write. `replicas` are values that every rank has, likely the same."""
+    """Everything that this rank could write, before the writing is divided among the ranks.
+
+    `pieces` holds the items of this rank's pieces of sharded tensors. `replicas` holds the items of
+    unsharded values, which are usually the same on every rank; `fingerprints` lets the ranks find
+    those that are not. Tensor items are views of the live state, not copies.
+    """
 
     def __init__(
         self,
@@ -40,14 +54,16 @@ class _Contents:
         models, extra = ModelState(model), objects.checked_extra(extra)
         states = {name: OptimizerState(each, models) for name, each in optimizers.items()}
         ignored = {param for state in states.values() for param in state.ignored}
-        # The names of the entries and parameters that are each rank's own, and may differ in all.
+        # The names of ignored entries and parameters. Each rank has its own, which may differ from
+        # other ranks' in name, shape and value.
         self.own_names = {
             state.names[param] for state in states.values() for param in state.ignored
         }
         for name, value in models.entries.items():
             if value in models.ignored or (models.name_of(value) and value in ignored):
                 self.own_names.add(name)
-        # Ranks must cut replicas alike, so this counts only what they agree on: parameters.
+        # All ranks must cut replicas into the same boxes, so the box size depends only on what they
+        # must agree on: the parameters that are not ignored.
         shared = (value for name, value in models.entries.items() if name not in self.own_names)
         weights = [value for value in shared if models.name_of(value)]
         total = sum(weight.numel() * weight.element_size() for weight in weights)
@@ -66,7 +82,7 @@ class _Contents:
             "excluded": [],
             "optimizers": {},
         }
-        # By the name of the optimizer, which is empty for the model's weights, and the range.
+        # Keyed by the optimizer's name (empty for the model's weights) and the piece's range.
         self.pieces: dict[tuple[str, Range], list[Item]] = {}
         self._add_model(models, exclude_frozen)
         for name, state in states.items():
@@ -115,7 +131,11 @@ class _Contents:
                 )
 
     def mark_pieces(self) -> dict[tuple[str, Range], bytes]:
-        """Each piece, with a fingerprint if ranks outside its process group take part too."""
+        """Return the keys of this rank's pieces, each with a fingerprint if one is needed.
+
+        Fingerprints are empty unless the save spans more ranks than a group that shards, in which
+        case ranks of different groups may hold different values for the same piece.
+        """
         return {
             held: chunks.fingerprint(own, sampled=True) if self._spans_groups else b""
             for held, own in self.pieces.items()
@@ -131,7 +151,7 @@ class _Contents:
 
 
 def _outline(contents: _Contents, path: Location, async_save: bool) -> list[str]:
-    """What all ranks must agree on, a line a fact."""
+    """Return the facts about a save that all ranks must agree on, as phrases for an error."""
     lines = [f"the path {path}", f"async_save={async_save}"]
     manifest, own = contents.manifest, contents.own_names
     for name, entry in manifest["model"].items():
@@ -146,7 +166,7 @@ def _outline(contents: _Contents, path: Location, async_save: bool) -> list[str]
 
 
 def _require_replicas(everyone: list[dict[tuple[str, Range], bytes]]) -> None:
-    """A piece that several ranks hold is written once, so they must hold the same values."""
+    """Raise if two ranks hold different values for the same piece, which is written only once."""
     first: dict[tuple[str, Range], tuple[int, bytes]] = {}
     for rank, marks in enumerate(everyone):
         for held, mark in marks.items():
@@ -160,10 +180,17 @@ def _require_replicas(everyone: list[dict[tuple[str, Range], bytes]]) -> None:
                 )
 
 
-def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[str]) -> list[Item]:
-    """This rank's items: its pieces, its share of the replicas, and whatever it alone has."""
-    first_outline, first_moment, first_prints, first_manifest = ranks.broadcast(
-        (outline, moment, contents.fingerprints, contents.manifest)
+def _divide(
+    ranks: Ranks, contents: _Contents, outline: list[str], progress: list[str]
+) -> list[Item]:
+    """Check that the ranks agree, and return the items that this rank must write. Collective.
+
+    A replica that is equal on all ranks is written once, with the work spread over the ranks. Where
+    it differs, rank 0 writes its value under the usual key, and each rank that differs from rank 0
+    writes its own under `ranks.<rank>`. A piece is written by the lowest rank that holds it.
+    """
+    first_outline, first_progress, first_prints, first_manifest = ranks.broadcast(
+        (outline, progress, contents.fingerprints, contents.manifest)
     )
     own = [path for path, mark in contents.fingerprints.items() if first_prints.get(path) != mark]
     with ranks.together():
@@ -174,7 +201,7 @@ def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[
                     f"rank 0 has {theirs}."
                 )
         drifted = [path[1] for path in own if path in contents.parameter_paths]
-        interrupts.require_same_moment(ranks.rank, moment, first_moment, drifted)
+        interrupts.require_same_moment(ranks.rank, progress, first_progress, drifted)
     lacking = [path for path in first_prints if path not in contents.fingerprints]
     everyone = ranks.gather((own + lacking, contents.mark_pieces()))
     _require_replicas([marks for _, marks in everyone])
@@ -198,6 +225,7 @@ def _divide(ranks: Ranks, contents: _Contents, outline: list[str], moment: list[
 
 
 def _savers(ranks: Ranks) -> Savers | None:
+    """Return the ranks that make this save, or None if all ranks of the job do."""
     if ranks.process_group is None or ranks.size == dist.get_world_size():
         return None
     return Savers(ranks=dist.get_process_group_ranks(ranks.process_group), of=dist.get_world_size())
@@ -217,8 +245,8 @@ def save_checkpoint(
     """Save a run to the folder `path`. Every rank must call this.
 
     Each rank writes its own pieces and nothing is gathered. A checkpoint already at `path` stays
-    whole until the new one is, whatever happens to the ranks or the disk. State that an exception
-    has left half updated is refused.
+    intact until the new one is complete, whatever happens to the ranks or the disk. State that an
+    exception has left partly updated is refused.
 
     Args:
         path: A folder on a file system that all ranks share, or an fsspec URL as a string.
@@ -243,9 +271,9 @@ def save_checkpoint(
         background.finish()
         folder = locate(path)
         interrupts.require_fully_updated(model, optimizers)
-        moment = interrupts.moment_of(optimizers)
+        progress = interrupts.moment_of(optimizers)
         contents = _Contents(model, optimizers, extra, exclude_frozen, ranks, device)
-    mine = _divide(ranks, contents, _outline(contents, folder, async_save), moment)
+    mine = _divide(ranks, contents, _outline(contents, folder, async_save), progress)
     manifest = {
         **contents.manifest,
         "extra": contents.extra_keys,

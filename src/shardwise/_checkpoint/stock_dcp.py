@@ -1,7 +1,8 @@
-"""A folder that stock DCP wrote, as from `get_state_dict`, read as if it were one of ours.
+"""Reading a folder that stock DCP saved from `get_state_dict`, as if it were one of ours.
 
-DCP flattens the script's own dictionary, whose keys are free. So the parts are found by their form:
-an optimizer has `param_groups`, a model is a dictionary of tensors, and the rest is `extra`.
+DCP flattens the script's own dictionary, whose keys can be anything. So the parts are recognised by
+their form: an optimizer has `param_groups`, a model is a dictionary of tensors, and the rest is
+`extra`.
 """
 
 import copy
@@ -22,7 +23,7 @@ from .files import CheckpointError, Location, locate
 from .optimizers import UNNAMED
 from .reader import Checkpoint
 
-# A step is a key of a dictionary, or a place in a list.
+# A path into the saved dictionary. Each step is a dictionary key or a list index.
 Steps = tuple[Any, ...]
 # The saved dictionary, with DCP's key in place of each value, and lists as dictionaries.
 Tree = dict[Any, Any]
@@ -31,7 +32,11 @@ Tree = dict[Any, Any]
 def open_checkpoint(
     path: str | os.PathLike[str], rank: int = 0, ranks: int = 1, modules: Collection[str] = ()
 ) -> Checkpoint:
-    """Of either kind. `modules` names those that the caller has, if it has several."""
+    """Open a checkpoint that either shardwise or stock DCP wrote.
+
+    `modules` holds the names of the caller's modules, if it passed a dict of them. They help to
+    find the models in a folder of stock DCP.
+    """
     folder = locate(path)
     index, manifest = metadata.read(folder)
     if manifest is not None:
@@ -47,6 +52,7 @@ def open_checkpoint(
 
 
 def _tree_of(index: Metadata) -> Tree:
+    """Rebuild the nesting of the saved dictionary from DCP's index."""
     root: Tree = {}
     for key in index.state_dict_metadata:
         *steps, last = (index.planner_data or {}).get(key, (key,))
@@ -62,6 +68,7 @@ def _is_flat_optimizer(tree: Tree) -> bool:
 
 
 def _files_of(path: Location, index: Metadata) -> dict[str, Any]:
+    """Return the extents of each data file's items, and raise on gaps, overlaps or transforms."""
     files: dict[str, list[Any]] = {}
     for place in index.storage_data.values():
         if getattr(place, "transform_descriptors", None):
@@ -79,7 +86,13 @@ def _files_of(path: Location, index: Metadata) -> dict[str, Any]:
 
 
 class RecipeCheckpoint(Checkpoint):
-    """It records no classes, no random state, and no values of single ranks."""
+    """A checkpoint that was saved with `get_state_dict` and `dcp.save`.
+
+    The constructor derives a manifest and our paths from DCP's index, so the rest of a load can
+    treat both kinds of checkpoint alike. The manifest's `version` is None, and it lists no
+    optimizer classes, since stock DCP records none. Nor is there random state, or a value for each
+    rank.
+    """
 
     def __init__(self, path: Location, index: Metadata, modules: Collection[str]) -> None:
         files = _files_of(path, index)
@@ -119,7 +132,10 @@ class RecipeCheckpoint(Checkpoint):
     def _sort(
         self, steps: Steps, tree: Tree, optimizers: dict[Steps, Tree], holders: dict[Steps, Tree]
     ) -> None:
-        """Find the optimizers, and the dictionaries that hold tensors."""
+        """Collect the optimizers in `optimizers`, and the dictionaries of tensors in `holders`.
+
+        Flattened optimizers cannot be loaded, so they are remembered and removed from `tree`.
+        """
         if "param_groups" in tree:
             optimizers[steps] = tree
             return
@@ -162,12 +178,15 @@ class RecipeCheckpoint(Checkpoint):
         self.manifest["optimizers"][name] = {
             "path": ["optimizer", name],
             "classes": [],
-            "sharded": True,  # so it has masters, if a sharded optimizer made the state dict
+            "sharded": True,  # it holds masters if a sharded optimizer made the state dict
             "groups": members,
         }
 
     def _shape_of(self, entry: Tree, weights: list[Any]) -> list[int] | None:
-        """A parameter's, from weights of its name in any module; or else from its state."""
+        """Infer a parameter's shape from the model weights of its name, or else from its state.
+
+        Where several modules have such a weight, one whose shape occurs in the state is preferred.
+        """
         held, named = (
             [list(each.shape) for each in map(self._template, keys) if each is not None]
             for keys in (entry.values(), weights)
@@ -176,7 +195,11 @@ class RecipeCheckpoint(Checkpoint):
         return next((shape for shape in named if shape in held), named[0] if named else widest)
 
     def _add_extra(self, taken: list[Steps]) -> None:
-        """What lies beside a model or an optimizer is at the top, without a wrapper like `app`."""
+        """Register as `extra` everything outside `taken`, the paths of models and optimizers.
+
+        A value beside a model or an optimizer loses the prefix of a wrapper such as `app`, unless
+        its key would then collide with another.
+        """
 
         def add(steps: Steps, tree: Tree) -> None:
             for step, child in tree.items():
@@ -207,12 +230,16 @@ class RecipeCheckpoint(Checkpoint):
         return copy.deepcopy(self._objects[optimizer])
 
     def finest_copy(self, name: str) -> KeyPath:
-        if name not in self._finest:  # the model and each optimizer ask, and it reads two tensors
+        # Cached, since the model and each optimizer ask, and an answer reads two full tensors.
+        if name not in self._finest:
             self._finest[name] = self._own_master_or_weight(name)
         return self._finest[name]
 
     def _own_master_or_weight(self, name: str) -> KeyPath:
-        """A master may be stale, or another module's. The weight's own rounds to the weight."""
+        """Return the path of a weight's master if it rounds to the weight, or else the weight's.
+
+        A master that does not is stale, or belongs to another module's parameter of the same name.
+        """
         master, own = super().finest_copy(name), ("model", name)
         if master == own or (stored := self.template(own)) is None:
             return own
@@ -227,7 +254,10 @@ class RecipeCheckpoint(Checkpoint):
         )
 
     def extra(self) -> dict[str, Any]:
-        """DCP pickles any object. One that would run code must not block the rest."""
+        """Return the saved `extra`, leaving out with a warning any entry that could run code.
+
+        Stock DCP pickles arbitrary objects, and one of them must not keep the rest from loading.
+        """
         values = {}
         for path in self.under("extra"):
             try:
@@ -241,7 +271,7 @@ class RecipeCheckpoint(Checkpoint):
 
 
 def _labels(parts: Collection[Steps]) -> dict[str, Steps]:
-    """Each one's own key, or its whole path where two share that."""
+    """Name each path by its last key or, if any two share a last key, by all of its keys."""
     lasts = [steps[-1:] for steps in parts]
     is_clear = len(set(lasts)) == len(lasts)
     return {metadata.key_of(steps[-1:] if is_clear else steps): steps for steps in parts}
@@ -250,7 +280,7 @@ def _labels(parts: Collection[Steps]) -> dict[str, Steps]:
 def _choose_models(
     holders: dict[Steps, Tree], modules: Collection[str], trained: set[Any]
 ) -> dict[Steps, Tree]:
-    """By the first sign that any of them shows."""
+    """Return the dictionaries of tensors that are models, by the first rule that any matches."""
     labels = {steps: label for label, steps in _labels(holders).items()}
     signs = (
         [steps for steps in holders if labels[steps] in modules],
@@ -264,7 +294,10 @@ def _choose_models(
 
 
 def _with_keys_of(live: Any, saved: Any) -> Any:
-    """Flattening has made every key a string, and has dropped empty dictionaries."""
+    """Undo in `saved` what DCP's flattening did, using the state dict `live` as a guide.
+
+    Flattening turns every key into a string, and drops empty dictionaries.
+    """
     if isinstance(live, list) and isinstance(saved, list):
         return [*map(_with_keys_of, live, saved), *saved[len(live) :]]
     if not (isinstance(live, Mapping) and isinstance(saved, dict)):
@@ -279,6 +312,7 @@ def _with_keys_of(live: Any, saved: Any) -> Any:
 
 
 def _is_hollow(value: Any) -> bool:
+    """Return whether a value has only empty dictionaries in it, so that flattening drops it."""
     if isinstance(value, Mapping):
         return all(map(_is_hollow, value.values()))
     return isinstance(value, list) and bool(value) and all(map(_is_hollow, value))

@@ -1,7 +1,8 @@
 """A file or folder behind an fsspec driver, with the part of `Path`'s interface that we use.
 
-fsspec's own tests for a file answer "no" when a request fails, and its operations on many files
-read `[` and `*` in a name as patterns. Neither is used here. Every failure is an `OSError`.
+fsspec's `exists`, `isfile` and `isdir` return False when a request fails, and its operations on
+many files read `[` and `*` in a name as patterns. So none of those is used here. Every failed
+request raises `OSError`.
 """
 
 import contextlib
@@ -14,8 +15,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
 
-# They have no folders and no rename, and a new object replaces an old one in one step. Asking
-# their drivers for a folder would create a bucket.
+# Object stores have no folders and no rename, and a new object replaces an old one in one step.
+# Asking their drivers to make a folder would create a bucket.
 _OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"})
 # In a chain such as `zip://folder::s3://bucket/file`, the first path is the one that is meant.
 _PARTS = re.compile(r"(.*?://)(.*?)((?:::\w+://.*)?)", re.DOTALL)
@@ -52,7 +53,11 @@ def _explain_missing_driver(text: str, error: ImportError) -> ImportError:
 
 @dataclass(frozen=True)
 class Url:
-    """It holds only its text, so each rank and thread finds a connection of its own."""
+    """An fsspec URL that can be used like a `Path`.
+
+    Only the text is stored, and the file system is looked up on each call. So a `Url` can be sent
+    to another rank or used in another thread without taking a connection along.
+    """
 
     text: str
 
@@ -62,7 +67,7 @@ class Url:
     __fspath__ = __str__
 
     def resolved(self) -> tuple[Any, str]:
-        """Its file system, and its path there."""
+        """Return the URL's fsspec file system, and its path within that file system."""
         from fsspec.core import url_to_fs
 
         try:
@@ -109,7 +114,7 @@ class Url:
     def with_name(self, name: str) -> "Url":
         return self.parent / name
 
-    # Looking.
+    # Queries.
 
     def _kind(self) -> str | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -129,12 +134,12 @@ class Url:
         return SimpleNamespace(st_size=self._call("info")["size"])
 
     def glob(self, pattern: str) -> list["Url"]:
-        """Among its own children."""
+        """Return the direct children whose names match `pattern`, or none if there is no folder."""
         try:
             own, listed = self.resolved()[1].strip("/"), self._call("ls", detail=False)
         except FileNotFoundError:
             return []
-        # A store may list the empty object that stands for the folder itself.
+        # An object store may list the empty object that stands for the folder itself.
         names = (posixpath.basename(each.rstrip("/")) for each in listed if each.strip("/") != own)
         return [self / name for name in names if fnmatchcase(name, pattern)]
 
@@ -152,7 +157,7 @@ class Url:
                 stream.close()
         except BaseException:
             with contextlib.suppress(Exception):
-                stream.discard()  # the parts of an upload are hidden, and would be paid for
+                stream.discard()  # an unfinished upload's parts are hidden, but billed
             with contextlib.suppress(Exception):
                 stream.close()
             raise
@@ -162,7 +167,7 @@ class Url:
             self._call("makedirs", exist_ok=exist_ok)
 
     def unlink(self, missing_ok: bool = False) -> None:
-        if not missing_ok and not self.exists():  # a store would not say so
+        if not missing_ok and not self.exists():  # object stores report no missing file
             raise FileNotFoundError(self.text)
         try:
             self._call("rm_file")
@@ -180,17 +185,21 @@ class Url:
             self._call("rmdir")
 
     def replace(self, target: "Url") -> None:
-        """For a small file. `target` is the old file or the new one at all times."""
+        """Move this small file onto `target`, which is always either the old file or the new."""
         if not self._is_in_object_store:
             self._call("mv", target.resolved()[1])
             return
-        # Not a copy in the store: Azure's only starts, and fails if its source is then removed.
+        # Upload the bytes again. A server-side copy on Azure is asynchronous, and fails if its
+        # source is then removed.
         target._call("pipe_file", self.read_bytes())
-        with contextlib.suppress(OSError):  # `target` is in place
+        with contextlib.suppress(OSError):  # `target` is in place, so the move has succeeded
             self._call("rm_file")
 
     def upload(self, file: Path, partial: "Url") -> None:
-        """In one step, by way of `partial` where that takes a rename."""
+        """Upload a local file so that it appears at this URL in one step.
+
+        Outside an object store, the file is uploaded to `partial` and then renamed.
+        """
         first = self if self._is_in_object_store else partial
         system, path = first.resolved()
         with _as_os_error():

@@ -1,4 +1,4 @@
-"""Which of a group's parameters are updated together, and moving them into one memory."""
+"""Choosing which of a group's parameters to update together, and moving them into flat buffers."""
 
 import ctypes
 import platform
@@ -15,13 +15,14 @@ from shardwise._utils.strides import is_dense
 # A span's gradients are copied into one buffer, which should fit in a CPU's cache, and be small
 # beside a GPU's memory.
 _CPU_SPAN_BYTES, _GPU_SPAN_BYTES = 2 << 20, 25 << 20
-# Fusing costs a copy of the gradient. For a larger share of a span, that outweighs the calls.
+# Fusing costs a copy of the gradient. For a parameter larger than this share of a span, the copy
+# costs more than the kernel calls that fusing saves.
 _LARGEST_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
 class Span:
-    """Parameters that lie in `flat`, in the order of their slots."""
+    """A flat buffer, and the slots of the parameters that are views of it, in memory order."""
 
     flat: Tensor
     slots: list[Slot]
@@ -32,6 +33,7 @@ def is_plain(param: Tensor) -> bool:
 
 
 def can_fuse(param: Tensor) -> bool:
+    """Return whether a parameter is a plain, dense tensor small enough to gain from fusing."""
     # The state of a scalar could not be told from a step count.
     if not is_plain(param) or param.is_meta or not param.dim():
         return False
@@ -39,13 +41,21 @@ def can_fuse(param: Tensor) -> bool:
 
 
 def can_move(param: Tensor) -> bool:
-    """Not if it is part of another's buffer, as in a cuDNN RNN, or other processes see it."""
+    """Return whether a parameter's data may be moved into a new buffer.
+
+    It may not if it is part of a larger storage, as in a cuDNN RNN, or in CPU memory that is shared
+    with other processes.
+    """
     is_shared = param.is_cpu and param.is_shared()
     return param.untyped_storage().nbytes() == param.nbytes and not is_shared
 
 
 def flatten(params: Sequence[Tensor]) -> Iterator[Span]:
-    """A span at a time, so that the old tensors are freed as the new ones fill."""
+    """Move the parameters' data into new flat buffers, and yield a span for each buffer.
+
+    One buffer is filled at a time, so the old tensors are freed as the new ones are allocated. A
+    parameter that would be alone in its buffer stays where it is.
+    """
     for device in dict.fromkeys(param.device for param in params):
         specs = [
             TensorSpec(index, param.numel(), param.itemsize, param.dtype)
@@ -67,7 +77,10 @@ def flatten(params: Sequence[Tensor]) -> Iterator[Span]:
 
 
 def own_storage(flat: Tensor, start: int, count: int) -> Tensor:
-    """A view with a storage of its own size, so that saving it does not save all of `flat`."""
+    """Return a view of part of `flat`, whose storage covers only that part.
+
+    `torch.save` writes a view's entire storage, which would otherwise be all of `flat`.
+    """
     storage = flat.untyped_storage()[start * flat.itemsize : (start + count) * flat.itemsize]
     return flat.new_empty(0).set_(storage, 0, (count,), (1,))
 
@@ -77,7 +90,7 @@ def _span_bytes(device: torch.device) -> int:
 
 
 def adjacent(params: Sequence[Tensor]) -> Iterator[Span]:
-    """The runs that already follow one another in one storage."""
+    """Yield spans of parameters that already follow one another in a storage, moving nothing."""
     runs: list[list[Tensor]] = []
     for param in sorted(params, key=lambda param: (str(param.device), param.data_ptr())):
         if runs and _continues(runs[-1], param):
@@ -95,6 +108,7 @@ def adjacent(params: Sequence[Tensor]) -> Iterator[Span]:
 
 
 def _continues(run: Sequence[Tensor], param: Tensor) -> bool:
+    """Return whether `param` directly follows `run` in memory, and starts within a span's size."""
     last = run[-1]
     return (
         (param.dtype, param.device) == (last.dtype, last.device)
@@ -105,6 +119,9 @@ def _continues(run: Sequence[Tensor], param: Tensor) -> bool:
 
 
 def release_freed_memory(device: torch.device) -> None:
-    """glibc keeps the small blocks that were freed, though no span fits into them."""
+    """Return freed CPU memory to the operating system.
+
+    glibc would keep the small blocks that the old tensors occupied, though no span fits into them.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

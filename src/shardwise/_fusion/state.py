@@ -1,8 +1,4 @@
-"""A span's optimizer state as flat tensors, of which each parameter's own state is a view.
-
-The per-parameter dictionaries stay the truth. They are checked before each step, and packed again
-if anything else has replaced a part of them.
-"""
+"""A span's optimizer state as flat tensors, of which each parameter's own state is a view."""
 
 from collections.abc import Mapping, Sequence
 from itertools import repeat
@@ -18,12 +14,15 @@ from shardwise._params.buckets import Slot
 
 Entry = dict[str, Any]
 _NO_ENTRY: Entry = {}
-# The label of a slot that must be stepped alone.
+# The label of a slot that cannot be fused, and is left to the ordinary step.
 ALONE = -1
 
 
 def _kind(value: Any, slot: Slot) -> tuple[Any, ...] | None:
-    """Equal for values that can share a column; None for one that fits into no column."""
+    """Classify a state value, so that values of equal kind can be stepped together.
+
+    Returns None for a value that cannot be fused.
+    """
     if value is None or isinstance(value, int | float | str):
         return ("python",)
     if type(value) is not Tensor or value.layout != torch.strided or value.requires_grad:
@@ -34,7 +33,11 @@ def _kind(value: Any, slot: Slot) -> tuple[Any, ...] | None:
 
 
 class _Column:
-    """One key's tensors: an element for each weight, or one number, such as `step`, a slot."""
+    """The flat tensor that holds one state key for every slot of a span.
+
+    For a key such as `exp_avg` it has the span's layout. For a scalar such as `step` it has one
+    element for each slot.
+    """
 
     def __init__(self, span: Span, like: Tensor) -> None:
         self._slots, self.is_scalar = span.slots, like.dim() == 0
@@ -48,7 +51,13 @@ class _Column:
 
 
 class FlatState:
-    """The columns of one span, and which of its slots have their state in them."""
+    """The optimizer state of one span, packed into one column for each key that holds tensors.
+
+    The per-parameter dictionaries in `optimizer.state` remain the source of truth, so `state_dict`,
+    `load_state_dict` and edits by the script work as usual. A packed slot's tensors are views of
+    the columns, so a write to either shows in both. Before each step `labels` checks that they
+    still are, and packs the state again if any key or tensor has been replaced.
+    """
 
     def __init__(self, span: Span) -> None:
         self._span = span
@@ -61,9 +70,10 @@ class FlatState:
         self._seen: list[Any] | None = None
 
     def labels(self, state: Mapping[Any, Entry]) -> np.ndarray[Any, Any]:
-        """A row for each slot. Neighbours with equal rows can share a step.
+        """Return a row of numbers for each slot; neighbours with equal rows can be fused.
 
-        The first number is ALONE for a slot that can share none.
+        A row holds the slot's status, which is ALONE if it cannot be fused, and then its scalar
+        state, such as `step`. The state is first packed again if it has been replaced.
         """
         entries = list(map(state.get, self._params, repeat(_NO_ENTRY)))
         if self._seen is None or self._outline(entries) != self._seen:
@@ -78,7 +88,12 @@ class FlatState:
         return np.stack(rows, axis=1)
 
     def _outline(self, entries: Sequence[Entry]) -> list[Any] | None:
-        """Changes whenever a key or a tensor does. The columns live, so no address is reused."""
+        """Return a summary of the state that changes when a key or a packed tensor is replaced.
+
+        Tensors are compared by address. That is safe because the columns stay alive, so no new
+        tensor can take one of their addresses. Returns None if a packed key is gone or cannot be
+        summarised.
+        """
         packed = [entries[place] for place in self._packed]
         try:
             return [
@@ -90,7 +105,11 @@ class FlatState:
             return None
 
     def pack(self, state: Mapping[Any, Entry]) -> None:
-        """Move the state into new columns. The first slot that has any sets their keys."""
+        """Copy the state into new columns, and replace each packed tensor by a view of them.
+
+        The first slot with state that can be fused sets the keys and their kinds. Slots whose state
+        differs from that are marked ALONE.
+        """
         entries = list(map(state.get, self._params, repeat(_NO_ENTRY)))
         common: dict[str, Any] = {}
         for place, (slot, entry) in enumerate(zip(self._span.slots, entries, strict=True)):
@@ -111,33 +130,38 @@ class FlatState:
         if common:
             release_freed_memory(self._span.flat.device)
 
-    def lend(
-        self, state: Mapping[Any, Entry], places: range, elements: slice
-    ) -> Entry:
-        """The state of a run of slots, as that of one parameter."""
-        lent = dict(state.get(self._params[places[0]], _NO_ENTRY))
-        for key in lent.keys() & self._columns.keys():
-            column = self._columns[key]
-            lent[key] = lent[key].clone() if column.is_scalar else column.flat[elements]
-        return lent
+    def flat_entry(self, state: Mapping[Any, Entry], places: range, elements: slice) -> Entry:
+        """Return the state of consecutive slots, as the state of one flat parameter.
 
-    def take_back(
-        self, state: dict[Any, Entry], places: range, elements: slice, lent: Entry, now: Entry
+        Per-element tensors are views of the columns. Scalars are copied from the first slot, whose
+        values the others share.
+        """
+        given = dict(state.get(self._params[places[0]], _NO_ENTRY))
+        for key in given.keys() & self._columns.keys():
+            column = self._columns[key]
+            given[key] = given[key].clone() if column.is_scalar else column.flat[elements]
+        return given
+
+    def write_back(
+        self, state: dict[Any, Entry], places: range, elements: slice, given: Entry, now: Entry
     ) -> None:
-        """`lent` is what `lend` gave, and `now` what the optimizer made of a copy of it."""
+        """Write the state of a flat parameter back to its slots after a step.
+
+        `given` is what `flat_entry` returned, and `now` is a shallow copy of it after the step.
+        """
         slots = self._span.slots[places.start : places.stop]
-        for key in lent.keys() - now.keys():
+        for key in given.keys() - now.keys():
             for slot in slots:
                 del state[slot.param][key]
         for key, value in now.items():
             if not isinstance(value, Tensor):
                 for slot in slots:
                     state.setdefault(slot.param, {})[key] = value
-            elif key in lent and _is_like(value, lent[key]):
+            elif key in given and _is_like(value, given[key]):
                 column = self._columns[key]
                 if column.is_scalar:
                     column.flat[places.start : places.stop] = value
-                elif value is not lent[key]:
+                elif value is not given[key]:
                     column.flat[elements] = value
             else:
                 # New state, which the next step packs.

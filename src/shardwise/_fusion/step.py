@@ -1,4 +1,4 @@
-"""The fused step: the optimizer's own `step`, run on flat stand-ins for its parameters."""
+"""The fused step: the optimizer's own `step`, run on flat tensors that cover many parameters."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,13 +19,16 @@ from shardwise._utils import torch_private
 from shardwise._utils.strides import overlaps
 
 Group = dict[str, Any]
-# Fewer tensors are quicker left to the ordinary step than cut out of their span.
+# With fewer neighbours than this, the ordinary step is quicker than slicing them out of a span.
 _SHORTEST_RUN = 4
 
 
 class _Update:
-    """One update, made in several calls. Each call starts from the optimizer as it was, so that
-    a count which the class keeps for a whole group moves on once.
+    """One optimizer step, made as several calls to `step` on subsets of the parameters.
+
+    Each call runs on a shallow copy of the optimizer and its groups as they were before the first
+    call, and its changes are then copied back. So a Python number in which the class counts steps,
+    in a group or an attribute, advances once and not once for each call.
     """
 
     def __init__(self, optimizer: Optimizer, shared_state: dict[Any, Any]) -> None:
@@ -34,7 +37,7 @@ class _Update:
         self._groups = [dict(group) for group in optimizer.param_groups]
 
     def run(self, params: dict[int, list[Tensor]], state: dict[Any, Any], is_flat: bool) -> None:
-        """Step `params`, which are listed by the number of their group."""
+        """Step `params`, which are keyed by group number, and leave their new state in `state`."""
         clone = torch_private.bare_copy(self._before)
         clone.param_groups = [
             {**self._groups[number], "params": members} for number, members in params.items()
@@ -45,7 +48,7 @@ class _Update:
                 group["fused"] = True
         clone.state = defaultdict(dict, {**self._shared_state, **state})
         before = dict(vars(clone))
-        torch_private.step_without_hooks(clone)  # the caller runs them, once
+        torch_private.step_without_hooks(clone)  # the caller runs the hooks, once for all calls
         vars(self.optimizer).update(
             (name, value) for name, value in vars(clone).items() if value is not before.get(name)
         )
@@ -58,7 +61,8 @@ class _Update:
 
 
 def _gains_from_fused_kernel(optimizer: Optimizer, group: Group) -> bool:
-    # On a GPU that kernel keeps `step` on the device, where the plain step would not expect it.
+    """Return whether to step a group of flat parameters with Adam's fused CPU kernel."""
+    # On a GPU the fused kernel keeps `step` on the device, where the plain step does not expect it.
     weight = group["params"][0]
     return (
         type(optimizer) in (optim.Adam, optim.AdamW)
@@ -69,7 +73,7 @@ def _gains_from_fused_kernel(optimizer: Optimizer, group: Group) -> bool:
 
 
 class _Pack:
-    """A span, its state, and the views through which its gradients are gathered."""
+    """A span, its flat state, and the views that place its gradients in the staging buffer."""
 
     def __init__(self, number: int, span: Span, staging: Tensor) -> None:
         self.number, self._span, self._staging = number, span, staging
@@ -81,10 +85,11 @@ class _Pack:
         ]
 
     def is_intact(self) -> bool:
+        """Return whether every parameter's data is still at its place in the span."""
         return list(map(Tensor.data_ptr, self.params)) == self._addresses
 
     def step(self, update: _Update) -> list[Tensor]:
-        """Returns the parameters that it leaves to the ordinary step."""
+        """Step the parameters that can be fused, and return the rest for the ordinary step."""
         grads: list[Any] = [param.grad for param in self.params]
         labels = self.state.labels(update.optimizer.state)
         is_dense = [grad is not None and not grad.is_sparse for grad in grads]
@@ -103,22 +108,23 @@ class _Pack:
         return [self.params[place] for place in np.flatnonzero(~is_fused)]
 
     def _step_runs(self, update: _Update, runs: Sequence[range]) -> None:
+        """Step each range of slots in `runs` as one flat parameter, in a single call."""
         state, slots = update.optimizer.state, self._span.slots
-        loans: dict[Tensor, tuple[range, slice, Entry]] = {}
+        flat_params: dict[Tensor, tuple[range, slice, Entry]] = {}
         for run in runs:
             last = slots[run[-1]]
             elements = slice(slots[run[0]].offset, last.offset + last.numel)
             weight = self._span.flat[elements].detach().requires_grad_()
             weight.grad = self._staging[elements]
-            loans[weight] = (run, elements, self.state.lend(state, run, elements))
-        flat_state = {weight: dict(lent) for weight, (_, _, lent) in loans.items()}
-        update.run({self.number: list(loans)}, flat_state, is_flat=True)
-        for weight, loan in loans.items():
-            self.state.take_back(state, *loan, flat_state[weight])
+            flat_params[weight] = (run, elements, self.state.flat_entry(state, run, elements))
+        flat_state = {weight: dict(given) for weight, (_, _, given) in flat_params.items()}
+        update.run({self.number: list(flat_params)}, flat_state, is_flat=True)
+        for weight, origin in flat_params.items():
+            self.state.write_back(state, *origin, flat_state[weight])
 
 
 def _runs(labels: np.ndarray[Any, Any]) -> Iterator[range]:
-    """Neighbours with equal labels."""
+    """Yield the ranges of neighbouring slots that have equal labels and are worth fusing."""
     breaks = np.flatnonzero((labels[1:] != labels[:-1]).any(axis=1)) + 1
     for start, stop in pairwise([0, *breaks.tolist(), len(labels)]):
         if stop - start >= min(_SHORTEST_RUN, len(labels)) and labels[start, 0] != ALONE:
@@ -128,7 +134,13 @@ def _runs(labels: np.ndarray[Any, Any]) -> Iterator[range]:
 class Fusion:
     """Steps a plain optimizer's small tensors as a few flat ones, in one process.
 
-    With `may_move`, they move into flat buffers; without, only neighbours in memory are fused.
+    The update is that of the ordinary step, because the optimizer is element-wise and parameters
+    are fused only if they share a group, have dense gradients and agree in scalar state such as
+    `step`. All others take the ordinary step. The plan is made again if a parameter has left its
+    buffer or been unfrozen, or if the groups' members have changed.
+
+    With `may_move`, parameters are moved into flat buffers where possible. Without it, only those
+    that are already neighbours in memory are fused.
     """
 
     def __init__(self, optimizer: Optimizer, may_move: bool) -> None:
@@ -137,19 +149,21 @@ class Fusion:
 
     @staticmethod
     def applies_to(optimizer: Optimizer) -> bool:
-        """Whether it is element-wise, and has not been given to `shard_optimizer`."""
+        """Return whether the optimizer is element-wise and was not given to `shard_optimizer`."""
         return is_elementwise(type(optimizer)) and "_sharded_as" not in vars(optimizer)
 
     @torch.no_grad()
     @torch.inference_mode(False)
     def _plan(self, optimizer: Optimizer) -> None:
+        """Arrange each group's small trainable parameters in spans, and pack their state."""
         self._packs: list[_Pack] = []
         self._identities = _identities(optimizer)
         self._others: dict[int, list[Tensor]] = {}
         self._frozen: list[Tensor] = []
         groups = optimizer.param_groups
         plain = [p for p in parameters_of(optimizer) if placement.is_plain(p)]
-        shared = {plain[place] for pair in overlaps(plain) for place in pair}  # moving unties them
+        # Parameters that overlap in memory are not fused, since moving them would untie them.
+        shared = {plain[place] for pair in overlaps(plain) for place in pair}
         spans: list[tuple[int, Span]] = []
         for number, group in enumerate(groups):
             small = [p for p in group["params"] if p not in shared and placement.can_fuse(p)]
@@ -176,7 +190,10 @@ class Fusion:
             self._packs[-1].state.pack(optimizer.state)
 
     def step(self, optimizer: Optimizer, on_scattered: Callable[[], None]) -> None:
-        """Runs no hooks. `on_scattered` is called if parameters have left their buffers."""
+        """Make one optimizer step, without running the optimizer's hooks.
+
+        `on_scattered` is called first if any parameter's data has left its flat buffer.
+        """
         is_scattered = not all(pack.is_intact() for pack in self._packs)
         if is_scattered:
             on_scattered()

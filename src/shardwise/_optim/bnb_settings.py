@@ -1,6 +1,8 @@
-"""bitsandbytes' settings for single parameters, as the 32 bits that Trainer gives embeddings.
+"""Applying bitsandbytes' per-parameter settings to a rank's pieces of the parameters.
 
-It finds them by a parameter's identity or by its place in the groups, and a piece has neither.
+An example is the 32-bit state that Hugging Face's Trainer requests for embeddings. bitsandbytes
+looks settings up by a parameter's identity or its position in the groups, and a piece shares
+neither with its parameter.
 """
 
 import copy
@@ -15,13 +17,14 @@ from shardwise._params.parameters import ParamGroups
 
 
 class BnbSettings:
-    """Gives the inner optimizer a manager of its own, which knows the settings by piece."""
+    """Gives the inner optimizer its own copy of bitsandbytes' manager, with settings by piece."""
 
     def __init__(self, inner: Optimizer) -> None:
         self._inner = inner
         self._manager: Any = vars(inner).get("mng")
 
     def follow(self, groups: ParamGroups, pieces: Callable[[], list[tuple[Slot, Tensor]]]) -> None:
+        """Rebuild the pieces' settings from the original manager, if the optimizer has one."""
         if not hasattr(manager := self._manager, "pid2config"):
             return
         by_place = {

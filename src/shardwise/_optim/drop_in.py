@@ -1,4 +1,4 @@
-"""The base of optimizers that stand in for another library's, and have its constructor."""
+"""The base class of optimizers that replace another library's and keep its constructor."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -16,21 +16,28 @@ from shardwise._utils import torch_private
 def split_options(
     optimizer_class: Any, keywords: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """shardwise's options, and the optimizer class's arguments. It keeps a name that both know."""
+    """Split keywords into shardwise's options and the optimizer class's arguments.
+
+    A name that both accept goes to the optimizer class.
+    """
     own = inspect.signature(optimizer_class).parameters if callable(optimizer_class) else {}
     options = {name: keywords[name] for name in keywords.keys() - own if name in OPTION_NAMES}
     return options, {name: value for name, value in keywords.items() if name not in options}
 
 
 class _NotStartedError(RuntimeError, AttributeError):
-    """Also an AttributeError, for `hasattr`."""
+    """The optimizer was used before it was initialised.
+
+    This is also an `AttributeError`, so that `hasattr` returns False instead of raising.
+    """
 
 
 class DropIn(ShardedOptimizer):
-    """A `ShardedOptimizer` that is built from a function, which gives the plain optimizer.
+    """A `ShardedOptimizer` built from a function that returns the plain optimizer.
 
     Collective: if `build` raises on one rank, all raise. A lazy subclass may call `__init__` late,
-    or again; hooks are kept, and the state starts anew.
+    or more than once. Each call keeps the user's hooks and starts with new state; a call that fails
+    puts the earlier attributes back.
     """
 
     def __init__(self, build: Callable[[], Optimizer], **options: Any) -> None:

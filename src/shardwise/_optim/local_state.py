@@ -14,11 +14,18 @@ from shardwise._comm.sync import comparing, fingerprint, gather_objects
 from shardwise._optim.engine import Engine
 from shardwise._optim.state import MASTER_KEY, Region, is_bulk, region_of
 
-# By the parameter's number in the groups.
+# This rank's region of each parameter and its state, keyed by the parameter's position in the
+# groups.
 Pieces = dict[int, tuple[Region, dict[str, Any]]]
 
 
 def save(engine: Engine, with_weights: bool) -> dict[str, Any]:
+    """Return this rank's state dict, with a description of its pieces under `shard_info`.
+
+    The state tensors are not copied, and master weights are left out of `state`. With
+    `with_weights`, `weights` holds the pieces that the optimizer updates, which are the masters
+    where those exist.
+    """
     engine.full_state.require_fully_updated()
     local, params = engine.state.local(), _listed(engine)
     number_of = {param: number for number, param in enumerate(params)}
@@ -48,7 +55,12 @@ def save(engine: Engine, with_weights: bool) -> dict[str, Any]:
 
 
 def load(engine: Engine, saved: Mapping[str, Any]) -> None:
-    """Every rank knows the whole layout, so all choose alike whether to communicate."""
+    """Load the state dict that this rank saved, resharding it if the layout has changed.
+
+    This is collective unless the saved layout equals the live one and no weights were saved. The
+    layout's fingerprint covers all ranks' pieces, so ranks that load the dicts of one save all make
+    the same choice.
+    """
     info, params = saved.get("shard_info", {}), _listed(engine)
     if info.get("layout") == _layout(engine) and "weights" not in saved:
         pieces = _checked_pieces(engine, saved)
@@ -57,7 +69,7 @@ def load(engine: Engine, saved: Mapping[str, Any]) -> None:
         with engine.rare_collective("load_state_dict"):
             with comparing(engine.group, "states"):
                 pieces = _checked_pieces(engine, saved)
-            own = _cut_anew(engine, pieces)
+            own = _reshard(engine, pieces)
     shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
     rest = copy.deepcopy((saved["param_groups"], shared, info.get("extra")))
     with engine.state.changing(), engine.state.partly_updated_until_done("load"):
@@ -65,8 +77,11 @@ def load(engine: Engine, saved: Mapping[str, Any]) -> None:
         engine.state.mark_stepped()  # other ranks may hold state, even if this one has none
 
 
-def _cut_anew(engine: Engine, pieces: Pieces) -> dict[Tensor, dict[str, Any]]:
-    """Collective. One parameter's state is whole at a time, on the CPU."""
+def _reshard(engine: Engine, pieces: Pieces) -> dict[Tensor, dict[str, Any]]:
+    """Reshard the saved pieces into the live layout, and load any saved weights. Collective.
+
+    Only one parameter's full state is assembled at a time, on the CPU.
+    """
     params, own = _listed(engine), {}
     outlines = gather_objects(engine.group, {n: list(entry) for n, (_, entry) in pieces.items()})
     keys = dict(sorted(pair for outline in outlines for pair in outline.items()))
@@ -85,7 +100,8 @@ def _cut_anew(engine: Engine, pieces: Pieces) -> dict[Tensor, dict[str, Any]]:
 
 
 def _full_entry(group: Group, piece: tuple[Region, dict[str, Any]] | None) -> dict[str, Any]:
-    if piece is not None:  # copies, since pickling a view would send its whole storage
+    """Gather all ranks' pieces of one parameter's state into full CPU tensors. Collective."""
+    if piece is not None:  # copies, since pickling a view would send its entire storage
         on_cpu = {k: v.to("cpu", copy=True) for k, v in piece[1].items() if torch.is_tensor(v)}
         piece = piece[0], {**piece[1], **on_cpu}
     full: dict[str, Any] = {}
@@ -99,6 +115,10 @@ def _full_entry(group: Group, piece: tuple[Region, dict[str, Any]] | None) -> di
 
 
 def _checked_pieces(engine: Engine, saved: Mapping[str, Any]) -> Pieces:
+    """Return the saved pieces, or raise if they belong to another rank, world size or model.
+
+    A state dict without `shard_info` is taken to hold blocks of rows; see `_from_row_block`.
+    """
     group, info, params = engine.group, saved.get("shard_info"), _listed(engine)
     if info and (info["rank"], info["ranks"]) != (group.rank, group.size):
         raise ValueError(
@@ -126,6 +146,11 @@ def _checked_pieces(engine: Engine, saved: Mapping[str, Any]) -> Pieces:
 def _from_row_block(
     group: Group, param: Tensor, entry: dict[str, Any]
 ) -> tuple[Region, dict[str, Any]]:
+    """Convert state that was sharded along dimension 0 into a region and its flat pieces.
+
+    Every rank's block has the same number of rows, so the last blocks may hold padding, which is
+    dropped.
+    """
     shape = tuple(param.shape)
     block = (-(-shape[0] // group.size), *shape[1:]) if shape else ()
     start, stop = (min(math.prod(block) * (group.rank + end), param.numel()) for end in (0, 1))
@@ -142,7 +167,7 @@ def _from_row_block(
 
 
 def _layout(engine: Engine) -> int:
-    """Equal for two optimizers only if each rank holds the same pieces in both."""
+    """Return a fingerprint that two optimizers share only if every rank's pieces are the same."""
     facts = [
         (list(bucket.bounds), [(s.index, s.offset, s.order, s.whole) for s in bucket.slots])
         for bucket in engine.parameters.buckets
@@ -152,5 +177,6 @@ def _layout(engine: Engine) -> int:
 
 
 def _listed(engine: Engine) -> list[Tensor]:
+    """Return the parameters in the order of the groups, which is how a state dict numbers them."""
     engine.parameters.refresh()
     return [engine.parameters.params[index] for index in engine.parameters.members]

@@ -1,4 +1,4 @@
-"""Bytes that one rank holds, beside what it would hold unsharded."""
+"""Reporting the bytes that one rank holds, beside what it would hold without sharding."""
 
 from dataclasses import astuple, dataclass, replace
 from operator import sub
@@ -20,7 +20,7 @@ _ROWS = ("parameters", "gradients", "optimizer state", "master weights", "total"
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Bytes, by what they hold."""
+    """Memory in bytes, split by what it holds."""
 
     parameters: int
     gradients: int
@@ -34,10 +34,11 @@ class MemoryUse:
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """Bytes on one rank, without activations, staging and gathered blocks. Prints as a table.
+    """The bytes that one rank holds, with and without sharding. Prints as a table.
 
-    `sharded` is on the device, and `host` is what is offloaded. `unshardable` is the part of
-    `sharded.parameters` that stage 3 has to leave whole, such as quantised weights.
+    Activations, staging buffers and gathered blocks are not counted. `sharded` is what is on the
+    device, and `host` is what is offloaded. `unshardable` is the part of `sharded.parameters` that
+    stage 3 has to leave unsharded, such as quantised weights.
     """
 
     ranks: int
@@ -66,7 +67,10 @@ class MemoryReport:
 def _report(
     ranks: int, stage: int | str, options: Options, own: MemoryUse, plain: MemoryUse, shards: int
 ) -> MemoryReport:
-    """`shards` is the bytes of `own.parameters` that are sharded."""
+    """Build a report, dividing this rank's use `own` between the device and the host.
+
+    `plain` is the use without sharding. `shards` is the bytes of `own.parameters` that are sharded.
+    """
     state = (own.state, own.master_weights) if options.offload_optimizer else (0, 0)
     host = MemoryUse(shards if options.offload_parameters else 0, 0, *state)
     device = MemoryUse(*map(sub, astuple(own), astuple(host)))
@@ -83,7 +87,7 @@ def estimate_memory(
     offload_parameters: bool = False,
     shard_group_size: int | None = None,
 ) -> MemoryReport:
-    """What `memory_report()` would give for Adam on that many trainable parameters."""
+    """Estimate what `memory_report()` would give for Adam on that many trainable parameters."""
     for name, count in (("parameters", parameters), ("ranks", ranks)):
         if isinstance(count, bool) or not isinstance(count, int) or count < 1:
             raise ValueError(f"{name} must be a positive whole number, not {count!r}.")
@@ -112,10 +116,11 @@ def estimate_memory(
 
 
 def measure_memory(engine: Engine) -> MemoryReport:
-    """Gradients count as at the end of a backward pass, whether or not they exist just now.
+    """Measure the memory that an optimizer and its parameters take on this rank.
 
-    Gradients and weights that the script has made whole come on top. At stage 3 the weights are
-    those of the whole model, whether or not the optimizer has them.
+    Gradients are counted as at the end of a backward pass, whether or not they exist now. Full
+    gradients and weights that the script has caused to be kept are added. At stage 3 all of the
+    model's weights count, whether or not the optimizer has them.
     """
     parameters, buckets = engine.parameters, engine.parameters.buckets
     parameters.refresh()
@@ -155,7 +160,10 @@ def measure_memory(engine: Engine) -> MemoryReport:
 
 
 def _state_bytes(engine: Engine) -> tuple[int, int]:
-    """This rank's, and all ranks' as projected from its own bytes an element."""
+    """Return the bytes of this rank's optimizer state, and an estimate for the unsharded state.
+
+    The estimate scales up this rank's bytes per element, and its scalar bytes per piece.
+    """
     bulk = scalars = owned = pieces = 0
     for slot, weight in engine.inner.pieces():
         values = engine.parameters.state.get(slot.param, {}).values()

@@ -1,4 +1,4 @@
-"""Calling a class's `step` several times in one step, for some of its parameters each time."""
+"""Making several calls to an optimizer's `step`, each on some parameters, count as one step."""
 
 import copy
 from collections.abc import Collection, MutableMapping
@@ -12,9 +12,12 @@ from shardwise._utils import torch_private
 
 
 class Rewind:
-    """Each call finds what a class may count its calls in as it was before the first.
+    """Resets an optimizer's counters between the calls to `step` that make up one step.
 
-    Those are the numbers in its attributes and groups, and its state that is no parameter's.
+    A class may count steps in a number among its attributes or groups, or in state that belongs to
+    no parameter. `after_call` sets aside what a call left in those places and restores the earlier
+    values, so every call starts from the same counts. `finish` then puts the new values in, so each
+    counter advances once.
     """
 
     def __init__(self, inner: Optimizer, state: MutableMapping[Any, Any]) -> None:
@@ -23,6 +26,10 @@ class Rewind:
         self._results: list[tuple[MutableMapping[Any, Any], Any, Any]] = []
 
     def after_call(self, used_keys: Collection[Any]) -> None:
+        """Set aside the counters that a call changed, and restore their earlier values.
+
+        `used_keys` holds the keys of non-parameter state that the call accessed.
+        """
         for holder, before in self._counters:
             for key, (value, version, _) in _numbers(holder).items():
                 old, old_version, old_copy = before.get(key, (None, 0, None))
@@ -37,13 +44,16 @@ class Rewind:
                 self._state[key] = copy.deepcopy(self._shared[key])
 
     def finish(self) -> None:
-        """Keep what the last call to touch each left there."""
+        """Give each counter the value from the last call that changed or accessed it."""
         for holder, key, value in self._results:
             holder[key] = value
 
 
 def _numbers(holder: MutableMapping[Any, Any]) -> dict[Any, tuple[Any, int, Any]]:
-    """Each value, how often it has been written in place, and a copy."""
+    """Return the numbers and one-element tensors in `holder`, as (value, version, copy).
+
+    The version counts a tensor's in-place writes, and is 0 for a Python number.
+    """
     found: dict[Any, tuple[Any, int, Any]] = {}
     for key, value in holder.items():
         if isinstance(value, Tensor) and value.numel() == 1:

@@ -1,4 +1,4 @@
-"""The optimizer's state read whole, in plain torch format: by all ranks together, or by one."""
+"""Reading the full optimizer state in plain torch format, on all ranks together or on one."""
 
 import copy
 from collections import Counter
@@ -22,14 +22,22 @@ from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, on_device
 from shardwise._utils.subclasses import Outline, plain_parts
 
-# One rank's: each parameter's index, its region, and its entry.
+# One rank's state: for each piece, the parameter's index, the region and the state entry.
 Pieces = list[tuple[int, Region, dict[str, Any]]]
-# Adam's, which is close enough to choose how long a reader waits for company.
+# Assumes Adam. The estimate only sets how long a reader waits for the other ranks to join it.
 _STATE_BYTES_AN_ELEMENT = 8
 
 
 class FullState:
-    """Copies on the CPU; on one rank, `plain` gives the tensors themselves, as torch does."""
+    """Assembles the unsharded optimizer state from the ranks' pieces.
+
+    If all ranks ask at the same time, they gather the state collectively. Otherwise a rank makes a
+    remote read of the other ranks' pieces. `ShardSource.all_ranks_read` is true on all ranks or on
+    none, so no rank enters the gather alone.
+
+    The full tensors are CPU copies, except that in a group of one rank `plain` returns the live
+    tensors, as torch does.
+    """
 
     def __init__(
         self,
@@ -43,7 +51,10 @@ class FullState:
         self._group, self._router = group, router
 
     def _own(self, index: int = ALL) -> Pieces:
-        """This rank's part of the state that the ranks share."""
+        """Return this rank's pieces of one parameter's state or of all, except ignored ones.
+
+        With ALL, the non-parameter state that this rank updates is included.
+        """
         pieces = ((self._parameters.index(p), *piece) for p, piece in self._state.local().items())
         found = (piece for piece in pieces if piece[0] not in self._parameters.ignored)
         if index == ALL:
@@ -51,7 +62,7 @@ class FullState:
         return [piece for piece in found if piece[0] == index]
 
     def _of_ignored(self) -> Entries:
-        """Copies of the state of the parameters that are this rank's own."""
+        """Return CPU copies of the state of ignored parameters, which each rank has for itself."""
         parameters = self._parameters
         full: Entries = {}
         local = self._state.local() if parameters.ignored else {}
@@ -60,20 +71,23 @@ class FullState:
         return full
 
     def require_fully_updated(self) -> None:
-        """On one rank the state is as readable as a plain optimizer's."""
+        """Raise if a step or load has left the state partly updated, and there are several ranks.
+
+        On one rank such state can still be read, as a plain optimizer's can.
+        """
         if self._group.size > 1:
             self._state.require_fully_updated()
 
     def consolidate(self, recipient: int | None) -> None:
-        """Collective."""
+        """Gather the full state on `recipient`, or on all ranks, for `plain` to use. Collective."""
         state = self._state
-        state.consolidated = None  # so that it is never held twice
+        state.consolidated = None  # free the old copy before gathering the new
         state.consolidated = self._gather(recipient) if self._group.size > 1 else {}
         state.is_touched = False
 
     @torch.no_grad()
     def read(self, index: int = ALL) -> Entries:
-        """Of one parameter, or of all."""
+        """Return the full state of one parameter or of all, by a gather or by a remote read."""
         self.require_fully_updated()
         parameters, source = self._parameters, self._state.source
         if index in parameters.ignored:
@@ -87,17 +101,21 @@ class FullState:
                 return self._gather(None, index) or {}
 
     def _gather(self, recipient: int | None, index: int = ALL) -> Entries | None:
-        """Collective. Full CPU tensors on `recipient`, or on all; other ranks stage one buffer."""
+        """Gather the state into full CPU tensors on `recipient`, or on all ranks. Collective.
+
+        The other ranks pass the data through one staging buffer, and return None.
+        """
         group, device, own = self._group, self._parameters.device or CPU, self._own(index)
-        own = own if 0 in self._router.holders else []  # the others hold replicas
+        own = own if 0 in self._router.holders else []  # other shard groups hold only replicas
         pieces = _on_one_device(_bulk_of(own))
         # Half a bucket, so that with the backend's own copy a rank holds at most one.
         staged = max(int(min(self._parameters.bucket_bytes() / 2, 2**26)), 1024)
         full: Entries | None = {} if recipient in (None, group.rank) else None
         for source, theirs in enumerate(gather_objects(group, _outline(own))):
             targets = [] if full is None else _allocate(full, theirs)
-            for target, piece in zip(targets, pieces, strict=False) if source == group.rank else ():
-                target.copy_(piece)
+            if source == group.rank:
+                for target, piece in zip(targets, pieces, strict=False):
+                    target.copy_(piece)
             if source != recipient:
                 values = (value for _, _, entry in theirs for value in entry.values())
                 total = sum(value.nbytes for value in values if isinstance(value, Outline))
@@ -106,6 +124,7 @@ class FullState:
         return full
 
     def _read_remotely(self, index: int) -> Entries:
+        """Assemble the full state by a remote read from each rank that holds a piece of it."""
         parameters, own = self._parameters, self._own(index)
         full: Entries = {}
         for rank in self._router.holders if index == ALL else self._holders(index):
@@ -113,13 +132,15 @@ class FullState:
             _copy_into(full, theirs)
         for number, entry in full.items():
             if number != ALL and (master := entry.get(MASTER_KEY)) is not None:
-                # As in a step, a weight that its master does not round to was written, and wins.
+                # Where a master does not round to its weight, the script has written the weight
+                # since the last step. The weight then wins, as it would in a step.
                 weight = parameters.params[number].detach().to(CPU)
                 rounded = master.to(parameters.bucket(number).wire_dtype)
                 torch.where(rounded == weight, master, weight.to(master.dtype), out=master)
         return full
 
     def _holders(self, index: int) -> list[int]:
+        """Return the ranks from which to read the pieces of one parameter."""
         if index not in self._parameters.slots:
             return []
         layout = self._parameters.bucket(index).layout
@@ -130,7 +151,11 @@ class FullState:
         ]
 
     def _is_consolidated(self) -> bool:
-        """And not edited since. Of other ranks' pieces that is judged by this rank's script."""
+        """Return whether this rank has a consolidated copy that is still up to date.
+
+        Only this rank's pieces can be compared with the copy. Other ranks' pieces are taken to be
+        unchanged unless the script has accessed the state on this rank (`is_touched`).
+        """
         state = self._state
         if state.consolidated is None or state.is_touched:
             return False
@@ -142,6 +167,7 @@ class FullState:
         )
 
     def plain(self) -> dict[str, Any]:
+        """Return the state dict that the plain optimizer would have, plus any master weights."""
         parameters, state = self._parameters, self._state
         parameters.refresh()
         if self._group.size == 1:
@@ -165,7 +191,8 @@ class FullState:
         for key, (value,) in entries.get(ALL, {}).items():
             if isinstance(key, Item):
                 items.setdefault((key.group, key.key), {})[key.place] = value
-            elif key not in self._inner.used_keys:  # no loader moves state that is no parameter's
+            # Loading does not move non-parameter state, so put it on the parameters' device here.
+            elif key not in self._inner.used_keys:
                 numbered[key] = torch_private.map_tensors(
                     lambda tensor: tensor.to(parameters.device) if tensor.dim() else tensor, value
                 )
@@ -174,7 +201,11 @@ class FullState:
         return {"state": numbered, "param_groups": groups, **state.extra()}
 
     def _as_plain(self, entry: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-        """The fused kernel that we chose counts steps on the device; the user's own would not."""
+        """Return a copy of a state entry with `step` where the user's options would keep it.
+
+        The fused kernel that shardwise may choose keeps `step` on the device. Without `fused` or
+        `capturable`, the plain optimizer expects it on the CPU.
+        """
         is_ours = type(self._inner.optimizer) in FUSED_ON and "step" in entry
         if is_ours and not (group.get("fused") or group.get("capturable")):
             return {**entry, "step": entry["step"].cpu()}
@@ -182,12 +213,16 @@ class FullState:
 
 
 def _bulk_of(pieces: Pieces) -> list[Tensor]:
+    """Return the pieces' non-scalar state tensors, with subclasses split into plain tensors."""
     values = (value for _, _, entry in pieces for value in entry.values() if is_bulk(value))
     return [part for value in values for part in plain_parts(value)]
 
 
 def _on_one_device(tensors: list[Tensor]) -> list[Tensor]:
-    """Where most of their bytes are: paged state counts as the CPU's, and may not fit on a GPU."""
+    """Return the tensors on the device that already holds most of their bytes.
+
+    Paged state counts as being on the CPU, and may not fit on a GPU.
+    """
     held: Counter[torch.device] = Counter()
     for tensor in tensors:
         held[tensor.device] += tensor.nbytes
@@ -195,7 +230,7 @@ def _on_one_device(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _outline(pieces: Pieces) -> Pieces:
-    """Without the bulk, which travels apart."""
+    """Return the pieces with an `Outline` for each non-scalar tensor, which is sent separately."""
 
     def outlined(value: Any) -> Any:
         if is_bulk(value):
@@ -206,7 +241,10 @@ def _outline(pieces: Pieces) -> Pieces:
 
 
 def _allocate(full: Entries, outline: Pieces) -> list[Tensor]:
-    """Where one rank's tensors belong in `full`, which gets all else that its outline holds."""
+    """Allocate one rank's state in `full`, and return the views that its tensors must fill.
+
+    Other values in `outline`, such as step counts, go straight into `full` unless already there.
+    """
     targets = []
     for index, region, entry in outline:
         merged = full.setdefault(index, {})
@@ -227,6 +265,7 @@ def _copy_into(full: Entries, pieces: Pieces) -> None:
 
 
 def _is_part(value: Any, merged: dict[str, Any], key: str, region: Region) -> bool:
+    """Return whether a local state value still equals its region of the full `merged[key]`."""
     if not isinstance(value, Tensor):
         return not isinstance(value, int | float) or value == merged[key]
     part = region.within(merged, key, value.dtype) if is_bulk(value) else merged[key]

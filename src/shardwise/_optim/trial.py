@@ -25,21 +25,27 @@ from shardwise._utils import torch_private
 from shardwise._utils.subclasses import plain_parts
 
 ParamGroup = dict[str, Any]
-# Is given the copy's groups and the small tensors, and changes the groups before it steps.
+# A callback that takes the copy's groups and the small tensors, and edits the groups before the
+# first step.
 Edit = Callable[[list[ParamGroup], Sequence[Tensor]], None]
-# The longest dimension. The second is for classes that work in blocks, or to a given rank.
+# Limits on each dimension of the small tensors, tried in order. The larger is for classes that work
+# in blocks, or with a low-rank projection of a given rank.
 _WIDTHS = (8, 512)
-# One for each step: above and below any likely threshold.
+# The scale of the gradients in each step, chosen to lie above and below any likely threshold.
 _GRADIENT_SIZES = (30.0, 0.01, 1.0)
 
 
 class TrialError(Exception):
-    """The copy could not be stepped. The cause is what the class raised."""
+    """The optimizer's copy could not be built or stepped; `__cause__` is the original error."""
 
 
 @dataclass
 class Result:
-    """For each small tensor, how far it moved and its state; and the state under other keys."""
+    """The outcome of a trial.
+
+    `own` holds, for each small tensor, its change in value followed by its state tensors. `shared`
+    holds the tensors of the state that belongs to no parameter, by key.
+    """
 
     own: list[list[Tensor]]
     shared: dict[Any, list[Tensor]]
@@ -49,6 +55,7 @@ class Result:
         return [bool(movement.count_nonzero()) for movement, *_ in self.own]
 
     def agrees(self, other: "Result", places: Iterable[int], keys: Iterable[Any] = ()) -> bool:
+        """Return whether two results are close for the tensors at `places` and shared `keys`."""
         pairs = [(self.own[place], other.own[place]) for place in places]
         pairs += [(self.shared[key], other.shared.get(key, [])) for key in keys]
         return all(len(a) == len(b) and all(map(_is_close, a, b)) for a, b in pairs)
@@ -56,21 +63,32 @@ class Result:
 
 @dataclass
 class Trial:
-    """One way to step these groups. A copy is the most faithful, and small fp32 the cheapest."""
+    """One way to step a copy of an optimizer on small substitutes for the groups' parameters.
+
+    Each run builds a new copy, draws its values from a generator with a fixed seed, and restores
+    the global generators afterwards. So runs leave the real optimizer and parameters alone, and two
+    runs can be compared to see the effect of their arguments.
+    """
 
     optimizer: Optimizer
     groups: Sequence[Mapping[str, Any]]
     width: int
     keeps_dtype: bool
-    # Built by its constructor, which may make state of each tensor's shape; or else copied.
+    # Whether the copy is built by the class's constructor, which may create state in each tensor's
+    # shape, instead of from copied attributes.
     is_rebuilt: bool
-    # By default, that of the parameters.
+    # The device of the small tensors. By default each is on its parameter's device.
     device: torch.device | None = None
 
     @classmethod
     def first_that_runs(
         cls, optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]
     ) -> tuple["Trial", Result]:
+        """Return the first kind of trial that the class can run, and its result.
+
+        Small fp32 tensors are tried first, as the cheapest, and a copy before a rebuilt optimizer,
+        as the more faithful. If every kind fails, the first `TrialError` is raised.
+        """
         errors = []
         for width, keeps_dtype, is_rebuilt in product(_WIDTHS, (False, True), (False, True)):
             trial = cls(optimizer, groups, width, keeps_dtype, is_rebuilt)
@@ -87,7 +105,13 @@ class Trial:
         only: int | None = None,
         unvaried: int | None = None,
     ) -> Result:
-        """With `only`, no other tensor has a gradient. All but `unvaried` get other values."""
+        """Step a new copy of the optimizer once for each gradient size, and return the result.
+
+        `edit` changes the copy's groups first, and `seed` seeds the random numbers that the
+        optimizer draws. If `only` is given, only the tensor at that position gets gradients. If
+        `unvaried` is given, all tensors but the one at that position get different values and
+        gradients.
+        """
         values = torch.Generator().manual_seed(0)
 
         def draw(like: Tensor, number: int, size: float) -> Tensor:
@@ -123,9 +147,11 @@ class Trial:
         return [min(length, self.width) for length in like.shape]
 
     def _copy(self, real: list[Tensor], params: Sequence[Tensor]) -> Optimizer:
+        """Return a copy of the optimizer that holds `params` in place of the `real` ones."""
         clone = torch_private.bare_copy(self.optimizer)
         attributes = {**vars(clone), "param_groups": [], "state": shared_entries(clone.state)}
-        # `deepcopy` then puts small tensors wherever the class holds a parameter, or its model.
+        # Through this memo, `deepcopy` substitutes a small tensor wherever the optimizer refers to
+        # a parameter, directly or through a model.
         memo: dict[int, Any] = {id(self.optimizer): clone}
         held = torch_private.leaves([attributes, self.optimizer.param_groups, self.groups])
         modules = nn.ModuleList(each for each in held if isinstance(each, nn.Module))
@@ -134,7 +160,7 @@ class Trial:
                 small = torch.zeros([min(n, _WIDTHS[0]) for n in each.shape], device=each.device)
                 memo[id(each)] = nn.Parameter(small, each.requires_grad)
         for original, param in zip(real, params, strict=True):
-            # Some classes read marks that the user put on a parameter.
+            # Some classes read attributes that the user has set on a parameter.
             vars(param).update(item for item in vars(original).items() if _is_plain(item[1]))
             memo[id(original)] = param
         attributes = {name: _copied(value, memo) for name, value in attributes.items()}
@@ -159,14 +185,14 @@ def _is_plain(value: Any) -> bool:
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
-    """Itself, if it cannot be copied, as a process group or a stream cannot."""
+    """Return a deep copy, or the value itself if it cannot be copied, like a process group."""
     with suppress(TypeError, RuntimeError):
         return copy.deepcopy(value, memo)
     return value
 
 
 def _build_again(kind: Any, groups: list[ParamGroup], attributes: Mapping[str, Any]) -> Optimizer:
-    """From its defaults, and the attributes that are named like its other arguments."""
+    """Construct an optimizer from its defaults and the attributes named like its arguments."""
     _, *arguments = inspect.signature(kind).parameters.values()
     known = {**attributes, **attributes["defaults"]}
     given = {each.name: known[each.name] for each in arguments if each.name in known}
@@ -178,7 +204,7 @@ def _build_again(kind: Any, groups: list[ParamGroup], attributes: Mapping[str, A
 
 
 def _required_arguments(optimizer: Optimizer) -> dict[str, float]:
-    """What a `step` cannot do without is as a rule a number, such as the loss."""
+    """Return 1.0 for each required argument of `step`, as a rule a number such as the loss."""
     _, *arguments = inspect.signature(type(optimizer).step).parameters.values()
     named = (each for each in arguments if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
     return {each.name: 1.0 for each in named if each.default is each.empty}
@@ -189,7 +215,7 @@ def _tensors_in(entry: Any) -> list[Tensor]:
 
 
 def _is_close(one: Tensor, other: Tensor) -> bool:
-    """To what a kernel for lists may round differently."""
+    """Return whether two tensors are equal up to the rounding of a different (foreach) kernel."""
     if one.shape != other.shape:
         return False
     one, other = (_values_of(each).to(torch.complex128).nan_to_num() for each in (one, other))
@@ -212,7 +238,7 @@ def _as_trial_error() -> Iterator[None]:
 
 @contextmanager
 def _isolated(device: torch.device, seed: int) -> Iterator[None]:
-    """The script's random numbers, compiled code, warnings and output stay as they would be."""
+    """Shield the script's random state, compiled code, warnings and stdout from the block."""
     devices = [] if device.type == "cpu" else [device]
     kind = {} if device.type == "cpu" else {"device_type": device.type}
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -228,7 +254,9 @@ def _isolated(device: torch.device, seed: int) -> Iterator[None]:
             random.seed(seed)
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
-            if seed:  # the device's generator starts where the script left it, in every trial
+            # The device's generator starts where the script left it in every trial, so advance it
+            # to make a different seed give different numbers.
+            if seed:
                 torch.rand(seed, device=device)
             yield
     finally:

@@ -1,7 +1,8 @@
-"""One meaning of `zero_grad`, for our optimizers and for those that the library did not build.
+"""Giving `zero_grad` the same arguments on our optimizers and on those of other libraries.
 
-The latter are changed in place, by instance attributes. A wrapper or a subclass would change their
-type, and ZeRO implementations, this one included, pick their method by the exact type.
+Other libraries' optimizers are changed in place, through instance attributes. A wrapper or a
+subclass would change their type, and ZeRO implementations, this one included, choose how to shard
+an optimizer by its exact type.
 """
 
 import inspect
@@ -19,7 +20,10 @@ _SPELLINGS = ("set_to_none", "set_grads_to_None")
 def resolve_set_to_none(
     set_to_none: bool | None, set_grads_to_None: bool | None, default: bool = True
 ) -> bool:
-    """Whether to drop gradients, or else fill them with zeros. None means "not given"."""
+    """Return True to drop gradients and False to zero them, from either spelling of the option.
+
+    None means that the argument was not given. Raises `ValueError` if the two disagree.
+    """
     if set_to_none is None:
         return default if set_grads_to_None is None else bool(set_grads_to_None)
     if set_grads_to_None is not None and bool(set_to_none) != bool(set_grads_to_None):
@@ -66,7 +70,11 @@ def _spellings_of(zero_grad: Callable[..., Any]) -> list[str]:
 
 
 class _Method:
-    """Holds its optimizer weakly, so that dropping the optimizer frees its state at once."""
+    """A callable that is stored on an optimizer instance in place of a method.
+
+    It refers to the optimizer weakly. A reference cycle would keep a dropped optimizer's state
+    alive until the next garbage collection.
+    """
 
     def __init__(self, optimizer: Any, *arguments: Any) -> None:
         self._optimizer = weakref.ref(optimizer)
@@ -101,7 +109,7 @@ class _ZeroGrad(_Method):
             return
         params = [param for group in optimizer.param_groups for param in group["params"]]
         grads = [None if drop else param.grad for param in params]
-        original()  # it may clear more than the gradients
+        original()  # the original may clear more than the gradients
         for param, grad in zip(params, grads, strict=True):
             if grad is not None:
                 grad = (grad.detach() if grad.requires_grad else grad).zero_()
@@ -109,7 +117,11 @@ class _ZeroGrad(_Method):
 
 
 class _GetState(_Method):
-    """torch pickles and copies only an optimizer's groups and state; this adds our two members."""
+    """The `__getstate__` of a normalized optimizer.
+
+    torch pickles and copies only an optimizer's defaults, groups and state. This adds the two
+    attributes that `normalize_optimizer` set, so that a copy stays normalized.
+    """
 
     def __call__(self) -> dict[str, Any]:
         optimizer = self.optimizer
