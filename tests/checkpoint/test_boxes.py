@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise._checkpoint.chunks import boxes_of_range, boxes_of_whole
+from shardwise._checkpoint.chunks import boxes_of_full, boxes_of_range
 
 shapes = st.lists(st.integers(1, 5), max_size=4)
 
@@ -31,7 +31,7 @@ def test_boxes_of_a_range_are_its_blocks_in_logical_coordinates(shape, limit, da
 @given(shapes, st.integers(1, 40))
 def test_boxes_of_a_whole_tensor_cover_each_element_once(shape, limit):
     tensor = torch.zeros(shape)
-    for box in boxes_of_whole(tensor, limit):
+    for box in boxes_of_full(tensor, limit):
         assert box.view.numel() <= limit
         assert box.view.data_ptr() == block(tensor, box).data_ptr()
         box.view.add_(1)
