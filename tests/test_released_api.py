@@ -1,6 +1,7 @@
-"""Whatever a release made public keeps working. `released_api.txt` lists it.
+"""Whatever the user docs of a release showed keeps working. `released_api.txt` lists it.
 
-At each release, `python -m tests.test_released_api` appends what is new. It removes no line.
+At each release, `python -m tests.test_released_api` appends the exported names that the user docs
+write as code. It removes no line.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from unittest import mock
 
 import pytest
 
+from tests.support.launch import ROOT
 from tests.test_layering import HOOKS
 
 DATA = Path(__file__).with_name("released_api.txt")
@@ -100,6 +102,8 @@ def describe(path, value, wanted):
         yield path, constructor_form(kind)
     if dataclasses.is_dataclass(kind):
         names.update(field.name for field in dataclasses.fields(kind))
+    # An override, such as a hook that Lightning calls, is part of its base's interface.
+    names -= {name for base in kind.__mro__ if base not in bases for name in vars(base)}
     for name in names:
         if name in HOOKS or not name.startswith("_"):
             yield f"{path}.{name}", member_form(kind, name)
@@ -239,9 +243,31 @@ def read_lines(file):
     return [line for line in file.read_text().splitlines() if line and not line.startswith("#")]
 
 
+def documented_code(root):
+    """The examples, and all that the pages for users put between backticks."""
+    pages = [root / "README.md", root / "CHANGELOG.md", *root.glob("docs/*.md")]
+    texts = [page.read_text() for page in pages if page.name != "architecture.md"]
+    code = [span for text in texts for _, span in re.findall(r"(`+)(.+?)\1", text, re.DOTALL)]
+    return "\n".join([*code, *(file.read_text() for file in root.glob("examples/**/*.py"))])
+
+
+def shown(current, code):
+    """The names whose last word is in `code`. A class has its signature only if it is called."""
+    words, called = set(re.findall(r"\w+", code)), set(re.findall(r"(\w+)\(", code))
+    kept = {}
+    for name, form in current.items():
+        word = re.findall(r"\w+", name)[-1]
+        if word in words:
+            is_unbuilt_class = word[0].isupper() and form.startswith("(") and word not in called
+            kept[name] = "" if is_unbuilt_class else form
+    return kept
+
+
 def append(file, current):
     """A signature that has grown gets a second line, so both releases' callers are covered."""
-    new = sorted({name + form for name, form in current.items()} - set(read_lines(file)))
+    lines = read_lines(file)
+    names = [re.match(r"[^ (]+", line)[0] for line in lines]
+    new = sorted({name + form for name, form in current.items()} - {*lines, *names})
     with file.open("a") as stream:
         stream.writelines(f"{line}\n" for line in new)
     return new
@@ -368,8 +394,32 @@ def test_appending_removes_no_line(tmp_path):
     file = tmp_path / "api.txt"
     file.write_text("# note\ngone\ngrown(a)\nsame\n")
     append(file, {"same": "", "grown": "(a, b=1)", "new": ""})
+    append(file, {"grown": ""})
     assert file.read_text() == "# note\ngone\ngrown(a)\nsame\ngrown(a, b=1)\nnew\n"
 
 
+def test_only_what_the_user_docs_write_as_code_is_appended(tmp_path):
+    files = {
+        "README.md": "A `Report` in prose.\n```python\nBuilt(1).fenced()\n```",
+        "CHANGELOG.md": "",
+        "docs/page.md": "Call `x.inline`.",
+        "docs/architecture.md": "`inner`",
+        "examples/script.py": "x.used()",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    kept = dict.fromkeys(["x.Built", "x.Built.fenced", "x.inline", "x.used"], "(a)")
+    others = dict.fromkeys(["x.Report", "x.prose", "x.inner", "x.Built.other"], "(a)")
+    assert shown(kept | others, documented_code(tmp_path)) == kept | {"x.Report": ""}
+
+
+def test_an_override_of_another_packages_method_is_not_recorded():
+    base = type("Base", (), {"hook": id, "__module__": "lightning"})
+    ours = type("Ours", (base,), {"hook": id, "own": id, "__module__": "shardwise"})
+    assert dict(describe("x", ours, is_ours)).keys() == {"x", "x.own"}
+
+
 if __name__ == "__main__":
-    print(f"Added {len(append(DATA, surface(is_ours)))} lines to {DATA}.")
+    added = append(DATA, shown(surface(is_ours), documented_code(ROOT)))
+    print(*added, f"Added {len(added)} lines to {DATA}.", sep="\n")
