@@ -84,9 +84,9 @@ class Init:
     else the config's type, or else fp16. `module=` shards a model that exists already, at once.
     """
 
-    def __init__(self, *args: Any, enabled: bool = True, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = _Arguments(*args, **kwargs)
-        self.module, self.enabled = given.module, enabled and given.enabled
+        self.module, self.enabled = given.module, given.enabled
         self._entered: list[ExitStack] = []
         if not self.enabled:
             return
