@@ -1,7 +1,6 @@
 """The limits on a config of any format, checked before anything slow or recursive sees it."""
 
 from collections.abc import Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +68,11 @@ def check_tree(
         if is_nested:
             if any(node is outer for outer in around):
                 raise ValueError(f"{source} contains itself.")
-            for child in chain(node, node.values() if isinstance(node, Mapping) else ()):
-                visit(child, [*around, node])
+            for item_or_key in node:
+                visit(item_or_key, [*around, node])
+            if isinstance(node, Mapping):
+                for value in node.values():
+                    visit(value, [*around, node])
 
     visit(root, [])
     return nodes

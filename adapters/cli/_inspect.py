@@ -72,7 +72,8 @@ def _optimizers(optimizers: Mapping[str, Any] | None) -> Iterator[Row]:
 def _extra(extra: Mapping[str, Any] | None) -> Iterator[Row]:
     if not extra:
         yield "Extra", "unreadable" if extra is None else "none"
-    for index, (key, value) in enumerate((extra or {}).items()):
+        return
+    for index, (key, value) in enumerate(extra.items()):
         yield "" if index else "Extra", f"{key} = {_short(value)}"
 
 

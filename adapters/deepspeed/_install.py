@@ -41,7 +41,8 @@ def is_installed() -> bool:
 
 
 def _require_early() -> None:
-    for name in filter(sys.modules.get, _LOOK_AT_IMPORT):
+    if imported := [name for name in _LOOK_AT_IMPORT if sys.modules.get(name)]:
+        name = imported[0]
         raise RuntimeError(
             f"install() comes too late: {name.partition('.')[0]} has been imported already. Move "
             "the call above the imports of deepspeed, accelerate, transformers and what uses them "

@@ -124,7 +124,7 @@ class Init:
         stack.push(lambda kind, *_: None if kind else building.cast())
         # Before the core's hook, which shards a parameter where it finds it.
         stack.enter_context(modules.register_module_parameter_registration_hook(building.place))
-        stack.enter_context(modules.register_module_module_registration_hook(building.note))
+        stack.enter_context(modules.register_module_module_registration_hook(building.track))
         stack.enter_context(shardwise.init_sharded(**self._options.of_parameters()))
         stack.enter_context(building)
 
@@ -170,11 +170,11 @@ class _Building(TorchFunctionMode):
         )
         return construct(*args, **kwargs)
 
-    def note(self, module: nn.Module, *_: Any) -> None:
+    def track(self, module: nn.Module, *_: Any) -> None:
         self._built[id(module)] = module
 
     def place(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        self.note(module)
+        self.track(module)
         if param is None or param.is_meta:
             return
         self._made[id(param)] = param

@@ -34,8 +34,10 @@ class GatheredParameters(AbstractContextManager[None]):
         enabled: bool = True,
     ) -> None:
         is_many = isinstance(params, Iterable) and not isinstance(params, Tensor)
-        given = () if not enabled else params if is_many else [params]
-        self._given = [each for each in given if isinstance(each, Tensor)]
+        self._given: list[Tensor] = []
+        if enabled:
+            given = params if is_many else [params]
+            self._given = [each for each in given if isinstance(each, Tensor)]
         self._source = modifier_rank
         self._entered: list[AbstractContextManager[None]] = []
 

@@ -98,7 +98,8 @@ class FabricSharding(Sharding, Base):
             return
         self._check_folder_can_be_saved(self.checkpoint_io, storage_options)
         optimizers = {key: value for key, value in state.items() if isinstance(value, Optimizer)}
-        for key in optimizers.keys() & (filter or {}).keys():
+        if filter and (filtered := optimizers.keys() & filter.keys()):
+            key = filtered.pop()
             raise ValueError(
                 f"With sharded_checkpoint=True the optimizer {key!r} is never whole, so it cannot "
                 "be filtered. Remove that filter, or leave the optimizer out."

@@ -78,7 +78,8 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 def optimizer_section(config: Config) -> dict[str, Any]:
     """`config.optimizer`, checked and with its values in their proper types."""
     section = {**DEFAULTS["optimizer"], **as_mapping(lookup(config, "optimizer"), "optimizer")}
-    for key in (key for key in section if key in _SHARDING_KEYS):
+    if misplaced := [key for key in section if key in _SHARDING_KEYS]:
+        key = misplaced[0]
         raise ValueError(f"optimizer.{key} belongs one level down, as optimizer.sharding.{key}.")
     check_keys(section, ["type", "params", "sharding", *DEFAULTS["optimizer"]], "optimizer")
     for key in DEFAULTS["optimizer"]:
@@ -113,7 +114,9 @@ def training_section(config: Config) -> dict[str, Any]:
 def warn_of_near_misses(config: Config) -> None:
     """`training` also holds the user's own keys, so a near miss there is not an error."""
     training = config.get("training")
-    for key in training if isinstance(training, Mapping) else ():
+    if not isinstance(training, Mapping):
+        return
+    for key in training:
         # About one wrong letter in ten: a looser match would flag the user's own keys.
         meant = nearest(str(key), _TRAINING_KEYS_READ, cutoff=0.88)
         if meant and meant != key:

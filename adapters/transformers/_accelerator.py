@@ -113,7 +113,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             # The plain optimizer has no masters, and sharding must not change the numbers.
             options = {"master_weights": False, **self._sharding, **self._stage_for(optimizer)}
             return shard_optimizer(optimizer, **options)
-        for name in self._sharding.keys() - {"stage"}:
+        if ignored := self._sharding.keys() - {"stage"}:
+            name = ignored.pop()
             raise ValueError(
                 f"The optimizer is sharded already, so sharding[{name!r}] would be ignored. Give "
                 "that option to ShardedOptimizer, or pass a plain optimizer."
@@ -172,10 +173,11 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(super().no_sync(model))
-            for optimizer in self._optimizers_of(model) if self._is_stage_2 else ():
-                # At stage 3 each batch is reduced: whole gradients are as large as the model.
-                if optimizer.stage != 3:
-                    stack.enter_context(optimizer.no_sync())
+            if self._is_stage_2:
+                for optimizer in self._optimizers_of(model):
+                    # At stage 3 each batch is reduced: full gradients are as large as the model.
+                    if optimizer.stage != 3:
+                        stack.enter_context(optimizer.no_sync())
             yield
 
     def _optimizers_of(self, model: nn.Module) -> list[ShardedOptimizer]:

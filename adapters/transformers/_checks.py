@@ -22,7 +22,8 @@ def read_options(sharding: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(sharding, Mapping | None):
         raise TypeError(f"sharding must be a dict, such as {{'stage': 2}}, not {sharding!r}.")
     options = dict(sharding or {})
-    for name in options.keys() - set(OPTION_NAMES):
+    if unknown := options.keys() - set(OPTION_NAMES):
+        name = unknown.pop()
         raise TypeError(f"sharding has no option {name!r}.{suggestion(str(name), OPTION_NAMES)}")
     if "module" in options:
         raise TypeError("Leave `module` out of sharding: it is the model that you train.")

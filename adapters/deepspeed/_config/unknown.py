@@ -52,8 +52,10 @@ def _misspelt_and_misplaced(name: str) -> str | None:
 def _reworded(name: str, prefix: str, keys: Block) -> str | None:
     """Words are cut short, moved, added or left out, as in clip_grad or micro_batch_size."""
     words = _words(name)
+    if len(words) < 2:
+        return None
     scores = {}
-    for path, key in walk(keys) if len(words) > 1 else ():
+    for path, key in walk(keys):
         own = _words(path.split(".")[-1])
         kept = _shared(own, words)
         has_no_other = _shared(words, _words(prefix + path)) == len(words)

@@ -30,7 +30,8 @@ class RepeatingLoader:
         return self
 
     def __next__(self) -> Any:
-        for batch in self._batches:
-            return batch
-        self._batches = iter(self.loader)
-        return next(self._batches)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._batches = iter(self.loader)
+            return next(self._batches)

@@ -266,8 +266,9 @@ class OneCycle(_Schedule):
 
     def _apply(self) -> None:
         super()._apply()
-        for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
-            group["betas"] = betas
+        if momenta := self.get_mom():
+            for group, betas in zip(self.optimizer.param_groups, momenta, strict=False):
+                group["betas"] = betas
 
     def _height(self) -> float:
         position = (self.last_batch_iteration + 1) % self.total_size
