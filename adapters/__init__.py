@@ -1,1 +1,1 @@
-"""Thin translations from the interfaces that people already use onto the one core."""
+"""Adapters that give other libraries' interfaces on top of shardwise's core."""

@@ -1,4 +1,4 @@
-"""What the optimizers that stand in for DeepSpeed's and MMF's have in common."""
+"""The base class of the optimizers that stand in for DeepSpeed's and MMF's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ Group = dict[str, Any]
 
 
 class BaseOptimizer(torch.optim.Optimizer):
-    """Their checks and their step loop.
+    """An optimizer that checks its hyperparameters, and calls `_update` for each group.
 
     Subclasses keep every option in their groups, which is what a sharded copy is built from.
     """

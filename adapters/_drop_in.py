@@ -1,4 +1,4 @@
-"""What the stand-ins for torch's and fairscale's sharded optimizers have in common."""
+"""The base class of the stand-ins for torch's and fairscale's sharded optimizers."""
 
 import torch.distributed as dist
 from torch.optim import Optimizer
@@ -7,7 +7,7 @@ from shardwise.integration import DropIn
 
 
 class WithRanks(DropIn):
-    """The attributes that torch's class and fairscale's share."""
+    """A drop-in with the attributes that torch's ZeRO and fairscale's `OSS` share."""
 
     @property
     def optim(self) -> Optimizer:

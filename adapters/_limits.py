@@ -10,7 +10,7 @@ MAX_NODES = 10_000  # the same as OmegaConf's own limit, which also counts what 
 
 
 def read_bytes(path: Path, source: str, max_bytes: int = MAX_BYTES) -> bytes:
-    """Never reads far past the limit, since a pipe or a device need not end."""
+    """Read a config file, but stop at the limit, since a pipe or a device need not end."""
     with path.open("rb") as file:
         data = file.read(max_bytes + 1)
     check_size(source, length=len(data), max_bytes=max_bytes)
@@ -45,9 +45,10 @@ def check_tree(
     max_nodes: int = MAX_NODES,
     opaque: tuple[type, ...] = (),
 ) -> int:
-    """The same for dicts and lists, whose number of keys and values it returns.
+    """Check nested dicts and lists against the limits, and return their number of nodes.
 
-    A part counts as often as it appears. An `opaque` one is not looked into.
+    A node is a key or a value, and counts as often as it appears. Containers of an `opaque` type
+    are not looked into.
     """
     nodes = length = 0
 

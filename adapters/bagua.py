@@ -64,7 +64,7 @@ class _FuseStep:
             optimizer.register_step_pre_hook(self._let_go_if_sharded)
 
     def _let_go_if_sharded(self, *_: Any) -> None:
-        """The flat buffers would keep the old weights and the whole state alive."""
+        """Drop the flat buffers once the optimizer is sharded, or they would keep its state."""
         if not Fusion.applies_to(self.optimizer):
             self._fusion = None
 

@@ -77,7 +77,11 @@ class ZeroRedundancyOptimizer(WithRanks):
             super()._update_parameters(**kwargs)
 
     def _step_after_backward(self) -> None:
-        """From a communication hook, which Join also runs outside any backward pass."""
+        """Queue one step for the end of this backward pass.
+
+        A communication hook calls this. Join also runs those outside any pass, and nothing is
+        queued.
+        """
         overlap = self._overlap
         if overlap.queued() is not None:
             return
@@ -92,7 +96,7 @@ class ZeroRedundancyOptimizer(WithRanks):
         if after_backward(step):
             overlap.is_hooked, overlap.queued = True, weakref.ref(step)
 
-    # What torch's own hooks use. They read `_overlap_info` for every bucket that DDP sends.
+    # torch's own hooks use the next two. They read `_overlap_info` for every bucket that DDP sends.
 
     @property
     def _overlap_info(self) -> _Overlap:

@@ -114,7 +114,7 @@ with capped(args.cap_mb * 10**6) if args.cap_mb else contextlib.nullcontext():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     train(model.to(device))
 
-if rank == 0:  # alone, while the other ranks wait; the whole model comes to its CPU
+if rank == 0:  # alone, while the other ranks wait; the full model comes to its CPU
     model.save_pretrained(args.output)
     tokenizer.save_pretrained(args.output)
     plain = AutoModelForCausalLM.from_pretrained(args.output)

@@ -93,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
-    """Its mixed-precision Adam: 2 bytes of weight, 2 of gradient and 12 of state an element."""
+    """The ZeRO paper's bytes by stage. An element has 2 of weight, 2 of gradient, 12 of state."""
     shard = -(-parameters // ranks)
     return {
         "unsharded": 16 * parameters,
@@ -104,7 +104,10 @@ def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
 
 
 def _typically_gathered(parameters: int) -> int:
-    """Three blocks and two embedding tables. A block has 12 times its width squared."""
+    """Estimate how many parameters stage 3 holds unsharded at once in a language model.
+
+    They are three blocks and two embedding tables. A block has 12 times its width squared.
+    """
     layers: float = (parameters / (12 * _WIDTH_PER_LAYER**2)) ** (1 / 3)
     return round(3 * parameters / layers + 2 * _VOCABULARY * _WIDTH_PER_LAYER * layers)
 

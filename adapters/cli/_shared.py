@@ -33,7 +33,7 @@ class Report(NamedTuple):
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
-    """`right` lists the columns to align on the right."""
+    """Format rows as aligned columns. `right` lists the columns to align on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -45,7 +45,7 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
 
 
 def in_bytes(count: float) -> str:
-    """In decimal units, as the ZeRO paper counts."""
+    """Format a byte count in decimal units, as the ZeRO paper does."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
             return f"{count / size:,.1f} {unit}"
@@ -110,7 +110,7 @@ def positive_count(text: str) -> int:
 
 
 def byte_size(text: str) -> int:
-    """A unit is required: `--gpu 8` may mean eight GPUs."""
+    """Parse a size such as 80GB. A unit is required, since `--gpu 8` may mean eight GPUs."""
     if match := _SIZE.fullmatch(text.strip()):
         base = 1024 if match[3] else 1000
         return int(Decimal(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))

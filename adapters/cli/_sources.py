@@ -45,7 +45,7 @@ class ShardwiseSource:
         return notes
 
     def describe(self) -> dict[str, Any]:
-        """Whatever lies in a damaged file is given as None."""
+        """Summarise the checkpoint for `inspect`. Parts in a damaged file are None."""
         manifest, aliases, extra = self._manifest, self._manifest["aliases"], None
         with contextlib.suppress(CheckpointError):
             extra = as_json(self._checkpoint.extra())
@@ -138,7 +138,7 @@ class DeepSpeedSource:
         return dict.fromkeys(self.optimizer_names, optimizer)
 
     def describe(self) -> dict[str, Any]:
-        """Whatever lies in a damaged file is given as None."""
+        """Summarise the checkpoint for `inspect`. Parts in a damaged file are None."""
         saved = self._checkpoint
         optimizers = None
         with contextlib.suppress(CheckpointError):
@@ -173,7 +173,7 @@ Source = ShardwiseSource | DeepSpeedSource
 
 
 def _archive_problem(file: Path, advance: Callable[[int], object]) -> str | None:
-    """torch.save writes a zip archive, whose checksums torch.load does not look at."""
+    """Check the zip checksums of a `torch.save` file, which `torch.load` does not look at."""
     try:
         with zipfile.ZipFile(file) as archive:
             # torch can be told to leave the checksums at zero.

@@ -1,7 +1,7 @@
 """Scaling the gradients of backward passes that a parameter's own engine did not start.
 
-`engine.backward` scales the loss. A bare `loss.backward()`, or another engine's backward, can only
-be met at the parameters.
+`engine.backward` scales the loss. For a bare `loss.backward()`, or another engine's backward, hooks
+on the parameters scale the gradients instead.
 """
 
 import weakref
@@ -18,13 +18,16 @@ from ._loss_scale import LossScaler
 
 # Not thread-local, since autograd runs a GPU's hooks on a thread of its own.
 _running: list["BackwardScaling"] = []
-# One hook a parameter: the newest engine's.
+# Each parameter has one hook, that of the newest engine, or its gradient would be scaled twice.
 _hooks = WeakIdKeyDictionary()
 
 
 @dataclass
 class BackwardScaling:
-    """`summed_ranks` is the number of ranks if their gradients are added up, or else 1."""
+    """The factors by which one engine scales its gradients, and the hooks that apply them.
+
+    `summed_ranks` is the number of ranks if their gradients are added up, or else 1.
+    """
 
     scaler: LossScaler
     summed_ranks: int
@@ -38,7 +41,7 @@ class BackwardScaling:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around a backward pass whose loss was multiplied by `gain`."""
+        """Mark a backward pass whose loss has already been multiplied by `gain`."""
         _running.append(self)
         try:
             yield
@@ -73,8 +76,10 @@ class BackwardScaling:
 
 @dataclass
 class _Rescaler:
-    """A tensor hook. `torch.autograd.grad` runs those too, and must get the true gradient; so this
-    only arms a hook on the node that writes `p.grad`, which runs next or not at all.
+    """A tensor hook that rescales a gradient on its way into `p.grad`.
+
+    `torch.autograd.grad` runs tensor hooks too, and must get the true gradient. So this hook only
+    arms another on the node that writes `p.grad`, which runs next or not at all.
     """
 
     scaling: "weakref.ref[BackwardScaling]"

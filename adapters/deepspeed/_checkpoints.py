@@ -1,4 +1,4 @@
-"""DeepSpeed's folder habits over `shardwise.save_checkpoint` and `load_checkpoint`."""
+"""The engine's checkpoints: DeepSpeed's tags and `latest` file, around shardwise's format."""
 
 import logging
 import os
@@ -151,7 +151,7 @@ class Checkpoints(ConfigGetters):
         )
 
     def _check_scheduler(self, folder: Path, extra: Mapping[str, Any], wanted: Wanted) -> None:
-        """torch's schedulers adopt any dict in silence, so one of another kind is caught here."""
+        """Refuse the saved state of another kind of scheduler, which torch would accept."""
         if not wanted.scheduler or self.lr_scheduler is None:
             return
         saved, live = extra.get("lr_scheduler"), self.lr_scheduler.state_dict()
@@ -236,9 +236,9 @@ class Checkpoints(ConfigGetters):
 
 
 def _on_the_cpu(state: dict[str, Any], is_wanted: bool) -> dict[str, Any]:
-    """Replaces the live tensors by copies, one at a time. Tied names share theirs.
+    """Replace the tensors of `state` by CPU copies, one at a time. Tied names share a copy.
 
-    A rank that wants none only helps to gather them.
+    Without `is_wanted`, this rank only takes part in the all-gathers, and keeps None.
     """
     copies = {}
     for value in state.values():

@@ -27,7 +27,7 @@ _log = logging.getLogger("shardwise")
 
 
 class DeepSpeedEngine(Checkpoints, nn.Module):
-    """Built by `initialize`. Call it, `backward` and `step` on every micro-batch.
+    """The model wrapper that `initialize` returns. Run forward, `backward`, `step` on each batch.
 
     An attribute that the engine lacks is looked up on `module`.
     """
@@ -82,7 +82,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
-        """Returns the loss divided by the number of accumulation steps."""
+        """Run the backward pass, and return the loss divided by the accumulation steps."""
         optimizer = self._trained("backward")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -205,13 +205,13 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         return is_last and self.managed_gradient_accumulation()
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        """Overrides the count until it is called again; None goes back to counting."""
+        """Force whether `step` updates, until the next call. None goes back to counting."""
         if not self.managed_gradient_accumulation():
             raise RuntimeError('With "managed_gradient_accumulation" off, every step() updates.')
         self._forced_boundary = is_boundary
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Changes the number of accumulation steps to fit."""
+        """Set the global batch size, by changing the number of accumulation steps."""
         at_once = self.train_micro_batch_size_per_gpu() * self.dp_world_size
         if train_batch_size <= 0 or train_batch_size % at_once:
             raise ValueError(
@@ -285,7 +285,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
 
     def empty_partition_cache(self) -> None:
-        """Does nothing: stage 3 releases each block as soon as it has run."""
+        """Does nothing: stage 3 reshards each block as soon as it has run."""
 
     def destroy(self) -> None:
         """Take the hooks off the model, which can then be trained in any other way.
@@ -297,5 +297,5 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
 
 def _times(loss: Tensor, factor: float) -> Tensor:
-    """In at least fp32, since a scaled loss soon outgrows fp16."""
+    """Multiply the loss in at least fp32, since a scaled loss soon outgrows fp16."""
     return loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor

@@ -41,7 +41,7 @@ class ConfigGetters:
     dataloader_drop_last = _setting("dataloader_drop_last", bool)
     zero_cpu_offload = _setting(OFFLOAD_OPTIMIZER, lambda device: device == "cpu")
     zero_gather_16bit_weights_on_model_save = _setting(GATHER_ON_SAVE, bool)
-    # This engine never does it, whatever the config says.
+    # This engine never times its phases, whatever the config says.
     wall_clock_breakdown = _setting(STAGE, lambda _: False)
 
     def get_batch_info(self) -> tuple[int, int, int]:

@@ -169,7 +169,7 @@ def _choose_device(args: Any) -> torch.device:
 def _agree_on(
     source: ConfigSource, group: Ranks, device: torch.device, replaced: list[str]
 ) -> Settings:
-    """A config that one rank cannot read, or reads differently, stops all of them."""
+    """Read the config on every rank. All raise if one cannot read it, or reads another."""
     with group.comparing("DeepSpeed configs") as facts:
         config = read_config(source)
         if "optimizer" not in replaced and not config.get("optimizer"):
@@ -209,9 +209,9 @@ def _build_optimizer(
 
 
 def _drop_empty_groups(groups: list[dict[str, Any]]) -> None:
-    """As DeepSpeed does, so that the scheduler which Trainer saved beside it fits, as with LoRA.
+    """Drop empty parameter groups as DeepSpeed does, so that a scheduler saved under it fits.
 
-    A scheduler that exists already has counted them.
+    LoRA leaves such groups. They stay if a scheduler exists already, since it has counted them.
     """
     if not any("initial_lr" in group for group in groups):
         groups[:] = [group for group in groups if group["params"]] or groups

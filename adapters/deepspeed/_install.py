@@ -1,4 +1,4 @@
-"""`install`: the adapter answers to the name `deepspeed`, for code that cannot be edited."""
+"""`install`: makes `import deepspeed` give this adapter, for code that cannot be edited."""
 
 import logging
 import os
@@ -11,9 +11,9 @@ from typing import Any
 
 _log = logging.getLogger("shardwise")
 _ADAPTER = __name__.rpartition(".")[0]
-# It holds a module and a distribution's metadata, both named deepspeed.
+# This folder holds a module and a distribution's metadata, both named deepspeed.
 _FOLDER = str(Path(__file__).with_name("_site"))
-# Each looks for DeepSpeed once, as it is imported.
+# Each of these looks for DeepSpeed once, as it is imported, so `install` must come first.
 _LOOK_AT_IMPORT = ("transformers.integrations.deepspeed", "accelerate", "deepspeed")
 _ACCELERATOR = "accelerate.accelerator"
 
@@ -26,7 +26,7 @@ def install() -> None:
     """
     if is_installed():
         return
-    if _FOLDER not in sys.path:  # else a parent process has seen to it
+    if _FOLDER not in sys.path:  # a parent's install() may have put it there
         _require_early()
         sys.path.insert(1, _FOLDER)  # scripts take the first entry for their own folder
         inherited = os.environ.get("PYTHONPATH")
@@ -51,7 +51,7 @@ def _require_early() -> None:
 
 
 def take_the_name() -> None:
-    """The modules are the same objects under both names, so their classes are too."""
+    """Register the adapter's modules as `deepspeed.*` too, as the very same objects."""
     for name, module in list(sys.modules.items()):
         if f"{name}.".startswith(f"{_ADAPTER}."):
             sys.modules["deepspeed" + name.removeprefix(_ADAPTER)] = module
@@ -61,7 +61,7 @@ def take_the_name() -> None:
 
 
 class _Finder:
-    """Says who lacks a submodule, and sees to Accelerate once that is imported."""
+    """An import hook that explains a missing `deepspeed` submodule, and patches Accelerate."""
 
     @staticmethod
     def find_spec(
@@ -86,7 +86,7 @@ class _Finder:
 
 
 def _keep_optimizers(accelerator: ModuleType) -> None:
-    """Under offload, Accelerate would silently turn SGD, Adafactor or 8-bit Adam into plain Adam.
+    """Stop Accelerate from turning SGD, Adafactor or 8-bit Adam into plain Adam under offload.
 
     DeepSpeed needs its own CPU classes for offload. Here any optimizer will do.
     """
@@ -94,7 +94,7 @@ def _keep_optimizers(accelerator: ModuleType) -> None:
 
 
 def require_ranks_counted(size: int) -> None:
-    """With no GPU, Accelerate takes each rank for the only one, and gives all the same data."""
+    """Raise if Accelerate takes each CPU rank for the only one, and so gives all the same data."""
     module = sys.modules.get("accelerate.state")
     if not (is_installed() and module and module.is_initialized()):
         return

@@ -83,7 +83,7 @@ class LossScaler:
         return {name: getattr(self, name) for name in _STATE} if self.dynamic else {}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
-        """A fixed scale is the config's to set, so only a dynamic one is restored."""
+        """Restore a dynamic scale. A fixed one keeps the config's value."""
         if self.dynamic and "cur_iter" in state:
             for name in _STATE:
                 setattr(self, name, state.get(name, getattr(self, name)))

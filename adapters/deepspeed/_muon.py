@@ -87,7 +87,10 @@ def _as_groups(params: Iterable[Any]) -> list[Group]:
 
 
 def _orthogonalize(update: Tensor, group: Group) -> Tensor:
-    """Newton-Schulz. DeepSpeed's two methods are one polynomial, in fp16 or in bf16 on a GPU."""
+    """Orthogonalize the update by Newton-Schulz iteration.
+
+    DeepSpeed's two methods use one polynomial, and on a GPU differ in dtype: fp16 or bf16.
+    """
     rows, columns = update.shape[-2:]
     x = (update.mT if rows > columns else update).float()
     x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)

@@ -19,7 +19,7 @@ _newest_first: list["weakref.ref[EngineOptimizer]"] = []
 
 
 class EngineOptimizer(ShardedOptimizer):
-    """As DeepSpeed's, its `step` unscales, clips, skips an overflow and clears the gradients."""
+    """A sharded optimizer whose `step` unscales, clips, skips an overflow and clears gradients."""
 
     # The plain optimizer that this was built from. The two share `param_groups`.
     optimizer: Optimizer
@@ -74,7 +74,7 @@ class EngineOptimizer(ShardedOptimizer):
     def _update_parameters(self, **kwargs: Any) -> None:
         scale = self.loss_scale
         norm = self.clip_grad_norm(None) / scale
-        # The one wait for the device, which DeepSpeed makes too: the scheduler must know.
+        # This waits for the device, as DeepSpeed does: a skipped step must hold the scheduler back.
         self.overflow = self.check_grad_overflow and not math.isfinite(norm)
         self.global_grad_norm = torch.full_like(norm, math.inf) if self.overflow else norm
         self.loss_scaler.update_scale(self.overflow)
@@ -84,7 +84,7 @@ class EngineOptimizer(ShardedOptimizer):
         self.zero_grad()
 
     def _update_with(self, factor: float | Tensor, kwargs: dict[str, Any]) -> None:
-        """The factor must go on fp32 gradients: an unscaled one would underflow in fp16."""
+        """Update with the gradients times `factor`, applied in fp32 since fp16 would underflow."""
         if isinstance(factor, Tensor) or factor != 1:
             Controls(self).scale(factor, in_update=True)
         super()._update_parameters(**kwargs)
@@ -94,7 +94,7 @@ class EngineOptimizer(ShardedOptimizer):
         super().close()
 
     def release(self) -> None:
-        """As `close`, but sharded weights stay so."""
+        """Close the optimizer, but leave stage 3's weights sharded."""
         _newest_first[:] = [ref for ref in _newest_first if ref() is not self]
         self.scaling.close()
         Controls(self).close()

@@ -1,4 +1,4 @@
-"""Where a model goes: on which device, among which ranks, and whole or sharded."""
+"""Placing a model: its device, its process group, and whether it is replicated or sharded."""
 
 from typing import Any
 

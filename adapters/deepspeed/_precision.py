@@ -16,7 +16,7 @@ _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def cast_model(model: nn.Module, settings: Settings) -> None:
-    """As in DeepSpeed, buffers keep their type unless "data_types" says otherwise."""
+    """Cast the model to the config's dtype. Buffers change only if "data_types" says so."""
     if settings.dtype is None:
         return
     cast_parameters(model, set(model.parameters()), settings.dtype, settings)
@@ -30,7 +30,10 @@ def cast_model(model: nn.Module, settings: Settings) -> None:
 def cast_parameters(
     model: nn.Module, among: set[nn.Parameter], dtype: torch.dtype, settings: Settings
 ) -> None:
-    """DeepSpeed keeps parameters in fp32 only at stage 3, and only if they are not offloaded."""
+    """Cast the parameters in `among`, except those that are to stay in fp32.
+
+    As in DeepSpeed, a parameter stays in fp32 only at stage 3, and only if it is not offloaded.
+    """
     may_keep = settings.stage == 3 and not settings.options()["offload_parameters"]
     is_kept = _kept_in_fp32(model, dtype, settings)
     names = model.named_parameters(remove_duplicate=False)
@@ -51,7 +54,7 @@ def _kept_in_fp32(
 
 
 def _fp32_patterns(model: nn.Module, dtype: torch.dtype, settings: Settings) -> Iterator[str]:
-    """The config's names, or else those that a Hugging Face model lists."""
+    """Patterns of what stays in fp32: the config's, or else a Hugging Face model's own."""
     if settings["data_types.keep_in_fp32_modules"] is not None:
         yield from settings["data_types.keep_in_fp32_modules"]
         return

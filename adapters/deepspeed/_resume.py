@@ -1,4 +1,4 @@
-"""Going on from a checkpoint that real DeepSpeed wrote."""
+"""Resuming from a checkpoint that real DeepSpeed wrote."""
 
 import warnings
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Wanted:
 
 
 class Resumption:
-    """One load. Construction checks that the checkpoint fits; only `run` changes anything."""
+    """One load of a DeepSpeed checkpoint. Construction checks the fit; only `run` changes state."""
 
     def __init__(
         self, module: nn.Module, optimizer: ShardedOptimizer | None, folder: Path, wanted: Wanted
@@ -65,7 +65,7 @@ class Resumption:
 
     @property
     def lacks_rates(self) -> bool:
-        """With "elastic_checkpoint", DeepSpeed saves no hyperparameters."""
+        """Whether the checkpoint has no learning rates, as with "elastic_checkpoint"."""
         return any("lr" not in group.options for group, _ in self._sources.values())
 
     def _misfit(self, what: str, cause: str) -> CheckpointError:
@@ -139,7 +139,7 @@ class Resumption:
             live[name].copy_(value.read())
 
     def _refine_weights(self) -> None:
-        """A model in fp32 takes the masters of a run in 16 bits, not their rounded copies."""
+        """Give an fp32 model the masters of a 16-bit run, in place of their rounded copies."""
         for param, (_, saved) in self._sources.items():
             stored = self._saved.module.get(str(saved.name))
             is_rounded = isinstance(stored, Tensor) and stored.itemsize < param.itemsize
@@ -147,7 +147,7 @@ class Resumption:
                 param.copy_(saved.master.read())
 
     def _whole_state(self, param: Tensor) -> dict[str, Any]:
-        """On the CPU. DeepSpeed keeps it flat."""
+        """Read a parameter's full state to the CPU, and reshape it from DeepSpeed's flat form."""
         group, saved = self._sources[param]
         state = read_state(group, saved)
         if saved.master is not None:

@@ -8,7 +8,11 @@ from .runtime.zero.partition_parameters import ZeroParamStatus
 
 
 def describe(params: Iterable[nn.Parameter]) -> None:
-    """No `ds_id`: code that finds none takes its plain path, which is right here."""
+    """Give parameters DeepSpeed's `ds_status`, `ds_shape` and `ds_numel`.
+
+    They get no `ds_id`: code that finds none takes its path for plain parameters, which is right
+    here.
+    """
     # On the class, since trl also asks it of the plain tensor that backward has for a weight.
     Tensor.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
     for param in params:
@@ -16,7 +20,7 @@ def describe(params: Iterable[nn.Parameter]) -> None:
 
 
 class NoHooks:
-    """For trl, which takes DeepSpeed's hooks off a gathered model to generate. Ours may stay."""
+    """An empty stand-in for the hooks that trl removes before it generates. Ours may stay."""
 
     forward_hooks = backward_hooks = ()
 

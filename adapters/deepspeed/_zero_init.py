@@ -41,7 +41,7 @@ class DeepSpeedTensorOverride(Enum):
 
 @dataclass
 class _Arguments:
-    """DeepSpeed's, in its order."""
+    """The arguments of DeepSpeed's `zero.Init`, in its order."""
 
     module: nn.Module | None = None
     data_parallel_group: dist.ProcessGroup | None = None
@@ -130,7 +130,7 @@ class Init:
 
 
 def _relevant(source: ConfigSource | None) -> dict[str, Any]:
-    """The rest of a config is for `initialize` to judge, and may not be filled in yet."""
+    """The blocks of a config that `Init` reads. The rest may not be filled in yet."""
     config = {} if source is None else read_config(source)
     kept = {name: config[name] for name in _BLOCKS if name in config}
     zero = kept.get("zero_optimization")
@@ -140,7 +140,7 @@ def _relevant(source: ConfigSource | None) -> dict[str, Any]:
 
 
 class _Building(TorchFunctionMode):
-    """One open `Init`.
+    """A mode that gives new tensors the dtype and device of the open `Init`.
 
     torch's default dtype would not do: it also makes `arange(n) / n` 16 bits wide, which spoils
     tables of frequencies.
@@ -183,7 +183,10 @@ class _Building(TorchFunctionMode):
             param.data = param.data.to(self._device)
 
     def cast(self) -> None:
-        """For parameters made in another type. Only now is it known which a model keeps in fp32."""
+        """Cast parameters that were made in another dtype.
+
+        This comes last, since only a finished model says which parameters it keeps in fp32.
+        """
         built, made = list(self._built.values()), set(self._made.values())
         self._made.clear()
         children = {id(child) for module in built for child in module.children()}
@@ -194,7 +197,7 @@ class _Building(TorchFunctionMode):
 
 @contextmanager
 def outside_init() -> Iterator[None]:
-    """For `initialize`, which a script may call before it has left `Init`."""
+    """Pause any open `Init`, since a script may call `initialize` before it has left it."""
     for building in _open:
         building.is_paused = True
         building.cast()

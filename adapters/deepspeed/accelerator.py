@@ -48,7 +48,7 @@ class _Accelerator:
 
 
 def get_accelerator() -> _Accelerator:
-    """As in DeepSpeed, the environment variable DS_ACCELERATOR overrides the choice."""
+    """The accelerator in use. As in DeepSpeed, DS_ACCELERATOR overrides the choice."""
     kind = os.environ.get("DS_ACCELERATOR") or ("cuda" if torch.cuda.is_available() else "cpu")
     if kind not in ("cuda", "cpu"):
         raise ValueError(f"DS_ACCELERATOR must be 'cuda' or 'cpu', but is {kind!r}.")

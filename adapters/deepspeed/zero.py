@@ -21,7 +21,7 @@ __all__ = [
 
 
 class GatheredParameters(AbstractContextManager[None]):
-    """Keeps stage 3's parameters whole, and ignores all other tensors.
+    """Keeps stage 3's parameters unsharded, and ignores all other tensors.
 
     With `modifier_rank` every rank must enter it, and all leave with that rank's values.
     """

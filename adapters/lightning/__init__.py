@@ -18,7 +18,7 @@ _MODULE_FOR = {"lightning": "unified", "pytorch_lightning": "standalone"}
 
 
 def _register_everywhere() -> str:
-    """Returns the module for the distribution that the program seems to use."""
+    """Register the strategy names in each distribution, and name the module of the one in use."""
     installed = [name for name in _MODULE_FOR if importlib.util.find_spec(name)]
     candidates = [name for name in installed if name in sys.modules] or installed or ["lightning"]
     require(candidates[0], purpose="The Lightning adapter")

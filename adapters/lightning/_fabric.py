@@ -22,7 +22,7 @@ Filters = dict[str, Callable[[str, Any], bool]]
 
 
 class _SyncControl:
-    """What `fabric.no_backward_sync` calls."""
+    """The object through which `fabric.no_backward_sync` reaches the wrapper's `no_sync`."""
 
     def no_backward_sync(self, module: Replica, enabled: bool) -> AbstractContextManager[None]:
         return module.no_sync() if enabled else nullcontext()
@@ -39,12 +39,12 @@ class FabricSharding(Sharding, Base):
             self._backward_sync_control = _SyncControl()
 
     def module_sharded_context(self) -> AbstractContextManager[Any]:
-        """What `fabric.sharded_model` enters."""
+        """Shard parameters as they are made at stage 3, under `fabric.sharded_model`."""
         return self._building()
 
     @contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """What `fabric.init_module` enters."""
+        """Shard parameters as they are made at stage 3, under `fabric.init_module`."""
         with self.module_sharded_context(), super().module_init_context(empty_init):
             yield
 
@@ -59,7 +59,7 @@ class FabricSharding(Sharding, Base):
         return super().setup_module(module) if self.stage == 1 else self._replicate(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        """A scheduler on `optimizer` goes on steering, since the two share their groups."""
+        """Shard `optimizer`. Its schedulers go on working, since the two share their groups."""
         return self._sharded.shard(optimizer)
 
     def clip_gradients_norm(self, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ class FabricSharding(Sharding, Base):
         super().clip_gradients_value(module, for_clipping(optimizer), *args, **kwargs)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        """Only `fabric.save` calls this."""
+        """The module's entries for `fabric.save`, which is the only caller."""
         module = _unwrapped(module)
         if self.stage == 3:
             return _weights.entries_to_save(module, self.sharded_checkpoint, self.is_global_zero)
@@ -143,14 +143,14 @@ class FabricSharding(Sharding, Base):
         return saved
 
     def _restore_all(self, path: Any, state: Any, saved: dict[str, Any], strict: bool) -> None:
-        """Takes out of `saved` what it restores."""
+        """Restore each entry of `state` from `saved`, and remove it from `saved`."""
         for key in state:
             if strict and key not in saved:
                 raise KeyError(
                     f"{path} has no {key!r}; it has {list(saved)}. Pass strict=False to load the "
                     "rest."
                 )
-        # Optimizers last, so that their master weights meet the loaded weights.
+        # Optimizers last, so that their master weights are compared with the loaded weights.
         last = {key for key in state if isinstance(state[key], Optimizer)}
         for key in sorted(saved.keys() & set(state), key=lambda key: (key in last, str(key))):
             self._restore(state, key, saved.pop(key), strict)

@@ -1,7 +1,8 @@
 """Lightning's checkpoint dictionaries, as folders of `shardwise.save_checkpoint`.
 
 The folder's `extra` holds, under `_REST`, the bytes of what Lightning would have pickled beside the
-weights and the optimizers. So that part takes what a `.ckpt` takes, and `weights_only` rules it.
+weights and the optimizers. That part can so hold whatever a `.ckpt` can, and is loaded with the
+caller's `weights_only`.
 """
 
 import copy
@@ -44,7 +45,7 @@ class Weights(nn.Module):
         return self.entries
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """`load_checkpoint` has filled the entries, and the module's own hooks run later."""
+        """Do nothing: `load_checkpoint` fills the entries, and the module's hooks run later."""
 
 
 def _is_alias(value: Any, live: Any) -> bool:
@@ -63,9 +64,9 @@ def save(
     rest: Mapping[str, Any],
     process_group: Group,
 ) -> None:
-    """Collective. As in a `.ckpt`, `rest` is rank 0's."""
+    """Collective. Save a checkpoint as a folder. As in a `.ckpt`, `rest` is rank 0's."""
     ranks = Ranks("save_checkpoint", process_group, error=shardwise.CheckpointError).rendezvous()
-    # Counters such as the epoch are repeated in the open, for `shardwise inspect`.
+    # Counters such as the epoch are also saved outside the pickle, for `shardwise inspect`.
     extra: dict[str, Any] = {
         key: value for key, value in rest.items() if type(value) is int and type(key) is str
     }
@@ -83,7 +84,7 @@ def save(
 
 
 def is_folder(path: Any, checkpoint_io: object) -> bool:
-    """A plugin has its own way to a URL, and Lightning downloads a file from the web."""
+    """Whether `path` is a folder. URLs of a plugin, or of the web, are left to Lightning."""
     if not isinstance(path, str | os.PathLike):
         return False
     text = os.fspath(path)
@@ -123,7 +124,7 @@ class SavedWeights(UserDict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if self.data[key] is _UNREAD:
-            # The core's names leave out the step that torch.compile adds.
+            # The checkpoint's names leave out the prefix that torch.compile adds.
             name = self.prefix + key.replace("_orig_mod.", "")
             self.data[key] = self.checkpoint.read(("model", name))
         return self.data[key]
@@ -141,14 +142,14 @@ class SavedWeights(UserDict[str, Any]):
 
 
 def read_weights(saved: dict[str, Any]) -> None:
-    """Makes ordinary state dicts of those in `saved`."""
+    """Replace each `SavedWeights` in `saved` by an ordinary state dict, read in full."""
     saved.update({k: v.whole() for k, v in saved.items() if isinstance(v, SavedWeights)})
 
 
 def fill(module: nn.Module, saved: Any, process_group: Group) -> Any:
-    """Collective. What to give `load_state_dict`, once each rank has read its own pieces.
+    """Collective. Load each rank's shards, and return the state dict for `load_state_dict`.
 
-    A sharded parameter that no hook has looked at is filled here, and then stands for itself.
+    A sharded parameter whose entry no hook has read is filled here, and is then its own entry.
     """
     if not isinstance(saved, SavedWeights):
         return saved
@@ -169,7 +170,7 @@ def fill(module: nn.Module, saved: Any, process_group: Group) -> Any:
 
 
 class SavedOptimizer(Mapping[str, Any]):
-    """An optimizer's state dict, which is read whole only if somebody looks into it."""
+    """An optimizer's state dict, which is read in full only if somebody looks into it."""
 
     def __init__(self, checkpoint: Any, name: str) -> None:
         self.checkpoint, self.name = checkpoint, name
@@ -192,7 +193,7 @@ class SavedOptimizer(Mapping[str, Any]):
 
 
 def load_optimizer(optimizer: Optimizer, state: Any, process_group: Group) -> None:
-    """Collective. Each rank reads only its pieces, unless a hook may have edited the whole."""
+    """Collective. Load the optimizer's shards, or the full state if a hook may have edited it."""
     if not isinstance(state, SavedOptimizer) or "_whole" in vars(state):
         optimizer.load_state_dict(dict(state))
         return

@@ -27,23 +27,23 @@ class Optimizers:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
         self._live: weakref.WeakSet[ShardedOptimizer] = weakref.WeakSet()
-        # Counts the optimizers ever added, which all ranks do alike.
+        # The number of optimizers ever added, which is the same on all ranks.
         self.generation = 0
-        # Those that have been set up, oldest first.
+        # The models that have been set up, oldest first.
         self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Optimizers, (self._options,)
 
     def expect(self, module: nn.Module) -> None:
-        """This model is being set up. At stage 3 its optimizers must come afterwards."""
+        """Record a model that is being set up. At stage 3, raise if its optimizer came first."""
         too_early = (each for each in self._live if self._options["stage"] == 3 and each.stage != 3)
         if not set(held_by(too_early)).isdisjoint(module.parameters()):
             raise RuntimeError(_MODULE_FIRST)
         self._modules[module] = None
 
     def shard(self, optimizer: Optimizer) -> ShardedOptimizer:
-        """Collective. One that the user has sharded keeps its own options."""
+        """Collective. Shard an optimizer. One that is sharded already keeps its own options."""
         if not isinstance(optimizer, ShardedOptimizer):
             named_alike = _class_named(type(optimizer).__name__)
             options = self._options_for(parameters_of(optimizer))
@@ -56,7 +56,7 @@ class Optimizers:
         return optimizer
 
     def close(self, optimizer: ShardedOptimizer) -> None:
-        """A stage-3 model stays sharded, since it may not fit otherwise."""
+        """Close an optimizer. A stage-3 model stays sharded, since it may not fit otherwise."""
         self._live.discard(optimizer)
         Controls(optimizer).close()
 
@@ -94,19 +94,19 @@ class Optimizers:
             is_early and self._options["overlap_gather"]
         ):
             raise RuntimeError(_MODULE_FIRST)
-        # Tensors outside any model, such as a learned temperature, stay whole.
+        # Tensors outside any model, such as a learned temperature, stay unsharded.
         plain = {"stage": min(stage, 2), "offload_parameters": False, "overlap_gather": False}
         return {**self._options, **plain}
 
 
 @cache
 def _class_named(name: str) -> type[ShardedOptimizer]:
-    """`LearningRateMonitor` makes its keys, such as "lr-AdamW", from the optimizer's class name."""
+    """A subclass with that name, from which `LearningRateMonitor` makes keys like "lr-AdamW"."""
     return type(name, (ShardedOptimizer,), {"__module__": __package__})
 
 
 def for_clipping(optimizer: Optimizer) -> Optimizer:
-    """Lightning refuses to clip for an optimizer that unscales by itself, as fused ones do."""
+    """Make the scaler unscale before `step`, since Lightning otherwise refuses to clip."""
     if isinstance(optimizer, ShardedOptimizer):
         Controls(optimizer).decline_loss_scale()
     return optimizer
@@ -137,7 +137,10 @@ def repoint(scheduler: Any, old: Optimizer, new: Optimizer) -> None:
 
 
 def let_schedulers_watch(optimizer: Optimizer) -> None:
-    """Schedulers warn unless one of them has wrapped `step`. With no groups it changes no rate."""
+    """Let a throwaway scheduler wrap `step`, since schedulers warn unless one has.
+
+    The groups are hidden meanwhile, so that no learning rate changes.
+    """
     groups, optimizer.param_groups = optimizer.param_groups, []
     ConstantLR(optimizer)
     optimizer.param_groups = groups

@@ -13,7 +13,7 @@ from ._optimizers import Group, Optimizers
 
 
 class Replica(DataParallel):
-    """The core's wrapper, for optimizers that come and go."""
+    """A `DataParallel` that looks up its optimizers at each use, since Lightning replaces them."""
 
     def __init__(
         self,
@@ -41,19 +41,23 @@ class Replica(DataParallel):
 
 
 class _Averaging:
-    """Any sharded optimizer on a model averages all its gradients. This is for one with none."""
+    """Sees that a model's gradients are averaged, even if it has no sharded optimizer.
+
+    Any sharded optimizer on a model averages all of them, so a model with none gets an empty one.
+    """
 
     def __init__(self, optimizers: Optimizers) -> None:
         self._optimizers = optimizers
         self._averager: ShardedOptimizer | None = None
-        # When it last had one. Remembered, as ranks collect a dropped optimizer at different times.
+        # The generation at which the model last had an optimizer. Ranks garbage-collect a dropped
+        # optimizer at different times, so its absence alone must not start a collective.
         self._generation: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Averaging, (self._optimizers,)
 
     def optimizers_of(self, module: nn.Module) -> list[ShardedOptimizer]:
-        """Collective, if it has to make one."""
+        """The optimizers that average the module's gradients. Collective if it has to make one."""
         if found := self._optimizers.holding_any(module):
             self._generation = self._optimizers.generation
             self.close()

@@ -40,7 +40,7 @@ _ARGUMENTS_BY_NAME: dict[str, dict[str, Any]] = {
 
 
 class Sharding:
-    """A strategy's options, checked."""
+    """A mixin that checks a strategy's options, and shards its models and optimizers."""
 
     if TYPE_CHECKING:
         _ddp_kwargs: dict[str, Any]
@@ -95,7 +95,8 @@ class Sharding:
         super().__init__(**kwargs)
         self.stage, self.sharded_checkpoint = options.stage, sharded_checkpoint
         self._options, self._process_group = options, process_group
-        self._sharded = Optimizers({**given, "broadcast_buffers": False})  # as `Replica` does that
+        # `Replica` broadcasts the buffers, so the optimizers must not.
+        self._sharded = Optimizers({**given, "broadcast_buffers": False})
         self._check_ddp_options()
         if self.stage == 1:
             for_ddp = {
@@ -129,7 +130,7 @@ class Sharding:
         return shardwise.init_sharded(**self._options.of_parameters())
 
     def _shard_weights(self, module: nn.Module) -> None:
-        """Collective, at stage 3."""
+        """Record the model, and at stage 3 shard its weights, which is collective."""
         self._sharded.expect(module)
         if self.stage == 3:
             options = self._options.of_parameters()
@@ -150,14 +151,14 @@ class Sharding:
 
 
 def _for_ddp(group: ProcessGroup | DeviceMesh | None) -> ProcessGroup | None:
-    """DDP averages over all of a mesh, and one of two dimensions is the whole job."""
+    """The process group for DDP: all of a mesh, which with two dimensions is the default group."""
     if isinstance(group, DeviceMesh):
         return group.get_group() if group.ndim == 1 else None
     return group
 
 
 def register_names(registry: Any, strategy: type) -> None:
-    """A name that Lightning or another package has taken stays theirs."""
+    """Register the strategy's names, except any that Lightning or another package has taken."""
     for name, arguments in _ARGUMENTS_BY_NAME.items():
         if name not in registry:
             listed = ", ".join(f"{key}={value!r}" for key, value in arguments.items())

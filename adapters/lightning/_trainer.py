@@ -53,11 +53,18 @@ class TrainerSharding(Sharding, Base):
 
     @property
     def model_sharded_context(self) -> Callable[[], AbstractContextManager[Any]]:  # type: ignore[override]
-        """Around `configure_model`. `trainer.init_module` warns wherever this is not the stock."""
+        """The context around `configure_model`, which shards new parameters at stage 3.
+
+        Other stages return Lightning's own, since `trainer.init_module` warns of any override.
+        """
         return self._building if self.stage == 3 else super().model_sharded_context
 
     def setup(self, trainer: "Trainer") -> None:
-        """Lightning's would broadcast a whole model, and move offloaded state to the device."""
+        """Set up the model and the optimizers.
+
+        With stage 3 or offload this replaces Lightning's `setup`, which would broadcast the full
+        model and move offloaded state to the device.
+        """
         is_fitting = trainer.state.fn == "fit"
         if not (self.stage == 3 or (is_fitting and self._options.offload_optimizer)):
             super().setup(trainer)
@@ -67,7 +74,7 @@ class TrainerSharding(Sharding, Base):
         if is_fitting and self._layer_sync:
             self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
-        self._shard_weights(self.model)  # first, since the whole may not fit on the device
+        self._shard_weights(self.model)  # first, since the full model may not fit on the device
         self.model_to_device()
         if is_fitting:
             self.configure_ddp()
@@ -85,14 +92,14 @@ class TrainerSharding(Sharding, Base):
             super().configure_ddp()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        """DDP averages only what was trainable when it was built, so unfreezing rebuilds it."""
+        """Rebuild DDP after unfreezing: it averages only what was trainable when it was built."""
         super().on_train_batch_start(batch, batch_idx)
         if not isinstance(self.model, DistributedDataParallel):
             return
         trainable = _trainable(self.model)
         if trainable <= self._under_ddp:
             return
-        # Those frozen since stay in, or freezing by turns would rebuild it for every batch.
+        # Parameters frozen since stay under DDP, or alternate freezing would rebuild it each batch.
         frozen = self._under_ddp - trainable
         for param in frozen:
             param.requires_grad_(True)
@@ -106,7 +113,7 @@ class TrainerSharding(Sharding, Base):
         super().setup_optimizers(trainer)
         assert self.lightning_module is not None
         require_disjoint(self.optimizers)
-        if self.stage != 3:  # which has done so before it sharded the weights
+        if self.stage != 3:  # stage 3 recorded the model when it sharded the weights
             self._sharded.expect(self.lightning_module)
         self.optimizers = [self._replace(optimizer) for optimizer in self.optimizers]
         module = self.lightning_module
@@ -128,7 +135,7 @@ class TrainerSharding(Sharding, Base):
         return sharded
 
     def _release_optimizers(self) -> None:
-        """A closed optimizer leaves backward passes alone, and can still be saved."""
+        """Close the sharded optimizers, which removes their hooks. They can still be saved."""
         while self._replaced:
             plain, sharded = self._replaced.pop()
             self._sharded.close(sharded)
@@ -161,7 +168,7 @@ class TrainerSharding(Sharding, Base):
         if self.stage != 3 or module is None or not module.trainer.interrupted:
             super().teardown()
             return
-        # This rank may be alone, and would then move the whole model to its CPU.
+        # This rank may be alone, and would then move the full model to its CPU.
         vars(module)["cpu"] = lambda: module
         try:
             super().teardown()
@@ -169,7 +176,10 @@ class TrainerSharding(Sharding, Base):
             del vars(module)["cpu"]
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """The first thing that a save asks for. After an exception this rank may be alone."""
+        """The model's entries for a checkpoint.
+
+        A save calls this first, so after an exception it checks here that all ranks are saving.
+        """
         assert self.lightning_module is not None
         if self.lightning_module.trainer.interrupted:
             operation = "Saving a checkpoint after an exception"

@@ -1,4 +1,4 @@
-"""State dicts and files that do not bring a stage-3 model whole to every rank."""
+"""Saving and loading a stage-3 model without giving every rank the full weights."""
 
 import copy
 import inspect
@@ -23,12 +23,12 @@ def live_entries(module: nn.Module) -> dict[str, Any]:
 
 
 def entries_to_save(module: nn.Module, is_folder: bool, is_writer: bool) -> dict[str, Any]:
-    """Collective. Only the rank that writes a file gets the whole weights."""
+    """Collective. The state dict to save. Only a rank that writes a file gets full weights."""
     if is_folder:
         return live_entries(module)
     if is_writer:
         return module.state_dict()
-    # Gathering along with the writer spares it the slow reads of a rank that is alone.
+    # Joining the writer's all-gathers spares it remote reads, which are slow.
     for param in module.parameters():
         with shardwise.full_parameters(param):
             pass
@@ -40,16 +40,16 @@ def is_stock_io(checkpoint_io: object) -> bool:
 
 
 def can_be_mapped(path: Any, checkpoint_io: object) -> bool:
-    """A plugin, a URL and torch's old format are left to Lightning."""
+    """Whether the file can be memory-mapped. Plugins, URLs and torch's old format cannot."""
     is_path = isinstance(path, str | os.PathLike)
     return is_stock_io(checkpoint_io) and is_path and zipfile.is_zipfile(path)
 
 
 def map_file(path: Any, weights_only: bool | None) -> Any:
-    """The file's tensors as pages of it, which a host's ranks share and the system can drop."""
+    """Memory-map a checkpoint, so that a host's ranks share its pages."""
     return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
 
 
 def copy_out(saved: dict[str, Any], but: Collection[str]) -> None:
-    """What the program may keep must not change when the file is written again."""
+    """Copy the entries that a program may keep, so that rewriting the file cannot change them."""
     saved.update(copy.deepcopy({key: value for key, value in saved.items() if key not in but}))

@@ -46,9 +46,9 @@ class AdamW(BaseOptimizer):
 
 
 class AdamWSkipParamsWithZeroGrad(AdamW):
-    """An `adam_w` that leaves a tensor and its state alone when its whole gradient is zero.
+    """An `adam_w` that leaves a tensor and its state alone when its gradient is all zeros.
 
-    That test needs the whole tensor, so this class must never be declared element-wise.
+    That test needs the full tensor, so this class must never be declared element-wise.
     """
 
     def _update(self, group: Group, pairs: list[tuple[Tensor, Tensor]]) -> None:

@@ -41,7 +41,7 @@ def _argument(value: Any, parameter: inspect.Parameter | None, name: str, strict
 
 
 def _like(default: Any, value: Any, name: str) -> Any:
-    """`value`, read as the kind of thing that the default is."""
+    """Convert `value` to the type of the argument's default."""
     if isinstance(default, str):
         return value
     if isinstance(default, bool):

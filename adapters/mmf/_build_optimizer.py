@@ -105,7 +105,7 @@ def _warn_of_lost_masters(groups: Groups, options: dict[str, Any]) -> None:
 
 
 def _warn_of_lost_savings(options: dict[str, Any]) -> None:
-    """These are set for a model that does not fit, which would otherwise fail without a hint."""
+    """Warn that stage 3 and offload are off, or a large model would fail without a hint."""
     if options.get("stage") == 3 or any(map(options.get, _schema.OFFLOADS)):
         warnings.warn(
             f"Stage 3 and offload need optimizer.{_schema.FLAG}, which is false, so the whole "

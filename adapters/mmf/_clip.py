@@ -47,7 +47,7 @@ def clip_gradients(
 
 
 def _clips_by_itself(model: nn.Module, optimizer: Optimizer, config: Config) -> bool:
-    # Whole gradients go to torch's function, which rounds 16 bits as the unsharded run does.
+    # Unsharded gradients go to torch's function, which rounds 16 bits as the unsharded run does.
     if not hasattr(optimizer, "clip_grad_norm") or getattr(optimizer, "stage", 2) not in (2, 3):
         return False
     # The optimizer's method covers its own parameters. Where those are not the model's, it

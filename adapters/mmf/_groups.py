@@ -28,7 +28,7 @@ def is_under_ddp(model: nn.Module) -> bool:
 
 
 def parameter_groups(model: nn.Module, config: Config, section: dict[str, Any]) -> Groups:
-    """New dicts that hold lists, since an optimizer writes its defaults into them."""
+    """The model's parameter groups, as new dicts, since an optimizer writes defaults into them."""
     given = _requested(model, config, section)
     if isinstance(given, torch.Tensor | Mapping):
         given = [given]

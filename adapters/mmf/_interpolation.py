@@ -120,7 +120,10 @@ class _Expansion:
         return size, levels
 
     def _parts(self, node: Any, place: _Place) -> Iterator[tuple[Any, _Place]]:
-        """Lazy, so that a reference is measured before it is resolved to spell another's name."""
+        """Yield a node's children, or the targets of its references.
+
+        This is lazy, so that a reference is measured before it is resolved to spell another's name.
+        """
         if isinstance(node, dict | list):
             children = node.items() if isinstance(node, dict) else enumerate(node)
             yield from ((child, (*place, key)) for key, child in children)

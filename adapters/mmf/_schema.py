@@ -112,7 +112,7 @@ def training_section(config: Config) -> dict[str, Any]:
 
 
 def warn_of_near_misses(config: Config) -> None:
-    """`training` also holds the user's own keys, so a near miss there is not an error."""
+    """Warn of a likely typo under `training`. It is no error: users keep their own keys there."""
     training = config.get("training")
     if not isinstance(training, Mapping):
         return
@@ -188,7 +188,7 @@ def _sharding_option(key: str, value: Any, name: str) -> Any:
 
 
 def _offload(value: Any, name: str) -> bool:
-    """People who come from DeepSpeed name a device."""
+    """Read an offload option: a boolean, or a device's name as in DeepSpeed."""
     word = str(value).strip().lower()
     if "nvme" in word:
         raise ValueError(f"{name} cannot offload to NVMe. Set it to true, for the host's memory.")
@@ -215,7 +215,7 @@ def _choice(value: Any, choices: tuple[str, ...], name: str) -> str:
 
 
 def _refuse_stray_flag(config: Config, enabled: bool) -> None:
-    """The flag in the wrong section would leave sharding off without a word."""
+    """Raise if the flag is in the wrong section, where it would silently leave sharding off."""
     written = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
     for path, value in _leaves(written, "", set()):
         letters = re.sub(r"[^a-z]", "", path.rpartition(".")[2].lower())

@@ -70,7 +70,7 @@ def _check_limits(text: str, source: str) -> yaml.Event | None:
     nodes: list[yaml.Event] = []
     around: list[str | None] = []  # the anchors of the open collections
     heights: dict[str | None, int] = {}  # the levels that an alias of each anchor adds
-    lengths: Counter[str | None] = Counter()  # the text with ${...} under each; None is the whole
+    lengths: Counter[str | None] = Counter()  # the text with ${...} under each; None is the file
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         if isinstance(event, yaml.NodeEvent):
             nodes.append(event)

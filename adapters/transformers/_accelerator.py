@@ -36,7 +36,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
 
     @classmethod
     def _convert(cls, accelerator: Accelerator, options: dict[str, Any]) -> None:
-        """In place, for `Trainer`, which names the class that it builds."""
+        """Turn an `Accelerator` into this class in place, since `Trainer` builds its own."""
         accelerator.__class__ = cls
         accelerator._start_sharding(options)
 
@@ -83,14 +83,14 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         if not replaces_ddp or not any(param.requires_grad for param in model.parameters()):
             return super().prepare_model(model, device_placement, evaluation_mode=replaces_ddp)
         _checks.check_can_replace_ddp(self, self._sharding)
-        # That mode gives the device, autocast and compilation, and no DDP.
+        # Evaluation mode gives the device, autocast and compilation, and no DDP.
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         sync_module(model)
         self._new_bare_models.append(model)
         return prepared
 
     def _shard_weights(self, model: nn.Module, device: torch.device | None) -> None:
-        """At stage 3. It comes before any other move to the device, where the whole may not fit."""
+        """At stage 3, shard the weights before any move to the device, where they may not fit."""
         if self._sharding.get("stage") == 3 or _weights.are_sharded(model):
             shard_parameters(model, device=device, **Options(**self._sharding).of_parameters())
             self._stage_3_models[model] = None
@@ -190,7 +190,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         return bool(self.is_local_main_process if on_each_node else self.is_main_process)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """Sharded weights come only to the ranks that write. The others get meta tensors."""
+        """The state dict. Ranks that write no files get meta tensors for the sharded weights."""
         if self._writes_files or not _weights.are_sharded(model):
             return super().get_state_dict(model, unwrap)
         return _weights.outline(self.unwrap_model(model) if unwrap else model)
@@ -209,7 +209,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             folders.append(folder)
             models[:] = [_weights.Receiver(m) if _weights.are_sharded(m) else m for m in models]
 
-        # Accelerate would read the whole state on each rank, and put it on the GPU.
+        # Accelerate would read the full state on each rank, and put it on the GPU.
         optimizers: list[PreparedOptimizer] = self._optimizers
         self._optimizers: list[Any] = []
         try:

@@ -79,7 +79,7 @@ def check_can_replace_ddp(accelerator: Accelerator, options: Mapping[str, Any]) 
 
 
 def check_has_optimizer(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """Any one sharded optimizer averages all of a model's gradients."""
+    """Raise if a trainable model has no sharded optimizer, which would average its gradients."""
     if not optimizers and any(param.requires_grad for param in model.parameters()):
         raise ValueError(
             f"This {type(model).__name__} requires gradients, but no prepared optimizer holds any "

@@ -46,7 +46,7 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     @contextmanager
     def saving(self, operation: str, writes: bool) -> Iterator[None]:
-        """Collective. Inside, `state_dict()` is whole on each rank that writes, else empty."""
+        """Collective. Inside, `state_dict()` is the full state on ranks that write, else empty."""
         ranks = Ranks(operation, self.optimizer.process_group).rendezvous()
         writers = [rank for rank, flag in enumerate(ranks.gather(writes)) if flag]
         saved: dict[str, Any] = {}

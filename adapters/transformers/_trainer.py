@@ -1,4 +1,4 @@
-"""A `Trainer` on a `ShardedAccelerator`, which does the sharding. Loading and saving need help."""
+"""A `Trainer` that shards through `ShardedAccelerator`, with its own saving and loading."""
 
 import warnings
 from collections.abc import Mapping

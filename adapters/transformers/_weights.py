@@ -49,7 +49,10 @@ def with_trained_gathered(model: nn.Module) -> dict[str, Any]:
 
 
 class Receiver:
-    """Stands for a model in safetensors' `load_model`, which only looks for names that are tied."""
+    """A model's stand-in for safetensors' `load_model`, whose `state_dict()` gathers nothing.
+
+    `load_model` reads the state dict only to find the names that are tied.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._receiving, self.load_state_dict = model, model.load_state_dict
@@ -62,7 +65,7 @@ class Receiver:
 
 @contextmanager
 def loading(model: nn.Module, folder: str) -> Iterator[None]:
-    """Collective, around `Trainer`'s loading of that folder. `state_dict()` gathers nothing."""
+    """Collective. While `Trainer` loads that folder, make `state_dict()` gather nothing."""
     if not are_sharded(model):
         yield
         return

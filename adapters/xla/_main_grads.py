@@ -14,7 +14,7 @@ from shardwise.integration import Controls
 
 
 class MainGrads:
-    """One optimizer's sums, and the hooks that fill them."""
+    """One optimizer's `main_grad` tensors, and the hooks that add gradients to them."""
 
     def __init__(self) -> None:
         self._hooks: list[RemovableHandle] = []

@@ -155,7 +155,7 @@ class ZeroRedundancyOptimizer(DropIn):
             self._main_grads.watch(params, self.optimizer_dtype, self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Collective, after `init_zero`."""
+        """Add a parameter group. After `init_zero`, this is collective."""
         if self.inited:
             Optimizer([param_group], {})  # lists the parameters, in place
             self._check_parameters(param_group["params"])
@@ -212,7 +212,7 @@ class ZeroRedundancyOptimizer(DropIn):
         try:
             self._reduce_gradients(**kwargs)
             if self._is_subclass and not controls.are_gradients_exposed:
-                # It did its own averaging, in `p.grad`, and the pieces have yet to get that.
+                # The subclass averaged into `p.grad`, and the shards do not have the result yet.
                 ZeroRedundancyOptimizer._reduce_gradients(self)
             if self.grad_clipping:
                 self._clip_grad_norm(max_norm=self.max_norm)
@@ -225,7 +225,7 @@ class ZeroRedundancyOptimizer(DropIn):
         Controls(self).hide_gradients()
         with self._main_grads.as_grads():
             super()._reduce_gradients(**kwargs)
-            if self._is_subclass:  # it costs a pass over the gradients, which others are spared
+            if self._is_subclass:  # only a subclass needs this pass over the gradients
                 Controls(self).expose_gradients()
 
     def _calc_grad_norm(self, norm_type: float = 2.0) -> Tensor:
@@ -313,14 +313,14 @@ class ZeroRedundancyOptimizer(DropIn):
         return {number: param.shape for number, param in enumerate(parameters_of(self))}
 
     def _export_state(self) -> dict[str, Any]:
-        """This rank's pieces; but plain format on a consolidation's recipient, until a step."""
+        """This rank's state; or after a consolidation to this rank, the full state until a step."""
         if Controls(self).is_consolidated:
             return super()._export_state()
         saved = Controls(self).local_state_dict(self.save_master_weights)
         return {"state": {}, **{_KEYS[key]: value for key, value in saved.items()}}
 
     def _import_state(self, state_dict: dict[str, Any]) -> None:
-        """On every rank, with that rank's own state or with a state in plain format."""
+        """Load this rank's own state, or a full one in plain format. Every rank must call this."""
         if not self.inited:
             self.init_zero()
         if isinstance(state_dict, Mapping) and "base_state" in state_dict:

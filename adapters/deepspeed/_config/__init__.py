@@ -43,7 +43,7 @@ class Settings(Review):
     def __init__(
         self, config: ConfigSource, world_size: int, on_gpu: bool, replaced: Collection[str] = ()
     ) -> None:
-        """Raises one error that lists every refused key."""
+        """Read and check the config. One error lists every refused key."""
         self.written = read_config(config)
         super().__init__(self.written, world_size, on_gpu, replaced)
         if refused := [verdict for verdict in self.verdicts if verdict.kind == "refused"]:
@@ -60,7 +60,7 @@ class Settings(Review):
 
     @property
     def accumulates_locally(self) -> bool:
-        """Below stage 2, each rank keeps whole gradients, so as to reduce them once an update."""
+        """Whether each rank accumulates full gradients, and reduces them once an update."""
         is_wider = self["data_types.grad_accum_dtype"] not in (None, self.dtype or torch.float32)
         return self.stage < 2 and not is_wider
 
@@ -88,7 +88,7 @@ class Settings(Review):
             )
 
     def facts(self) -> list[str]:
-        """What ranks must agree on, a line a key. Hints, such as a log's path, may differ."""
+        """The settings that ranks must agree on. Hints, such as a log's path, may differ."""
         honoured = sorted(each.path for each in self.verdicts if each.kind == "honoured")
         texts = [f"{path} = {self.values[path]}" for path in honoured if path in self.values]
         return [re.sub(r" at 0x\w+", "", text) for text in texts]  # a function's address differs

@@ -62,7 +62,10 @@ class Component:
 
 
 def optimizer_named(name: Any, params: Mapping[str, Any]) -> tuple[Component, dict[str, Key]]:
-    """The optimizer, still without params, and the params it takes. A ValueError refuses it."""
+    """Look up an optimizer's name, and return its component and the params that it takes.
+
+    The component has no params yet. Raises a ValueError for a name that is refused or unknown.
+    """
     if str(name).lower() in _REFUSED_OPTIMIZERS:
         raise ValueError(_REFUSED_OPTIMIZERS[str(name).lower()])
     name, kind = _look_up(name, {**_subclasses(torch.optim, Optimizer), **OWN_OPTIMIZERS})

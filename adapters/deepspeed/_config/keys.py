@@ -65,7 +65,7 @@ def hint(reason: str, read: Reader = values.anything) -> Key:
 
 
 def feature(what: str, way_out: str, is_on: Callable[[Any], Any] = values.flag) -> Key:
-    """Something that is not built here: refused when on, and harmless when off."""
+    """A key for an unsupported feature: refused when it is on, and a hint when it is off."""
     refusal = f"{what} is not supported. {way_out}"
     return Key(
         "hint",

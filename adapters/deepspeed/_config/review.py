@@ -234,7 +234,7 @@ class Review:
             self._refuse("torch_autocast.dtype", 'It must be "fp16" or "bf16".')
 
     def _settle_sharding(self, world_size: int | None) -> None:
-        """Set aside what needs stage 3, and bring the spellings of one key together."""
+        """Turn stage 3's keys into hints at lower stages, and merge the spellings of one key."""
         spelled: dict[str, str] = {}
         given = dict(self.values)
         for path, key in _ALL_KEYS.items():
@@ -260,7 +260,7 @@ class Review:
 
 
 def _keys_of(name: str, block: Any) -> Block:
-    """What this optimizer or scheduler honours, so as to know such a key in the wrong block."""
+    """The keys of the configured optimizer or scheduler, to recognise one in the wrong block."""
     try:
         _, keys = _LOOK_UP[name](block["type"], {})
     except (ValueError, LookupError, TypeError):
@@ -270,7 +270,7 @@ def _keys_of(name: str, block: Any) -> Block:
 
 
 def _trial(name: str, component: Component) -> str | None:
-    """Build it on a toy parameter, so that its constructor's own checks are part of the verdict."""
+    """Build the component on a toy parameter, and return its constructor's complaint, if any."""
     per_group = [
         v for k, v in component.params.items() if isinstance(v, list) and k != "milestones"
     ]

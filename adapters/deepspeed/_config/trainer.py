@@ -51,16 +51,17 @@ FILLED = {
         f'"none", {_BY_ACCELERATE}',
     ),
 }
-# For the other keys, the default is as good a stand-in as any.
+# Values to check in place of "auto". For the other keys, the default serves.
 _STAND_INS = {STAGE: 2, _TOTAL_STEPS: 10**9}
 
 
 def verdicts_with_trainer(
     config: Mapping[str, Any], world_size: int | None, on_gpu: bool
 ) -> list[Verdict]:
-    """A config that only the Trainer can complete is held to the Trainer's rules.
+    """Judge each key of a config that Hugging Face's Trainer may fill in.
 
-    Any other keeps the verdicts of `initialize`, with a remark where the Trainer would differ.
+    A config that only the Trainer can complete is held to the Trainer's rules. Any other keeps the
+    verdicts of `initialize`, with a remark where the Trainer would differ.
     """
     config = without_notes(config)
     autos = dict(_autos(config))
@@ -72,7 +73,7 @@ def verdicts_with_trainer(
     needs_trainer = any(_refuses(alone, path) and not _refuses(completed, path) for path in filled)
     verdicts = completed if needs_trainer else alone
     if MICRO not in config:
-        verdicts.pop(MICRO, None)  # a stand-in
+        verdicts.pop(MICRO, None)  # `_completed` made this key up
     for path, value in autos.items():
         if _refuses(verdicts, path):
             continue

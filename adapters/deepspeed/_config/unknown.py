@@ -1,4 +1,4 @@
-"""Telling a slip, which is refused, from a key that is meant for some other reader."""
+"""Telling a mistyped key, which is refused, from one that is meant for another program."""
 
 import re
 from collections.abc import Mapping
@@ -44,13 +44,16 @@ def _misspelt(name: str, keys: Block) -> str | None:
 
 
 def _misspelt_and_misplaced(name: str) -> str | None:
-    """Among all names a chance likeness is common, so only those that matter are tried."""
+    """Find the key in any block that `name` misspells.
+
+    Only blocks and honoured keys are tried, since a chance likeness is common among all names.
+    """
     paths = {path.rpartition(".")[2]: path for path, key in walk(KEYS) if _matters(key)}
     return paths.get(nearest("_".join(_words(name)), paths, cutoff=0.9) or "")
 
 
 def _reworded(name: str, prefix: str, keys: Block) -> str | None:
-    """Words are cut short, moved, added or left out, as in clip_grad or micro_batch_size."""
+    """Find the key that `name` shortens or reorders, as clip_grad or micro_batch_size do."""
     words = _words(name)
     if len(words) < 2:
         return None
@@ -72,7 +75,7 @@ def _shared(words: list[str], others: list[str]) -> int:
 
 
 def _renamed(value: Any, keys: Block) -> str | None:
-    """A real block's keys under another name, as in "zero": {"stage": 2}."""
+    """Find the real block whose keys `value` has, as in "zero": {"stage": 2}."""
     inner = set(value) if isinstance(value, Mapping) else set()
     if inner <= {"enabled", "type", "params"}:  # anybody's block may have these
         return None

@@ -69,7 +69,7 @@ def count(value: Any) -> int:
 
 
 def interval(value: Any) -> float:
-    """Steps between two events, where 0 is never. accelerate writes never as infinity."""
+    """Read a number of steps, where 0 is never. accelerate writes never as infinity."""
     return 0 if str(value).strip().lower() in ("inf", "infinity") else non_negative(value)
 
 
@@ -119,7 +119,7 @@ def _tuple_of(length: int, value: Any) -> tuple[float | None, ...]:
 
 
 def _each(read: Reader, value: Any) -> Any:
-    """Schedulers take a list, with one value for each parameter group."""
+    """Read one value, or a list of them: schedulers take one for each parameter group."""
     return [read(item) for item in value] if isinstance(value, list | tuple) else read(value)
 
 

@@ -150,7 +150,10 @@ class DeepSpeedCheckpoint:
         return bool(self._optimizer_files or self._model.get("optimizer"))
 
     def saved_groups(self, live: Sequence[Mapping[str, Tensor]] | None = None) -> list[SavedGroup]:
-        """`live` has the non-empty groups of the optimizer to fill; only stage 0 needs them."""
+        """The saved parameter groups.
+
+        `live` has the non-empty groups of the optimizer to fill; only stage 0 needs them.
+        """
         with self._reading():
             if self.stage == 0:
                 saved, module = self._model.get("optimizer"), self._model["module"]
@@ -214,7 +217,7 @@ class DeepSpeedCheckpoint:
         return {"state": state, "param_groups": described}
 
     def extra(self) -> dict[str, Any]:
-        """In the form in which the engine saves its own."""
+        """The counters, scheduler and client state, as the engine's own checkpoints hold them."""
         return {**self.counters, "lr_scheduler": self.scheduler, "client_state": self.client_state}
 
 
@@ -226,7 +229,10 @@ def read(value: Any) -> Any:
 
 
 def read_state(group: SavedGroup, parameter: SavedParameter) -> dict[str, Any]:
-    """As torch keeps it: DeepSpeed's kernels count steps in an int, and once did so by group."""
+    """Read a parameter's state in torch's form, with `step` as a tensor.
+
+    DeepSpeed's kernels count steps in an int, and its older versions did so for each group.
+    """
     state = {key: _widened(read(value)) for key, value in parameter.state.items()}
     step = state.get("step", group.options.get("step"))
     if step is not None:

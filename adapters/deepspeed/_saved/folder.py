@@ -1,4 +1,4 @@
-"""DeepSpeed's folder habits: a sub-folder for each tag, and a file that names the latest."""
+"""DeepSpeed's folder layout: a sub-folder for each tag, and a file that names the latest."""
 
 import os
 import re
@@ -44,7 +44,7 @@ def no_checkpoint(folder: Path) -> FileNotFoundError:
 
 
 def files_by_rank(folder: Path, pattern: str) -> dict[int, Path]:
-    """Raises on the files of any kind of parallelism other than ZeRO."""
+    """Find each rank's file. Raises on the files of any parallelism other than ZeRO."""
     found: dict[int, Path] = {}
     for file in folder.glob(pattern):
         match = re.fullmatch(r"(?:bf16_)?(?:zero_pp_rank_(\d+)_?)?mp_rank_00_\w+\.pt", file.name)

@@ -1,4 +1,4 @@
-"""From each of DeepSpeed's optimizer layouts to one: groups of whole parameters.
+"""Converts each of DeepSpeed's optimizer layouts to groups of unsharded parameters.
 
 Nothing is read here. A `Spread` only points into the mapped files.
 """
@@ -36,7 +36,7 @@ class Spread:
 
 @dataclass
 class SavedParameter:
-    """One whole parameter's master weight and optimizer state.
+    """One parameter's full master weight and optimizer state.
 
     `name` is None where the files have none. Per-element `state` is a `Spread`.
     """
@@ -76,7 +76,7 @@ def _groups_of(state_dict: File) -> Iterator[tuple[SavedGroup, list[int]]]:
 def _cut(
     masters: list[Tensor], states: Sequence[File], shapes: Shapes, gaps: Sequence[int] | None = None
 ) -> list[SavedParameter]:
-    """A flat group: its parameters lie end to end, across the ranks' equal slices."""
+    """Cut a flat group into its parameters, which lie end to end across the ranks' slices."""
     parameters, start = [], 0
     for (name, shape), gap in zip(shapes.items(), gaps or [0] * len(shapes), strict=True):
         stop = start + shape.numel()
@@ -92,7 +92,7 @@ def _cut(
 def _muon_momenta(
     buffers: list[Tensor | None], length: int, shapes: Shapes, gaps: Sequence[int] | None
 ) -> Iterator[Spread]:
-    """Each rank keeps Muon's momentum whole for every matrix that its slice touches."""
+    """Find each matrix's Muon momentum, which every rank that owns a part of it saved in full."""
     start, filled = 0, [0] * len(buffers)
     for shape, gap in zip(shapes.values(), gaps or [0] * len(shapes), strict=True):
         first, last = start // length, (start + shape.numel() - 1) // length
@@ -131,7 +131,7 @@ def of_stage_1_or_2(ranks: Sequence[File], param_shapes: Sequence[Shapes]) -> li
 
 
 def of_stage_3(ranks: Sequence[File], param_shapes: Sequence[Shapes]) -> list[SavedGroup]:
-    """Each parameter is padded and split on its own, and a group is one or more sub-groups."""
+    """Read stage 3's layout: each parameter is padded and split on its own, within sub-groups."""
     described = list(_groups_of(ranks[0]["optimizer_state_dict"]))
     sub_groups = [(group, key) for group, keys in described for key in keys]
     for index, ((group, key), shapes) in enumerate(zip(sub_groups, param_shapes, strict=True)):
@@ -149,8 +149,11 @@ def of_stage_3(ranks: Sequence[File], param_shapes: Sequence[Shapes]) -> list[Sa
 def of_stage_0(
     saved: File, module: Mapping[str, Any], live: Sequence[Mapping[str, Tensor]] | None
 ) -> list[SavedGroup]:
-    """These files name no parameter. Names come from the `live` optimizer's groups if there are
-    any, or else, for a 16-bit run, from the weights that the masters round to."""
+    """Read stage 0's layout, whose files name no parameter.
+
+    Names come from the `live` optimizer's groups if there are any, or else, for a 16-bit run, from
+    the weights that the masters round to.
+    """
     inner = saved.get("optimizer_state_dict", saved)
     masters = saved.get("fp32_groups_flat") or saved.get("fp32_groups")
     described = list(_groups_of(inner))
@@ -187,7 +190,7 @@ def of_stage_0(
 
 
 def _with_steps(states: list[File]) -> list[File]:
-    """FusedAdam counts a group's steps on its last parameter, and leaves the others at 0."""
+    """Give all states the group's step count, which FusedAdam keeps on the last parameter only."""
     steps = [state.get("step") for state in states]
     latest = max((step for step in steps if isinstance(step, int)), default=0)
     return [
@@ -201,7 +204,10 @@ def _whole(tensor: Tensor) -> Spread:
 
 
 def _match_weights(masters: Tensor | list[Tensor], unclaimed: dict[str, Tensor]) -> Shapes:
-    """Takes the names out of `unclaimed`. Of several equal weights, the model's first wins."""
+    """Name the masters by the 16-bit weights that they round to.
+
+    Each matched name is removed from `unclaimed`. Of several equal weights, the model's first wins.
+    """
     shapes = {}
     for tensor in masters if isinstance(masters, list) else [masters]:
         rest = tensor.reshape(-1)

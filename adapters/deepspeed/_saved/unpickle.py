@@ -53,7 +53,7 @@ class Placeholder:
 
 
 def _numpy_type(pickled: Placeholder) -> Any:
-    """Made anew from its name, since a pickled dtype's flags can make bytes pass for pointers."""
+    """Rebuild a numpy dtype from its name: pickled flags could make bytes pass for pointers."""
     dtype = np.dtype(str(pickled.arguments[0])).newbyteorder(pickled.state[1])
     return dtype if dtype.kind in "biufcSU" else None
 
@@ -139,7 +139,7 @@ _PICKLE = types.SimpleNamespace(__name__="restricted_pickle", Unpickler=_Unpickl
 
 
 def load_file(path: Path) -> dict[str, Any]:
-    """Tensors are mapped from the file, not read."""
+    """Load one `.pt` file with the restricted unpickler. Its tensors are mapped, not read."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()

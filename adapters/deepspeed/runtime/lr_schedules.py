@@ -45,7 +45,7 @@ class _Schedule:
         return {"last_batch_iteration": self.last_batch_iteration}
 
     def load_state_dict(self, sd: Mapping[str, int]) -> None:
-        """As in DeepSpeed, this sets no rate: the optimizer's own state brings that."""
+        """Restore the iteration. As in DeepSpeed, the rate comes with the optimizer's state."""
         self.last_batch_iteration = sd["last_batch_iteration"]
 
     def _set_first_rate(self) -> None:

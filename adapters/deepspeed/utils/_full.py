@@ -1,4 +1,4 @@
-"""The `safe_*_full_*` functions. All ranks must call each setter, and alike."""
+"""The `safe_*_full_*` functions. Every rank must call a setter, with the same value."""
 
 from collections.abc import Callable, Iterable
 

@@ -1,6 +1,6 @@
-"""DeepSpeed's marks for modules whose children differ between ranks.
+"""DeepSpeed's marks for modules whose children run differently on different ranks.
 
-Here any module's children may, so the marks are only checked and kept for the getters.
+Stage 3 allows that for any module here, so the marks are only checked, and kept for the getters.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ def set_z3_leaf_modules_by_name(
     flag: bool = True,
     raise_if_not_found: bool = True,
 ) -> tuple[list[nn.Module], list[str]]:
-    """Returns the modules that were found, and the names that were not."""
+    """Mark modules by name. Returns those that were found, and the names that were not."""
     return _mark_names(model, module_names, str.__eq__, flag, raise_if_not_found)
 
 

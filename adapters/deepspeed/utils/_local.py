@@ -1,8 +1,8 @@
 """The `safe_*_local_*` functions of stage 3.
 
-A rank's local part is what it would hold in DeepSpeed: one of as many equal runs of the flattened
-tensor as there are ranks, padded with zeros. Our shards are cut otherwise, so these go through the
-whole tensor, and every rank must call a setter.
+A rank's local part is what it would hold in DeepSpeed: its equal slice of the flattened tensor,
+padded with zeros. Our shards are cut otherwise, so these functions go through the full tensor, and
+every rank must call a setter.
 """
 
 import torch

@@ -25,7 +25,10 @@ class ZeroParamStatus(Enum):
 def zero_wrapper_for_fp_tensor_constructor(
     fn: Callable[..., Tensor], target_fp_dtype: torch.dtype | None, target_device: Any
 ) -> Callable[..., Tensor]:
-    """`fn`, with these defaults. transformers replaces this, to keep `arange` at full precision."""
+    """Wrap the tensor constructor `fn`, to give it a default dtype and device.
+
+    transformers replaces this function, to keep `arange` at full precision.
+    """
 
     def construct(*args: Any, **kwargs: Any) -> Tensor:
         if kwargs.get("device") is None:
