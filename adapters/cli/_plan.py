@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shard-group-size",
         type=positive_count,
         metavar="K",
-        help="hybrid sharding: shard within each run of K ranks (default: over all)",
+        help="hybrid sharding: shard within groups of K ranks (default: over all)",
     )
     parser.add_argument(
         "--gpu",
@@ -87,7 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gathered",
         type=positive_count,
         metavar="COUNT",
-        help="with --gpu, parameters that are whole at once at stage 3: three blocks and all "
+        help="with --gpu, parameters that are unsharded at once at stage 3: three blocks and all "
         "outside the blocks (default: those of a typical language model)",
     )
 
