@@ -1,7 +1,6 @@
 """The limits on a config of any format, checked before anything slow or recursive sees it."""
 
 from collections.abc import Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ MAX_NODES = 10_000  # the same as OmegaConf's own limit, which also counts what 
 
 
 def read_bytes(path: Path, source: str, max_bytes: int = MAX_BYTES) -> bytes:
-    """Never reads far past the limit, since a pipe or a device need not end."""
+    """Read a config file, but stop at the limit, since a pipe or a device need not end."""
     with path.open("rb") as file:
         data = file.read(max_bytes + 1)
     check_size(source, length=len(data), max_bytes=max_bytes)
@@ -46,9 +45,10 @@ def check_tree(
     max_nodes: int = MAX_NODES,
     opaque: tuple[type, ...] = (),
 ) -> int:
-    """The same for dicts and lists, whose number of keys and values it returns.
+    """Check nested dicts and lists against the limits, and return their number of nodes.
 
-    A part counts as often as it appears. An `opaque` one is not looked into.
+    A node is a key or a value, and counts as often as it appears. Containers of an `opaque` type
+    are not looked into.
     """
     nodes = length = 0
 
@@ -69,8 +69,11 @@ def check_tree(
         if is_nested:
             if any(node is outer for outer in around):
                 raise ValueError(f"{source} contains itself.")
-            for child in chain(node, node.values() if isinstance(node, Mapping) else ()):
-                visit(child, [*around, node])
+            for item_or_key in node:
+                visit(item_or_key, [*around, node])
+            if isinstance(node, Mapping):
+                for value in node.values():
+                    visit(value, [*around, node])
 
     visit(root, [])
     return nodes

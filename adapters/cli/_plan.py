@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shard-group-size",
         type=positive_count,
         metavar="K",
-        help="hybrid sharding: shard within each run of K ranks (default: over all)",
+        help="hybrid sharding: shard within groups of K ranks (default: over all)",
     )
     parser.add_argument(
         "--gpu",
@@ -87,13 +87,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gathered",
         type=positive_count,
         metavar="COUNT",
-        help="with --gpu, parameters that are whole at once at stage 3: three blocks and all "
+        help="with --gpu, parameters that are unsharded at once at stage 3: three blocks and all "
         "outside the blocks (default: those of a typical language model)",
     )
 
 
 def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
-    """Its mixed-precision Adam: 2 bytes of weight, 2 of gradient and 12 of state an element."""
+    """The ZeRO paper's bytes by stage. An element has 2 of weight, 2 of gradient, 12 of state."""
     shard = -(-parameters // ranks)
     return {
         "unsharded": 16 * parameters,
@@ -104,7 +104,10 @@ def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
 
 
 def _typically_gathered(parameters: int) -> int:
-    """Three blocks and two embedding tables. A block has 12 times its width squared."""
+    """Estimate how many parameters stage 3 holds unsharded at once in a language model.
+
+    They are three blocks and two embedding tables. A block has 12 times its width squared.
+    """
     layers: float = (parameters / (12 * _WIDTH_PER_LAYER**2)) ** (1 / 3)
     return round(3 * parameters / layers + 2 * _VOCABULARY * _WIDTH_PER_LAYER * layers)
 

@@ -15,9 +15,10 @@ _leases: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary
 
 
 def describe(module: nn.Module, params: Iterable[nn.Parameter]) -> None:
-    """Give a module's parameters DeepSpeed's attributes.
+    """Give a module's parameters DeepSpeed's `ds_status`, `ds_shape` and `ds_numel`.
 
-    They get no `ds_id`: code that finds none takes its plain path, which is right here.
+    They get no `ds_id`: code that finds none takes its path for plain parameters, which is right
+    here.
     """
     # On the class, since trl also asks it of the plain tensor that backward has for a weight.
     _leases[module] = add_tensor_attribute("ds_status", ZeroParamStatus.AVAILABLE)
@@ -34,7 +35,7 @@ def forget(model: nn.Module) -> None:
 
 
 class NoHooks:
-    """For trl, which takes DeepSpeed's hooks off a gathered model to generate. Ours may stay."""
+    """An empty stand-in for the hooks that trl removes before it generates. Ours may stay."""
 
     forward_hooks = backward_hooks = ()
 

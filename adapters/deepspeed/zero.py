@@ -21,7 +21,7 @@ __all__ = [
 
 
 class GatheredParameters(AbstractContextManager[None]):
-    """Keeps stage 3's parameters whole, and ignores all other tensors.
+    """Keeps stage 3's parameters unsharded, and ignores all other tensors.
 
     With `modifier_rank` every rank must enter it, and all leave with that rank's values.
     """
@@ -34,8 +34,10 @@ class GatheredParameters(AbstractContextManager[None]):
         enabled: bool = True,
     ) -> None:
         is_many = isinstance(params, Iterable) and not isinstance(params, Tensor)
-        given = () if not enabled else params if is_many else [params]
-        self._given = [each for each in given if isinstance(each, Tensor)]
+        self._given: list[Tensor] = []
+        if enabled:
+            given = params if is_many else [params]
+            self._given = [each for each in given if isinstance(each, Tensor)]
         self._source = modifier_rank
         self._entered: list[AbstractContextManager[None]] = []
 

@@ -22,7 +22,8 @@ def read_options(sharding: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(sharding, Mapping | None):
         raise TypeError(f"sharding must be a dict, such as {{'stage': 2}}, not {sharding!r}.")
     options = dict(sharding or {})
-    for name in options.keys() - set(OPTION_NAMES):
+    if unknown := options.keys() - set(OPTION_NAMES):
+        name = unknown.pop()
         raise TypeError(f"sharding has no option {name!r}.{suggestion(str(name), OPTION_NAMES)}")
     if "module" in options:
         raise TypeError("Leave `module` out of sharding: it is the model that you train.")
@@ -78,7 +79,7 @@ def check_can_replace_ddp(accelerator: Accelerator, options: Mapping[str, Any]) 
 
 
 def check_has_optimizer(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """Any one sharded optimizer averages all of a model's gradients."""
+    """Raise if a trainable model has no sharded optimizer, which would average its gradients."""
     if not optimizers and any(param.requires_grad for param in model.parameters()):
         raise ValueError(
             f"This {type(model).__name__} requires gradients, but no prepared optimizer holds any "

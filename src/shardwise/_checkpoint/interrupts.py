@@ -61,8 +61,8 @@ def require_same_progress(
 ) -> None:
     """Raise if this rank is not at the same point of training as rank 0.
 
-    `own` and `first` are the results of `progress_of` on this rank and on rank 0. `drifted` names the
-    parameters whose values differ from rank 0's.
+    `own` and `first` are the results of `progress_of` on this rank and on rank 0. `drifted` names
+    the parameters whose values differ from rank 0's.
     """
     pairs = zip_longest(own, first, fillvalue="nothing")
     causes = [f"{ours} where rank 0 has {theirs}" for ours, theirs in pairs if ours != theirs]
