@@ -144,7 +144,7 @@ class PointToPointTransport(Transport):
             own = parts[self.group.rank]
             receives = {peer: incoming[peer, : own.numel()] for peer in self._peers}
             wait = self._channel.exchange({peer: parts[peer] for peer in self._peers}, receives)
-            wait.watch()  # now, so that a hook with patience finds it over
+            wait.watch()  # now, so that a hook with a timeout finds it over
             terms = [own, *receives.values()]
             self._in_flight.append((wait, partial(total.deliver, offset, terms)))
 

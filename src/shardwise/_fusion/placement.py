@@ -91,30 +91,32 @@ def _span_bytes(device: torch.device) -> int:
 
 def adjacent(params: Sequence[Tensor]) -> Iterator[Span]:
     """Yield spans of parameters that already follow one another in a storage, moving nothing."""
-    runs: list[list[Tensor]] = []
+    stretches: list[list[Tensor]] = []
     for param in sorted(params, key=lambda param: (str(param.device), param.data_ptr())):
-        if runs and _continues(runs[-1], param):
-            runs[-1].append(param)
+        if stretches and _continues(stretches[-1], param):
+            stretches[-1].append(param)
         else:
-            runs.append([param])
-    for run in runs:
-        if len(run) > 1:
-            start = int(run[0].storage_offset())
+            stretches.append([param])
+    for stretch in stretches:
+        if len(stretch) > 1:
+            start = int(stretch[0].storage_offset())
             slots = [
                 Slot(index, param, int(param.storage_offset()) - start, None, sliced=True)
-                for index, param in enumerate(run)
+                for index, param in enumerate(stretch)
             ]
-            yield Span(run[0].data.as_strided((slots[-1].offset + slots[-1].numel,), (1,)), slots)
+            yield Span(
+                stretch[0].data.as_strided((slots[-1].offset + slots[-1].numel,), (1,)), slots
+            )
 
 
-def _continues(run: Sequence[Tensor], param: Tensor) -> bool:
-    """Return whether `param` directly follows `run` in memory, and starts within a span's size."""
-    last = run[-1]
+def _continues(stretch: Sequence[Tensor], param: Tensor) -> bool:
+    """Return whether `param` directly follows `stretch` in memory, and starts within a span's size."""
+    last = stretch[-1]
     return (
         (param.dtype, param.device) == (last.dtype, last.device)
         and param.untyped_storage().data_ptr() == last.untyped_storage().data_ptr()
         and param.data_ptr() == last.data_ptr() + last.nbytes
-        and param.data_ptr() - run[0].data_ptr() < _span_bytes(param.device)
+        and param.data_ptr() - stretch[0].data_ptr() < _span_bytes(param.device)
     )
 
 

@@ -97,35 +97,39 @@ class _Pack:
         is_dense = [grad is not None and not grad.is_sparse for grad in grads]
         labels[~np.array(is_dense), 0] = ALONE
         is_fused = np.zeros(len(grads), dtype=bool)
-        runs = list(_runs(labels))
-        for run in runs:
-            is_fused[run.start : run.stop] = True
-        if runs:
+        stretches = list(_stretches(labels))
+        for stretch in stretches:
+            is_fused[stretch.start : stretch.stop] = True
+        if stretches:
             chosen = is_fused.tolist()
             targets = list(compress(self._targets, chosen))
             torch_private.foreach_copy_(targets, list(compress(grads, chosen)))
-            self._step_runs(update, runs)
+            self._step_stretches(update, stretches)
             # As after the plain step, autograd then refuses a graph that saved the old weights.
             torch.autograd.graph.increment_version(list(compress(self.params, chosen)))
         return [self.params[place] for place in np.flatnonzero(~is_fused)]
 
-    def _step_runs(self, update: _Update, runs: Sequence[range]) -> None:
-        """Step each range of slots in `runs` as one flat parameter, in a single call."""
+    def _step_stretches(self, update: _Update, stretches: Sequence[range]) -> None:
+        """Step each range of slots in `stretches` as one flat parameter, in a single call."""
         state, slots = update.optimizer.state, self._span.slots
         flat_params: dict[Tensor, tuple[range, slice, Entry]] = {}
-        for run in runs:
-            last = slots[run[-1]]
-            elements = slice(slots[run[0]].offset, last.offset + last.numel)
+        for stretch in stretches:
+            last = slots[stretch[-1]]
+            elements = slice(slots[stretch[0]].offset, last.offset + last.numel)
             weight = self._span.flat[elements].detach().requires_grad_()
             weight.grad = self._staging[elements]
-            flat_params[weight] = (run, elements, self.state.flat_entry(state, run, elements))
+            flat_params[weight] = (
+                stretch,
+                elements,
+                self.state.flat_entry(state, stretch, elements),
+            )
         flat_state = {weight: dict(given) for weight, (_, _, given) in flat_params.items()}
         update.run({self.number: list(flat_params)}, flat_state, is_flat=True)
         for weight, origin in flat_params.items():
             self.state.write_back(state, *origin, flat_state[weight])
 
 
-def _runs(labels: np.ndarray[Any, Any]) -> Iterator[range]:
+def _stretches(labels: np.ndarray[Any, Any]) -> Iterator[range]:
     """Yield the ranges of neighbouring slots that have equal labels and are worth fusing."""
     breaks = np.flatnonzero((labels[1:] != labels[:-1]).any(axis=1)) + 1
     for start, stop in pairwise([0, *breaks.tolist(), len(labels)]):

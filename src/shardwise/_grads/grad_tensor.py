@@ -98,7 +98,7 @@ class GradTensor(Tensor):
             refuse_in_backward("reading a gradient")
         if self.is_current:
             self.reducer.reduce_accumulated([self.param_index])
-        if self.is_current:  # still, now that clearing has been noticed
+        if self.is_current:  # still, now that clearing has been detected
             return self.reducer.full(self.param_index, access)
         if self.value is None and self.root.is_withdrawn:
             self.value = empty_like(self).zero_()

@@ -20,7 +20,7 @@ class IgnoredGradients:
 
     def present(self) -> dict[int, Tensor]:
         parameters = self._parameters
-        indices = sorted(parameters.ignored & {*parameters.members}) if parameters.ignored else ()
+        indices = sorted(parameters.ignored.intersection(parameters.members))
         return {i: grad for i in indices if (grad := parameters.params[i].grad) is not None}
 
     def multiply(self, factor: float | Tensor, in_update: bool = False) -> None:

@@ -362,7 +362,9 @@ def form_of(tensor: Any) -> tuple[Any, ...]:
 def restore_own_values(params: Collection[Tensor]) -> None:
     """Undo another optimizer's broadcast of these parameters, unless they were written since."""
     for replica in list(_open):
-        for param in params if replica._overwritten else ():
+        if not replica._overwritten:
+            continue
+        for param in params:
             own, copied = replica._overwritten.pop(id(param), (None, None))
             if own is not None and can_be_copied(param) and _read(_digests(param)) == copied:
                 param.data.copy_(own)

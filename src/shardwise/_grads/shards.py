@@ -181,7 +181,7 @@ class GradientShards:
         self._shards: dict[int, Shard] = {}
 
     def grow(self) -> None:
-        """Make room for parameters that were added to the optimizer."""
+        """Extend the lists for parameters that were added to the optimizer."""
         self.pending_ops += [ABSENT] * (len(self._parameters.params) - len(self.pending_ops))
         self.forget_norms()
 

@@ -171,7 +171,7 @@ class Controls:
     ) -> None:
         """Replace all state, one parameter at a time. Every rank lists the same `params`.
 
-        `read` gives one parameter's whole state, with any master as "master_weight". It is called
+        `read` gives one parameter's full state, with any master as "master_weight". It is called
         only for those that this rank holds a piece of. `groups` are the hyperparameters.
         """
         self._engine.state.load_full(params, read, groups, {}, {})

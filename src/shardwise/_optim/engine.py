@@ -151,7 +151,8 @@ class Engine:
         self.parameters.place(self.parameters.index(p) for p in params if p.requires_grad)
         self.parameters.place_ignored()
         follow_optimizers()
-        for each in [store] if store else stores_of(params):
+        stores = [store] if store else stores_of(params)
+        for each in stores:
             each.arrange()
             each.wait_for_copies()
         # Permuted, so that a tensor in another memory format needs no packed copy.

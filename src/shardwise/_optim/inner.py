@@ -225,7 +225,7 @@ class InnerOptimizer:
         It is always the same object, as the class may key state by it.
         """
         param = self._parameters.params[index]
-        with torch_private.without_torch_function():  # sharded, it is whole only during a step
+        with torch_private.without_torch_function():  # sharded, it has its data only during a step
             data = param.detach() if is_sharded(param) else param.data
         alias = self._aliases.setdefault(index, data)
         alias.data = data

@@ -64,7 +64,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             given it is found, and must be equal already. Stage 3 and `overlap_gather` need it.
         offload_optimizer: Keep the state and the masters in host memory.
         offload_parameters: At stage 3, keep the shards of the weights in host memory.
-        shard_group_size: Shard within each run of that many ranks, and replicate across the runs.
+        shard_group_size: Shard within each group of that many ranks, and replicate across them.
         overlap_gather: `step` returns before the new weights have arrived, and whatever uses one
             waits for it. By default, on an accelerator if `module` is given.
         broadcast_buffers: Without DDP, keep the model's buffers equal to rank 0's, as DDP does.
@@ -286,7 +286,7 @@ class ShardedOptimizer(Optimizer, Joinable):
                 self._engine.gradients().set_full_grad(index, value)
 
     def full_state(self, param: Tensor) -> dict[str, Any]:
-        """A CPU copy of one parameter's whole state."""
+        """A CPU copy of one parameter's full state."""
         index = self._engine.parameters.index(param)
         return self._engine.full_state.read(index).get(index, {})
 
@@ -384,7 +384,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def close(self) -> None:
         """Remove the hooks and the sharded gradients. The model goes on as a plain one.
 
-        At stage 3 its weights are whole again, once no other open optimizer trains any of them.
+        At stage 3 its weights are unsharded again, once no other open optimizer trains any of them.
         """
         self._engine.close("was closed")
         for model in self._engine.models():

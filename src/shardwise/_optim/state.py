@@ -50,8 +50,8 @@ class Region:
         """Return this region of the full CPU tensor `entry[key]`, which is made if missing."""
         if key not in entry:
             entry[key] = torch.empty_permuted(self.shape, self.order, dtype=dtype, device=CPU)
-        whole: Tensor = entry[key]
-        return whole if self.whole else whole.permute(self.order).view(-1)[self.start : self.stop]
+        full: Tensor = entry[key]
+        return full if self.whole else full.permute(self.order).view(-1)[self.start : self.stop]
 
 
 def region_of(slot: Slot) -> Region:

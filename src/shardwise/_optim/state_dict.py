@@ -126,7 +126,8 @@ class FullState:
         """Assemble the full state by a remote read from each rank that holds a piece of it."""
         parameters, own = self._parameters, self._own(index)
         full: Entries = {}
-        for rank in self._router.holders if index == ALL else self._holders(index):
+        holders = self._router.holders if index == ALL else self._holders(index)
+        for rank in holders:
             theirs = own if rank == self._group.rank else self._state.source.read_from(rank, index)
             _copy_into(full, theirs)
         for number, entry in full.items():

@@ -124,7 +124,8 @@ def _update(
     buckets, inner, gradients = engine.parameters.buckets, engine.inner, engine.gradients()
     offload = engine.offload if engine.offload.is_on else None
     scale = gradients.take_scale(numbers) if inner.can_scale and found_inf is None else 1.0
-    for chunk in offload.chunks(numbers) if offload else [numbers]:
+    chunks = offload.chunks(numbers) if offload else [numbers]
+    for chunk in chunks:
         with (
             profiler_label("shardwise.update"),
             offload.on_device(chunk) if offload else nullcontext(),

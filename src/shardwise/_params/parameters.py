@@ -54,7 +54,7 @@ class Parameters:
         # Weakly, so that dropping the optimizer closes it although hooks hold this object.
         self._outer = weakref.ref(outer)
         self._param_groups, self.defaults = outer.param_groups, outer.defaults
-        # Not through the attribute, which notes that the script has seen it.
+        # Not through the attribute, which records that the script has seen it.
         self._state: State = vars(outer)["state"]
         self.options, self.is_elementwise = options, is_elementwise
         self.params: list[Tensor] = []

@@ -65,7 +65,7 @@ class HostEntry(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = read_call(func)[0], kwargs or {}
-        if set(types) - {cls, Tensor}:  # a sharded or deferred one, which must be made whole first
+        if set(types) - {cls, Tensor}:  # a sharded or deferred one, which must be unsharded first
             return NotImplemented
         with torch_private.without_torch_function():
             if args and type(args[0]) is cls and _leaves_the_device(name, args, kwargs):
@@ -98,7 +98,7 @@ def _leaves_the_device(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 def full_copies_beside(full_copy: Tensor) -> Any:
     """Return the full copies that lie in the same storage, as the parts of a flat vector do."""
-    return vars(full_copy.untyped_storage()).setdefault("mirrors", WeakIdKeyDictionary())
+    return vars(full_copy.untyped_storage()).setdefault("full_copies", WeakIdKeyDictionary())
 
 
 def count_as_full_copy(full_copy: Tensor) -> None:

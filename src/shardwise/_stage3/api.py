@@ -49,7 +49,7 @@ def shard_parameters(
 
     Args:
         module: The model. Tensors on the meta device get memory, and must then be filled.
-        device: Where the model is to run. It moves there without ever being whole on it.
+        device: Where the model is to run. It moves there without ever being unsharded on it.
         options: `process_group`, `shard_group_size`, `offload_parameters`, `bucket_cap_mb` and
             `transport`, as for `ShardedOptimizer`.
     """
@@ -120,7 +120,7 @@ def init_sharded(**options: Any) -> Iterator[None]:
 def full_parameters(
     parameters: nn.Module | Tensor | Iterable[Tensor], *, source: int | None = None
 ) -> Iterator[None]:
-    """Keep these parameters whole: for speed in `generate`, or for code outside torch.
+    """Keep these parameters unsharded: for speed in `generate`, or for code outside torch.
 
     One rank may do so alone. Writes that every rank makes are kept. Those of a model that is not
     sharded are left as they are.

@@ -61,7 +61,7 @@ def _refuse_read(tensor: Tensor) -> NoReturn:
 class WeightLike(Protocol):
     """What a parameter needs of its `Weight`, in weight.py."""
 
-    # On the meta device, with the strides of the whole.
+    # On the meta device, with the strides of the full weight.
     meta: Tensor
     is_pinned: bool
     is_exporting: bool

@@ -32,7 +32,7 @@ _NEVER = timedelta(seconds=timeouts.NEVER)
 # Large enough to hide a message's latency, and small enough to keep pinned.
 _CHUNK_BYTES = 4 << 20
 _REQUEST_TAG, _ANSWER_TAG, _UNUSED_TAG = range(3)
-# In place of an item: the sender will ask no more of this offer.
+# In place of an item: the sender will read no more under this key.
 _RELEASE = -2
 
 
@@ -46,7 +46,7 @@ class Outcome(IntEnum):
 class Version:
     """The version of the pieces that a rank serves."""
 
-    # Rises before a change and again after it, so an answer is whole if this has not moved.
+    # Rises before a change and again after it, so an answer is consistent if this has not moved.
     count: int = 0
     # On a device, the event that follows the last change.
     written: Any = None

@@ -222,8 +222,10 @@ def leaves_of_compiled_nodes() -> list[list[Tensor]]:
     """
     every = torch.autograd.function.BackwardCFunction.__subclasses__()
     classes = [cls for cls in every if cls.__name__ == "CompiledFunctionBackward"]
+    if not classes:
+        return []
     found = []
-    for node in gc.get_referrers(*classes) if classes else ():
+    for node in gc.get_referrers(*classes):
         with suppress(RuntimeError):  # its graph has been freed
             edges = node.next_functions if type(node) in classes else ()
             found.append([each.variable for each, _ in edges if hasattr(each, "variable")])
