@@ -166,7 +166,11 @@ class Gatherer:
         return True
 
     def has_weights(self) -> bool:
-        return True
+        """Tell whether a rank may still request a gather.
+
+        A closed store may await the collector.
+        """
+        return bool(self.pieces) and self.close.alive
 
     def can_join(self, request: GatherRequest) -> bool:
         return bool(self._buffers_of(request))
