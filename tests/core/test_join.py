@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import pytest
+import torch
 from torch import nn, optim
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -69,3 +70,22 @@ def run_throwing():
 
 def test_throw_on_early_termination(pool2):
     pool2.run(run_throwing)
+
+
+def run_written_without_a_rank(is_joined):
+    model = nn.Linear(4, 1, bias=False)
+    optimizer = shardwise.ShardedOptimizer(model.parameters(), optim.SGD, lr=1.0, stage=2)
+    before = model.weight.detach().clone()
+    with Join([optimizer]) if is_joined else nullcontext():
+        if this_rank() < 2:
+            model(torch.ones(4)).sum().backward()
+            model.weight.grad += 10 * this_rank()
+        if this_rank() < 2 or not is_joined:
+            optimizer.step()
+    # Two of three ranks had a gradient of 1. They then wrote 2/3 and 10 + 2/3.
+    torch.testing.assert_close(before - model.weight, torch.full((1, 4), 2 / 3 + 5))
+
+
+@pytest.mark.parametrize("is_joined", [True, False])
+def test_a_rank_that_missed_a_write_does_not_tilt_its_average(pool3, is_joined):
+    pool3.run(run_written_without_a_rank, is_joined)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from shardwise._comm.group import Group, OutOfStepError
-from shardwise._comm.replicated import broadcast_tensors
+from shardwise._comm.replicated import average_tensors_
 from shardwise._comm.sync import different_calls, gather_objects
 from shardwise._grads.calls import Call, Operation
 from shardwise._grads.consistency import EDIT_ALIKE, NOT_AVERAGED, OWN_NORMS, read_hyperparameters
@@ -95,17 +95,20 @@ def reconcile_pending_ops(
                 pending_ops[optimizer_id][index] is WRITTEN for _, _, pending_ops in everyone
             ]
             if not all(have_written):
-                _copy_full_grad(group, reducer, index, leader, not have_written[group.rank])
+                _share_write(group, reducer, index, have_written)
 
 
-def _copy_full_grad(group: Group, reducer: Reducer, index: int, leader: int, is_late: bool) -> None:
-    """Give a late rank a write that it missed, which cannot be queued as an op. Collective."""
-    full_grads, full = reducer.full_grads, torch.empty_like(reducer.parameters.params[index])
-    if group.rank == leader:
-        full.copy_(full_grads.access(index, Access.READ))
-    broadcast_tensors(group, [full], leader)
-    if is_late:
-        full_grads.keep(index, full)
+def _share_write(group: Group, reducer: Reducer, index: int, have_written: list[bool]) -> None:
+    """Give the ranks that missed a write the mean of what the others wrote. Collective.
+
+    The average over all ranks, which follows, is then the average over those that wrote.
+    """
+    full, has_written = torch.zeros_like(reducer.parameters.params[index]), have_written[group.rank]
+    if has_written:
+        full.copy_(reducer.full_grads.access(index, Access.READ))
+    average_tensors_(group, [full], sum(have_written))
+    if not has_written:
+        reducer.full_grads.keep(index, full)
 
 
 def _require_equal(
