@@ -23,6 +23,17 @@ FEATURES_THAT_ARE_OFF = re.compile(
 )
 
 
+# A dropped optimizer's finalizer would run inside some later step.
+BUILT = []
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """Ranks of its own, in which no other test has turned a feature on."""
+    with Pool(2) as pool:
+        yield pool
+
+
 def build(stage, dtype=torch.float32):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(4)))
     model.to(dtype).register_buffer("mask", torch.ones(8))
@@ -37,13 +48,13 @@ def build(stage, dtype=torch.float32):
 
     for _ in range(5):
         step()
+    BUILT.append(optimizer)
     return optimizer, step
 
 
 def files_entered(stage, dtype):
     optimizer, step = build(stage, dtype)
     files = set()
-    gc.collect()  # so that no finalizer of an earlier test runs inside the step
     sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
     try:
         step()
@@ -55,9 +66,9 @@ def files_entered(stage, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("stage", "most"), [(2, 30), (3, 36)])
-def test_a_steady_step_enters_few_files(pool2, stage, most, dtype):
+def test_a_steady_step_enters_few_files(ranks, stage, most, dtype):
     # A rank that tires of waiting for its peer takes another route.
-    for files in pool2.run(with_long_timeouts, files_entered, stage, dtype):
+    for files in ranks.run(with_long_timeouts, files_entered, stage, dtype):
         assert "_grads/reducer.py" in files and len(files) <= most
         assert list(filter(FEATURES_THAT_ARE_OFF.search, files)) == []
         assert any("_stage3" in file for file in files) == (stage == 3)
@@ -72,7 +83,7 @@ def sync_points_beside_a_closed_stage_3():
     def count():
         with mock.patch.object(SyncPoint, "wait", autospec=True, side_effect=SyncPoint.wait) as spy:
             step()
-        return spy.call_count
+        return len({call.args[0] for call in spy.call_args_list})
 
     optimizer, step = build(2)
     before = count()
@@ -87,10 +98,9 @@ def sync_points_beside_a_closed_stage_3():
     return before, after
 
 
-def test_a_closed_stage_3_optimizer_costs_the_next_nothing():
-    with Pool(2) as pool:  # in which no other test has left a stage-3 model
-        for before, after in pool.run(with_long_timeouts, sync_points_beside_a_closed_stage_3):
-            assert after == before
+def test_a_closed_stage_3_optimizer_costs_the_next_nothing(ranks):
+    # One as backward begins, and one for the step.
+    assert ranks.run(with_long_timeouts, sync_points_beside_a_closed_stage_3) == [(2, 2)] * 2
 
 
 def test_every_timeout_stands_in_one_module():

@@ -22,7 +22,7 @@ def test_collectives_do_not_grow_with_the_ranks():
 
 def test_control_messages_do_not_grow_with_the_ranks():
     few, many = (scale.step_counts([(64, 64)] * 8, ranks) for ranks in (8, 1024))
-    # Two meetings and the summary; the sums of squares, and the comparison of the clip factors.
+    # Two sync points and the summary; the sums of squares, and the comparison of the clip factors.
     assert few.control_messages == many.control_messages == 3 + 2
     assert few.control_bytes == many.control_bytes > 0
 

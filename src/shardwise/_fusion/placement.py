@@ -110,8 +110,7 @@ def adjacent(params: Sequence[Tensor]) -> Iterator[Span]:
 
 
 def _continues(stretch: Sequence[Tensor], param: Tensor) -> bool:
-    """Return whether `param` directly follows `stretch` in memory, and starts within a span's size.
-    """
+    """Return whether `param` directly follows `stretch` in memory, within one span's size."""
     last = stretch[-1]
     return (
         (param.dtype, param.device) == (last.dtype, last.device)

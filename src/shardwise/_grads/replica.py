@@ -72,19 +72,29 @@ class Buffers:
             else:
                 self._empty.append(own)
 
-    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+    def _registered(self) -> Iterator[tuple[str, Tensor]]:
         if any(self._empty):
             self._sort()
         for name, reference, left in self._with_buffers:
             if (module := reference()) is not None:
                 for key, buffer in torch_private.own_buffers(module).items():
-                    if buffer is not None and key not in left and can_be_copied(buffer):
+                    if buffer is not None and key not in left:
                         yield f"{name}.{key}", buffer
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return (pair for pair in self._registered() if can_be_copied(pair[1]))
 
     def due(self, after_backward: bool) -> dict[str, Tensor]:
         """Return the buffers that must be broadcast, by name."""
-        always = self.always_due if after_backward else ()
-        return {name: each for name, each in self if name in always or _may_have_changed(each)}
+        due = {}
+        for name, buffer in self._registered():
+            is_always_due = after_backward and name in self.always_due
+            is_plain = type(buffer) is Tensor and torch_private.has_storage(buffer)
+            if is_plain and not is_always_due and torch_private.is_unwritten(buffer):
+                continue
+            if can_be_copied(buffer) and (is_always_due or _may_have_changed(buffer)):
+                due[name] = buffer
+        return due
 
 
 def mark_equal(buffer: Tensor) -> None:

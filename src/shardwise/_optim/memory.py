@@ -45,7 +45,7 @@ class MemoryReport:
     stage: int | str
     sharded: MemoryUse
     unsharded: MemoryUse
-    host: MemoryUse = MemoryUse(0, 0, 0, 0)
+    host: MemoryUse
     unshardable: int = 0
 
     def __str__(self) -> str:
