@@ -99,7 +99,7 @@ def _shardwise(model: nn.Module, has_ddp: bool = False, **options: Any) -> Step:
 
 
 def _shardwise_without_shm(model: nn.Module) -> Step:
-    # A group of its own: the optimizers of one group meet together.
+    # A group of its own: the optimizers of one group share their sync points.
     transport = "point_to_point" if next(model.parameters()).is_cpu else "native"
     return _shardwise(model, transport=transport, process_group=dist.new_group())
 
