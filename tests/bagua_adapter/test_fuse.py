@@ -228,6 +228,28 @@ def test_a_registered_class_counts_each_update_once():
     assert pair.fused.count == 5
 
 
+@shardwise.register_elementwise
+class CountingInPlace(Counting):
+    """Its counts are tensors, which `+=` writes."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.count, self.state["count"] = torch.tensor(0), torch.tensor(0)
+        for group in self.param_groups:
+            group["count"] = torch.tensor(0)
+
+    def step(self, closure=None):
+        self.state["count"] += 1
+        super().step()
+
+
+def test_counts_that_are_written_in_place_advance_once():
+    pair = Pair(CountingInPlace)
+    for missing in [(), {1}, ()]:
+        pair.step(missing)
+    assert pair.fused.count == pair.fused.param_groups[0]["count"] == 3
+
+
 def sizes_stepped(params, optimizer):
     for param in params:
         param.grad = torch.ones_like(param)

@@ -1,5 +1,6 @@
 """The fused step: the optimizer's own `step`, run on flat tensors that cover many parameters."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, pairwise
@@ -29,8 +30,9 @@ class _Update:
     """One optimizer step, made as several calls to `step` on subsets of the parameters.
 
     Each call runs on a shallow copy of the optimizer and its groups as they were before the first
-    call, and its changes are then copied back. So a Python number in which the class counts steps,
-    in a group or an attribute, advances once and not once for each call.
+    call, and its changes are then copied back. The calls on flat parameters also get copies of
+    what the class may count its steps in by writing in place. The last call, which has every group,
+    gets the originals. So a counter advances once, and not once for each call.
     """
 
     def __init__(self, optimizer: Optimizer, shared_state: dict[Any, Any]) -> None:
@@ -44,11 +46,16 @@ class _Update:
         clone.param_groups = [
             {**self._groups[number], "params": members} for number, members in params.items()
         ]
+        shared_state = self._shared_state
+        if is_flat:
+            shared_state = copy.deepcopy(shared_state)
+            for holder in vars(clone), *clone.param_groups:
+                holder.update({k: v.clone() for k, v in holder.items() if _may_be_counter(v)})
         for group in clone.param_groups:
             group.pop("param_names", None)
             if is_flat and _gains_from_fused_kernel(clone, group):
                 group["fused"] = True
-        clone.state = defaultdict(dict, {**self._shared_state, **state})
+        clone.state = defaultdict(dict, {**shared_state, **state})
         before = dict(vars(clone))
         torch_private.step_without_hooks(clone)  # the caller runs the hooks, once for all calls
         vars(self.optimizer).update(
@@ -60,6 +67,10 @@ class _Update:
             )
         for key, value in clone.state.items():
             (state if isinstance(key, Tensor) else self.optimizer.state)[key] = value
+
+
+def _may_be_counter(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1
 
 
 def _gains_from_fused_kernel(optimizer: Optimizer, group: Group) -> bool:
