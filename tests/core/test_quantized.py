@@ -170,8 +170,10 @@ def test_a_checkpoint_of_4_bit_weights_loads_or_says_why_not(tmp_path):
     shardwise.load_checkpoint(tmp_path, model=same)
     assert_close(same.state_dict(), saved.state_dict())
     same.weight.quant_state.offset = same.weight.quant_state.offset * 1.0000002
+    same.bias.data.zero_()
     with pytest.raises(shardwise.CheckpointError, match="quant_state"):
         shardwise.load_checkpoint(tmp_path, model=same)
+    assert not same.bias.any()
 
 
 def descend(param, grad, rate):

@@ -32,6 +32,18 @@ from .reader import Checkpoint
 from .stock_dcp import open_checkpoint
 
 
+def _require_quantised_alike(
+    checkpoint: Checkpoint, models: ModelState, names: Sequence[str]
+) -> None:
+    for name in sorted(models.unloadable().intersection(names)):
+        saved = checkpoint.read(("model", checkpoint.manifest["aliases"].get(name, name)))
+        if not torch.equal(saved, models.entries[name].cpu()):
+            raise CheckpointError(
+                f"The checkpoint's {name!r} differs from the model's, and bitsandbytes cannot load "
+                "it. Build the model from the same weights, quantized in the same way."
+            )
+
+
 def _load_model(checkpoint: Checkpoint, models: ModelState, names: Sequence[str]) -> None:
     """Load the named model entries.
 
@@ -125,6 +137,8 @@ def load_checkpoint(
     if any(ranks.gather(bool(names or loads))):
         with ranks.together():
             checkpoint.verify(ranks.rank, ranks.size)
+        with ranks.together():
+            _require_quantised_alike(checkpoint, models, names)
 
     with ranks.together(), torch.no_grad():
         # Objects in `extra` cannot be checked in advance. They are loaded first, so that one which

@@ -115,22 +115,24 @@ class ModelState:
             for key, name in names.items():
                 if name in values:
                     state[key] = values[name]
-            packed = tuple(f"{key}." for key in state if hasattr(state[key], "quant_state"))
-            scales = {key: state.pop(key) for key in list(state) if key.startswith(packed)}
+            for key in _quantisation_keys(state):
+                del state[key]
             module.load_state_dict(state)
-            if scales:
-                _require_taken(module, scales)
+
+    def unloadable(self) -> set[str]:
+        """Return the names of the entries that a load cannot change, and so must find equal.
+
+        They are the parts of a 4-bit weight's quantisation state that `state_dict` builds anew.
+        """
+        found = set()
+        for module, state, names in self._sources:
+            if keys := _quantisation_keys(state):
+                again = module.state_dict(keep_vars=True)
+                found |= {names[k] for k in keys if state[k].data_ptr() != again[k].data_ptr()}
+        return found
 
 
-def _require_taken(module: nn.Module, scales: Mapping[str, Tensor]) -> None:
-    """Raise if a 4-bit weight's quantisation state in the model differs from the saved one.
-
-    bitsandbytes saves these tensors beside the weight, but its `load_state_dict` takes none of
-    them. Most were read in place, and the rest must already be equal.
-    """
-    live = module.state_dict(keep_vars=True)
-    for key in (key for key in scales if not torch.equal(live[key], scales[key])):
-        raise CheckpointError(
-            f"The checkpoint's {key!r} differs from the model's, and bitsandbytes cannot load it. "
-            "Build the model from the same weights, quantized in the same way."
-        )
+def _quantisation_keys(state: Mapping[str, Any]) -> list[str]:
+    """Return the keys that bitsandbytes saves beside a 4-bit weight, and does not load."""
+    packed = tuple(f"{key}." for key in state if hasattr(state[key], "quant_state"))
+    return [key for key in state if key.startswith(packed)]
