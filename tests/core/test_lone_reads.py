@@ -306,6 +306,7 @@ def test_a_parcel_keeps_any_layout_and_dtype():
 # Real launches. Where a rank must not linger, its limit is far beyond the launch's own.
 SCRIPT = """
 import os, sys, time, torch, torch.distributed as dist, shardwise
+from shardwise._unshard import server
 from shardwise._utils import timeouts
 from tests.core.pair import Pair
 from tests.core.test_lone_reads import check_everything
@@ -315,7 +316,7 @@ def main(rank, ending):
     dist.init_process_group("gloo", rank=rank, world_size=2)
     pair = Pair(torch.optim.Adam).train(2)
     if os.fork() == 0:
-        answers._end()
+        server._end()
         os._exit(0)
     os.wait()
     if ending == "raises":

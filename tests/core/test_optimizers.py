@@ -75,7 +75,7 @@ def run_transport(transport, optimizer_class, cap):
     pair = Pair(optimizer_class, options={"transport": transport, "bucket_cap_mb": cap})
     pair.train(between=lambda: (pair.check_gradients(), pair.clip(0.1)))
     pair.check_state()
-    return [each.name for each in pair.optimizer._engine.route.transports]
+    return [each.name for each in pair.optimizer._engine.router.transports]
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
