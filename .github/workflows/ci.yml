@@ -1,0 +1,34 @@
+name: CI
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  ci:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    env:
+      # pip prefers the CPU build that it finds here. The default build brings several GB of CUDA
+      # libraries, which .ci/run would install twice on a runner that is promised 14 GB.
+      PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11" # the one that constraints.txt is tested with
+          cache: pip
+          cache-dependency-path: |
+            constraints.txt
+            pyproject.toml
+      # Ubuntu gives an unprivileged user namespace no capabilities, so it could make no network.
+      - name: Allow the namespaces of the two-host test
+        run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run
