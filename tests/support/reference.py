@@ -44,12 +44,25 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
 
 
+def _from_all_ranks(value):
+    everyone = [None] * world_size()
+    dist.all_gather_object(everyone, value)
+    return everyone
+
+
+def _bits(tensor):
+    return tensor.dtype, tensor.shape, tensor.flatten().view(torch.uint8).numpy().tobytes()
+
+
 def assert_same_on_all_ranks(tensors):
     if world_size() > 1:
         mine = [tensor.detach().cpu().clone() for tensor in tensors]
-        everyone = [None] * world_size()
-        dist.all_gather_object(everyone, mine)
-        for theirs in everyone:
+        # Tensors are slow to pickle and to compare, so they travel only if something is amiss.
+        bits = list(map(_bits, mine))
+        is_same = all(theirs == bits for theirs in _from_all_ranks(bits))
+        if is_same and not any(tensor.isnan().any() for tensor in mine):
+            return
+        for theirs in _from_all_ranks(mine):
             torch.testing.assert_close(theirs, mine, rtol=0, atol=0)
 
 
