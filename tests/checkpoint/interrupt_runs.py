@@ -5,6 +5,7 @@ prints the case and whether the save was made or refused. It is a script because
 from a process that has no threads.
 """
 
+import gc
 import multiprocessing
 import os
 import random
@@ -94,6 +95,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     # So that the ranks have nothing left to import.
     shardwise.save_checkpoint(Path(sys.argv[1], "warm"), optimizer=build(None).optimizer)
+    gc.freeze()  # nor to search, when they look for a DDP wrapper
     for case in sys.argv[3:]:
         stage, transport = case.split(",")
         for trial in range(int(sys.argv[2])):

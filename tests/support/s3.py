@@ -20,11 +20,11 @@ class Server:
 
     def __init__(self):
         # Here, so that ranks need not import them.
-        from moto.server import DomainDispatcherApplication, create_backend_app
+        from moto.server import create_backend_app
         from werkzeug.serving import make_server
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        self._s3, self._buckets = DomainDispatcherApplication(create_backend_app), count()
+        self._s3, self._buckets = create_backend_app("s3"), count()
         self._http = make_server("127.0.0.1", 0, self._answer, threaded=True)
         self.on_request = None
         self.options = {

@@ -50,6 +50,7 @@ def _extension():
         return cpp_extension.load(folder.name, [str(source)], ["-O0"], build_directory=str(folder))
 
 
+@functools.cache
 def build():
     """Compiles the extension, unless it is cached, without loading it into this process."""
     code = "import runpy, sys; runpy.run_path(sys.argv[1])['_extension']()"
