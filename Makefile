@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The core against the plain optimizer, old checkpoints, and the project's own rules.
 QUICK := $(addprefix tests/core/test_,accumulation.py groups.py handle.py pipeline.py) \
 	tests/checkpoint/test_format.py tests/test_layering.py tests/test_released_api.py
-# Ranks often wait, so a second worker fills the cores. In order, neighbouring files share ranks.
+# Ranks often wait, so a second worker fills the cores. tests/conftest.py sets the order of files.
 WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of interpreters, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.support.pool import Pool, close_crowded_pools
+from tests.support.pool import Pool, tidy_after_file, tidy_after_test
 from tests.support.s3 import Server
 
 # No test, nor any process that it starts, may find an account or ask a cloud's metadata service.
@@ -16,22 +16,60 @@ os.environ.update(
     no_proxy="127.0.0.1",
 )
 
+# Each has a fork server or pools that are slow to start, so one worker runs all its files.
+WHOLE_FOLDERS = (
+    "tests/lightning_adapter/",
+    "tests/accelerator/",
+    "tests/deepspeed_jobs/",
+    "tests/transformers_adapter/",
+    "tests/deepspeed_adapter/",
+)
+
+
+def _folder_of(test):
+    return next((folder for folder in WHOLE_FOLDERS if test.startswith(folder)), None)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return _folder_of(nodeid) or super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getoption("dist") == "loadfile" else None
+
 
 def pytest_collection_modifyitems(items):
+    # The long shares first, so that the workers end together.
+    items.sort(key=lambda item: not _folder_of(item.nodeid))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs CUDA"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # each search for a DDP wrapper then skips what the frameworks' imports made
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # the frameworks' imports make many objects and little garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # each search for a DDP wrapper then skips them
+        gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_ranks():
+    yield
+    tidy_after_test()
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _fresh_ranks():
+def _no_idle_ranks():
     yield
-    close_crowded_pools()
+    tidy_after_file()
 
 
 @pytest.fixture(scope="session")

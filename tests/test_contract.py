@@ -383,7 +383,7 @@ def _on_a_rank(clause, name, folder):
 @pytest.fixture(scope="module")
 def ranks():
     """Ranks of their own, since frameworks leave state behind."""
-    with Pool(2) as pool:
+    with Pool(2, slow_to_start=True) as pool:
         yield pool
 
 

@@ -1,13 +1,14 @@
 import pytest
 
 from tests.deepspeed_adapter.script import OURS, REAL, assert_same
+from tests.support import forks
 from tests.support.pool import Pool
 
 
 @pytest.fixture(scope="package")
 def real():
     """Two ranks for real DeepSpeed alone, since importing it patches torch."""
-    with Pool(2) as pool:
+    with Pool(2, server=forks.DEEPSPEED) as pool:
         yield pool
 
 

@@ -13,7 +13,7 @@ class PoolAfter(LaunchedPool):
     """Its ranks call `first` before they import anything else."""
 
     def __init__(self, size, first):
-        super().__init__(size)
+        super().__init__(size, slow_to_start=True)
         self._first = first
 
     def run(self, function, *args, **kwargs):

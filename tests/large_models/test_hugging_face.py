@@ -9,6 +9,8 @@ from torch import nn
 
 import shardwise
 from tests.large_models.support import no_lone_reads, short_votes, stage_3, whole_weights
+from tests.support import forks
+from tests.support.pool import pool_fixture
 from tests.support.reference import assert_close, assert_matches, this_rank
 
 LLAMA = {
@@ -59,6 +61,9 @@ def tokens(step, rank):
 
 def language_loss(model, step, rank):
     return model(input_ids=tokens(step, rank), labels=tokens(step, rank)).loss
+
+
+_three, _four = (pool_fixture(size, forks.TRANSFORMERS, "module") for size in (3, 4))
 
 
 @pytest.fixture(params=[3, 4], ids=["3ranks", "4ranks"])

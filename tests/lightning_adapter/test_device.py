@@ -10,13 +10,14 @@ from shardwise.adapters.lightning.unified import ShardedStrategy
 from tests.lightning_adapter.support import Net, PoolEnvironment, fit, quieten, sgd
 from tests.lightning_adapter.test_checkpoints import Failing
 from tests.lightning_adapter.test_stage_3 import Late, is_in_pieces
+from tests.support import forks
 from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model
 
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Pool(2, "simccl") as pool:
+    with Pool(2, "simccl", forks.LIGHTNING) as pool:
         yield pool
 
 

@@ -14,13 +14,15 @@ from io import BytesIO
 from multiprocessing.connection import wait
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import simulated_device
+from tests.support import forks, simulated_device
 
 GROUP_TIMEOUT = timedelta(seconds=120)
 MOST_THREADS = 40
+MOST_NEW_BLOCKS = 50_000
 _POOLS = weakref.WeakSet()
 
 
@@ -44,15 +46,15 @@ def _serve(rank, size, store_path, backend, pipe):
         simulated_device.install()
     store = dist.FileStore(store_path, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=GROUP_TIMEOUT)
-    frozen_modules = 0
+    frozen_blocks = 0
     while True:
         try:
             function, args, kwargs = _receive(pipe)
-            if len(sys.modules) > frozen_modules + 100:
-                if frozen_modules:
-                    gc.collect()
-                gc.freeze()  # collections then skip what the imports made
-                frozen_modules = len(sys.modules)
+            # Each new optimizer searches the heap: hide what imports and caches have added to it.
+            if sys.getallocatedblocks() > frozen_blocks + MOST_NEW_BLOCKS:
+                gc.collect()
+                gc.freeze()
+                frozen_blocks = sys.getallocatedblocks()
             with warnings.catch_warnings():
                 _send(pipe, (True, function(*args, **kwargs)))
         except EOFError:
@@ -61,25 +63,37 @@ def _serve(rank, size, store_path, backend, pipe):
             _send(pipe, (False, traceback.format_exc()))
 
 
-def close_crowded_pools():
+def tidy_after_test():
     """Each gloo group that a test leaves behind has a thread that polls, and slows the rest."""
     for pool in _POOLS:
-        ranks = [psutil.Process(process.pid) for process in pool._processes if process.is_alive()]
-        if any(rank.num_threads() > MOST_THREADS for rank in ranks):
+        if not pool._is_slow_to_start and pool._is_crowded():
             pool.close()
+
+
+def tidy_after_file():
+    """Those threads also poll in ranks that have nothing to do."""
+    for pool in _POOLS:
+        if pool._is_crowded() or not (pool._has_run or pool._is_slow_to_start):
+            pool.close()
+        pool._has_run = False
 
 
 class Pool:
     """`run(function, ...)` calls a module-level function on every rank and lists the results.
 
     A failure or a timeout ends the ranks, since they may be out of step; the next call starts
-    new ones.
+    new ones. They fork from `server`, which makes that cheap, so they may also be replaced between
+    any two tests. Ranks that must import a framework themselves are `slow_to_start`, and are
+    replaced only between files.
     """
 
-    def __init__(self, size, backend="gloo"):
+    def __init__(self, size, backend="gloo", server=forks.TORCH, slow_to_start=False):
         _POOLS.add(self)
         self.size = size
         self._backend = backend
+        self._server = server
+        self._is_slow_to_start = slow_to_start
+        self._has_run = False
         self._processes = []
         self._pipes = []
         self._folder = None
@@ -87,23 +101,22 @@ class Pool:
     def _start(self):
         if "simccl" in self._backend:
             simulated_device.build()
-        # Ranks fork from a server that has imported torch, which makes a restart cheap.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
         self._folder = tempfile.TemporaryDirectory()
         store_path = os.path.join(self._folder.name, "store")
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(rank, self.size, store_path, self._backend, theirs)
-            )
-            process.start()
+            ours, theirs = multiprocessing.Pipe()
+            process = self._server.start(_serve, rank, self.size, store_path, self._backend, theirs)
             theirs.close()
             self._processes.append(process)
             self._pipes.append(ours)
 
+    def _is_crowded(self):
+        ranks = [psutil.Process(process.pid) for process in self._processes if process.is_alive()]
+        return any(rank.num_threads() > MOST_THREADS for rank in ranks)
+
     def run(self, function, *args, timeout=150, may_die=(), **kwargs):
         """Ranks listed in `may_die` give None if their process ends."""
+        self._has_run = True
         if not self._processes:
             self._start()
         try:
@@ -151,3 +164,14 @@ class Pool:
 
     def __exit__(self, *exception):
         self.close()
+
+
+def pool_fixture(size, server, scope):
+    """A fixture that takes the place of the session's `pool<size>`, with ranks from `server`."""
+
+    @pytest.fixture(name=f"pool{size}", scope=scope)
+    def fixture():
+        with Pool(size, server=server) as pool:
+            yield pool
+
+    return fixture

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch.distributed as dist
 
+from tests.support import forks
 from tests.support.pool import Pool
 
 
@@ -23,17 +24,17 @@ class LaunchedPool(Pool):
 
 @pytest.fixture(scope="package")
 def two():
-    with LaunchedPool(2) as pool:
+    with LaunchedPool(2, server=forks.TRANSFORMERS) as pool:
         yield pool
 
 
 @pytest.fixture(scope="package")
 def three():
-    with LaunchedPool(3) as pool:
+    with LaunchedPool(3, server=forks.TRANSFORMERS) as pool:
         yield pool
 
 
 @pytest.fixture(scope="package")
 def four():
-    with LaunchedPool(4) as pool:
+    with LaunchedPool(4, server=forks.TRANSFORMERS) as pool:
         yield pool
