@@ -123,7 +123,7 @@ dist.destroy_process_group()
 
 def test_a_script_that_ends_at_once_still_saves(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    launch.torchrun(tmp_path / "script.py", tmp_path / "run")
+    launch.fresh_ranks(tmp_path / "script.py", tmp_path / "run")
     assert Run.build(None).load(tmp_path / "run") == {"step": 2}
 
 

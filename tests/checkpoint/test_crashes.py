@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -24,7 +23,7 @@ PHASES = {
 
 
 def test_sigkill_at_every_moment(tmp_path):
-    output = launch.run([sys.executable, SCRIPT, tmp_path, *PHASES]).stdout
+    output = launch.forked(SCRIPT, tmp_path, *PHASES).stdout
     for case, phases in PHASES.items():
         loaded = [line.split()[1] for line in output.splitlines() if line.startswith(case)]
         assert [step for step, _ in itertools.groupby(loaded)] == phases, case

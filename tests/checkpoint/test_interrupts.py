@@ -1,6 +1,5 @@
 """After an exception, a save writes the state of one moment or refuses."""
 
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +22,7 @@ CASES = ["1,auto", "2,auto", "3,auto", "2,native", "3,native"]
 
 def test_sigint_at_random_moments(tmp_path):
     """The script checks each checkpoint against the plain optimizer."""
-    lines = launch.run([sys.executable, SCRIPT, tmp_path, 5, *CASES]).stdout.splitlines()
+    lines = launch.forked(SCRIPT, tmp_path, 5, *CASES).stdout.splitlines()
     outcomes = [line.split()[1] for line in lines if line.startswith(tuple(CASES))]
     assert len(outcomes) == 5 * len(CASES)
     assert "saved" in outcomes

@@ -3,13 +3,13 @@ import sys
 from pathlib import Path
 
 from shardwise.integration import open_checkpoint
-from tests.support.launch import run, torchrun
+from tests.support.launch import forked_ranks, run, torchrun
 
 README = Path(__file__).parents[2] / "README.md"
 
 
 def test_plain_loop():
-    output = torchrun("examples/plain_loop.py").stdout
+    output = forked_ranks("examples/plain_loop.py").stdout
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert losses[-1] < losses[0] / 4
     assert "2 ranks, stage 2" in output

@@ -23,7 +23,7 @@ from shardwise._optim.state import ShardedState
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
 from tests.support.company import patient
-from tests.support.launch import free_port, run, torchrun
+from tests.support.launch import forked, free_port, fresh_ranks
 from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
 
@@ -347,9 +347,9 @@ if __name__ == "__main__":
 def test_the_end_of_the_script(tmp_path, ending, launcher, expected):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     if launcher == "torchrun":
-        done = torchrun(script, ending, check=False, timeout=100)
+        done = fresh_ranks(script, ending, check=False, timeout=100)
     else:
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        done = run(["python", script, ending, launcher], env=address, check=False, timeout=100)
+        done = forked(script, ending, launcher, env=address, check=False, timeout=100)
     assert expected in done.stdout and "terminate called" not in done.stdout
     assert (done.returncode == 0) == (ending == "reads"), done.stdout

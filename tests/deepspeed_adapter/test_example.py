@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 
 import pytest
 
@@ -23,8 +22,8 @@ def test_it_trains_at_stage_3_under_torchrun_and_resumes_at_2_with_no_launcher(t
     config["zero_optimization"] = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
     (tmp_path / "stage_3.json").write_text(json.dumps(config))
     stage_3 = ["--zero_init", "--deepspeed_config", tmp_path / "stage_3.json"]
-    first = losses(launch.torchrun(*arguments, *stage_3, "--steps", 20, env=env))
-    second = losses(launch.run([sys.executable, *arguments, "--steps", 30], env=env))
+    first = losses(launch.forked_ranks(*arguments, *stage_3, "--steps", 20, env=env))
+    second = losses(launch.forked(*arguments, "--steps", 30, env=env))
     assert (list(first), list(second)) == (["10", "20"], ["30"])
     assert float(second["30"]) < float(first["10"])
 

@@ -273,7 +273,7 @@ dist.destroy_process_group()
 
 def test_ranks_end_while_a_vote_that_some_left_is_open(tmp_path):
     (script := tmp_path / "script.py").write_text(ENDS_ALONE)
-    assert launch.torchrun(script, ranks=3, timeout=120).stdout.count("saved") == 2
+    assert launch.fresh_ranks(script, ranks=3, timeout=120).stdout.count("saved") == 2
 
 
 def _lone_write():

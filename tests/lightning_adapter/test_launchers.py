@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests.lightning_adapter.support import Net, fit, state_elements
-from tests.support.launch import ROOT, run, torchrun
+from tests.support import forks
+from tests.support.launch import ROOT, forked, fresh_ranks, run
 from tests.support.reference import assert_close
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -71,7 +72,7 @@ def test_an_exception_on_the_first_rank_ends_the_others(from_command_line):
 
 @pytest.fixture(scope="module")
 def from_torchrun(tmp_path_factory):
-    return torchrun(SCRIPTS / "standalone.py", tmp_path_factory.mktemp("torchrun"), check=False)
+    return fresh_ranks(SCRIPTS / "standalone.py", tmp_path_factory.mktemp("torchrun"), check=False)
 
 
 def test_pytorch_lightning_alone_under_torchrun(from_torchrun):
@@ -86,7 +87,8 @@ def test_an_exception_on_one_rank_ends_the_job_although_a_callback_saves(from_to
 
 def test_the_finetuning_example(tmp_path):
     script = ROOT / "examples/lightning_finetune.py"
-    output = run([sys.executable, script, "--steps=1", "--context=16"], cwd=tmp_path).stdout
+    flags = "--steps=1", "--context=16"
+    output = forked(script, *flags, cwd=tmp_path, server=forks.LIGHTNING).stdout
     before, after = re.search(r"perplexity: (\S+) before, (\S+) after", output).groups()
     assert float(after) < float(before)
     assert "2 ranks, stage 2" in output
@@ -94,6 +96,7 @@ def test_the_finetuning_example(tmp_path):
 
 
 def test_the_gan_example(tmp_path):
-    output = run([sys.executable, ROOT / "examples/fabric_gan.py", "--steps=100"], cwd=tmp_path)
+    script = ROOT / "examples/fabric_gan.py"
+    output = forked(script, "--steps=100", cwd=tmp_path, server=forks.LIGHTNING)
     before, after = map(float, re.findall(r"(\S+) from a centre", output.stdout))
     assert after < 0.75 * before

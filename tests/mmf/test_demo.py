@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardwise.integration import open_checkpoint
-from tests.support.launch import ROOT, run, torchrun
+from tests.support.launch import ROOT, fresh_ranks, run
 
 RUN = [sys.executable, ROOT / "examples" / "demo" / "run.py"]
 SMALL = [
@@ -53,7 +53,7 @@ def test_a_terminal_gets_the_bar():
     train = [sys.executable, ROOT / "examples" / "demo" / "train.py", *SMALL]
     # A new terminal has no size, and tqdm draws nothing in it.
     env = {**ON_CPU, "TQDM_NCOLS": "100", "TQDM_NROWS": "24"}
-    output = torchrun("--no-python", *in_terminal, *train, ranks=1, env=env).stdout
+    output = fresh_ranks("--no-python", *in_terminal, *train, ranks=1, env=env).stdout
     assert re.search(r"sharded: 100%.*25/25.*loss=", output)
     assert "step 25/25" not in output
 
@@ -62,7 +62,7 @@ def test_a_rank_killed_mid_run_leads_to_the_same_weights(unbroken, tmp_path):
     weights = tmp_path / "weights.safetensors"
     script = ROOT / "tests" / "mmf" / "killed_demo.py"
     options = ["--checkpoint", tmp_path / "checkpoint", "--weights", weights]
-    output = torchrun("--max-restarts=1", script, *options, *SMALL, env=ON_CPU).stdout
+    output = fresh_ranks("--max-restarts=1", script, *options, *SMALL, env=ON_CPU).stdout
     assert "after step 10." in output
     expected = open_checkpoint(unbroken[1] / "sharded").weights()
     torch.testing.assert_close(load_file(weights), dict(expected), rtol=0, atol=0)

@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM, Seq2SeqTrainer
 import shardwise
 from shardwise.adapters.transformers import ShardedTrainer
 from shardwise.integration import Controls, is_sharded
-from tests.support.launch import ROOT, torchrun
+from tests.support import forks
+from tests.support.launch import ROOT, forked_ranks
 from tests.support.reference import assert_close, assert_matches, batch, make_model
 from tests.transformers_adapter.test_accelerate import Loop, start
 from tests.transformers_adapter.test_trainer import (
@@ -284,7 +285,8 @@ def test_the_example_fine_tunes_a_local_model_under_a_cap(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
     flags = ("--model", source, "--output", output, "--cap-mb", 500, "--steps", 3, "--lr", 0.01)
     environment = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    text = torchrun(ROOT / "examples" / "finetune_stage_3.py", *flags, env=environment).stdout
+    script = ROOT / "examples" / "finetune_stage_3.py"
+    text = forked_ranks(script, *flags, env=environment, server=forks.TRANSFORMERS).stdout
     before, after, reloaded = map(float, re.findall(r"held-out loss .*: (\S+)", text))
     assert before > after == reloaded
     assert "2 ranks, stage 3" in text

@@ -22,7 +22,8 @@ from transformers.optimization import LayerWiseDummyOptimizer
 
 import shardwise
 from shardwise.adapters.transformers import ShardedTrainer
-from tests.support.launch import ROOT, torchrun
+from tests.support import forks
+from tests.support.launch import ROOT, forked_ranks, torchrun
 from tests.support.reference import assert_close, assert_matches
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
@@ -298,7 +299,8 @@ EXAMPLE = ROOT / "examples" / "transformers_trainer.py"
 
 
 def test_the_example_runs_under_torchrun(tmp_path):
-    output = torchrun(EXAMPLE, tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+    on_cpu = {"CUDA_VISIBLE_DEVICES": ""}
+    output = forked_ranks(EXAMPLE, tmp_path, env=on_cpu, server=forks.TRANSFORMERS).stdout
     assert "2 ranks" in output
     assert "%|" not in output
     assert saved_state(tmp_path / "checkpoint-20")[0]
