@@ -164,7 +164,7 @@ def test_a_damaged_index_of_ours_is_saved_over(tmp_path, length):
 
 
 def count_keys(path):
-    store, counts = Group(dist.group.WORLD).store, []
+    store, counts = Group(dist.group.WORLD).c10d_store, []
     for _ in range(3):
         save_checkpoint(path)
         save_checkpoint(path, async_save=True).result()
