@@ -16,6 +16,11 @@ os.environ.update(
     no_proxy="127.0.0.1",
 )
 
+# Ranks outnumber the cores. Under this policy a thread that wakes does not preempt one that runs,
+# so gloo's threads do not spin on a lock whose holder they have displaced. Processes inherit it.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 # Each has a fork server or pools that are slow to start, so one worker runs all its files.
 WHOLE_FOLDERS = (
     "tests/lightning_adapter/",

@@ -54,5 +54,8 @@ TORCH = Server()
 DEEPSPEED = Server("deepspeed", env={"DS_ACCELERATOR": "cpu"})
 LIGHTNING = Server("lightning", "pytorch_lightning")
 TRANSFORMERS = Server(
-    "transformers.trainer", "transformers.models.llama.modeling_llama", env={"HF_HUB_OFFLINE": "1"}
+    "transformers.trainer",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2", "t5", "mixtral")),
+    "peft",
+    env={"HF_HUB_OFFLINE": "1"},
 )
