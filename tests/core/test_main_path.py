@@ -106,7 +106,7 @@ def test_a_closed_stage_3_optimizer_costs_the_next_nothing(ranks):
 def test_every_timeout_stands_in_one_module():
     names = [
         f"{file.name}: {node.id}"
-        for file in CORE.rglob("*.py")
+        for file in (ROOT / "src" / "shardwise").rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Name) and re.search(r"SECONDS|TIMEOUT", node.id)
     ]
