@@ -18,7 +18,8 @@ import shardwise
 from benchmarks.models import GPT, Workload
 from benchmarks.ranks import WARM_UP_ROUNDS
 from benchmarks.systems import SYSTEMS
-from shardwise._comm.group import Channel, Group
+from shardwise._comm.channel import Channel
+from shardwise._comm.group import Group
 from shardwise._optim import inner
 from shardwise._params import parameters
 from shardwise._stage3 import store

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn, optim
 
 import shardwise
-from shardwise._comm.group import Channel
+from shardwise._comm.channel import Channel
+from shardwise._comm.network import Endpoint
 from shardwise._utils import timeouts, torch_private
 from tests.core.pair import Pair
 from tests.core.test_optimizers import TRANSPORTS, Lamb
@@ -70,15 +71,21 @@ def test_nothing_travels_on_the_users_group(pool2, transport, tmp_path):
 
 def run_rebuilt():
     group = dist.new_group()
-    with mock.patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as opened:
+    with (
+        mock.patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as opened,
+        mock.patch.object(
+            Endpoint, "listen", autospec=True, side_effect=Endpoint.listen
+        ) as listens,
+    ):
         for _ in range(3):
             Pair(options={"transport": "native", "process_group": group}).train(1)
             gc.collect()
-    return opened.call_count
+    return opened.call_count, listens.call_count
 
 
-def test_a_group_gets_its_three_channels_once(pool2):
-    assert pool2.run(run_rebuilt) == [3, 3]
+def test_a_group_gets_its_channels_once(pool2):
+    # One communicator for data; and a listener for the control channel, and one for remote reads.
+    assert pool2.run(run_rebuilt) == [(1, 2)] * 2
 
 
 def run_after_a_failure(transport):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import optim
 
-from shardwise._comm import topology
+from shardwise._comm import network
 from shardwise._comm.topology import rows_by_host
 from tests.core.pair import Pair
 from tests.core.test_channels import run_model_with_collectives
@@ -17,7 +17,7 @@ from tests.support.reference import make_model, this_rank
 
 def on_hosts(hosts):
     identity = mock.Mock(return_value=1 + hosts[this_rank()])
-    return mock.patch.multiple(topology, host_identity=identity, machine_identity=identity)
+    return mock.patch.multiple(network, host_identity=identity, machine_identity=identity)
 
 
 def transports(pair):

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import optim
 
-from shardwise._comm.store_barrier import polls
+from shardwise._comm.rendezvous import polls
 from shardwise._grads import full_grad
 from shardwise._optim.state import ShardedState
 from shardwise._unshard import server

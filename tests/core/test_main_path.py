@@ -99,8 +99,8 @@ def sync_points_beside_a_closed_stage_3():
 
 
 def test_a_closed_stage_3_optimizer_costs_the_next_nothing(ranks):
-    # One as backward begins, and one for the step.
-    assert ranks.run(with_long_timeouts, sync_points_beside_a_closed_stage_3) == [(2, 2)] * 2
+    # One as backward begins, one for its summary, and one for the step.
+    assert ranks.run(with_long_timeouts, sync_points_beside_a_closed_stage_3) == [(3, 3)] * 2
 
 
 def test_every_timeout_stands_in_one_module():

@@ -11,7 +11,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import shardwise
-from shardwise._comm.store_barrier import polls
+from shardwise._comm.rendezvous import polls
 from shardwise._comm.sync import SyncPoint
 from shardwise._grads.shards import GradientShards
 from tests.core.pair import Pair, clip_by_value

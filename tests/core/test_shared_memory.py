@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from shardwise._comm import cpu, topology
+from shardwise._comm import cpu, network
 from tests.core.pair import Pair
 from tests.support.pool import Pool
 from tests.support.reference import this_rank
@@ -32,7 +32,7 @@ def test_it_is_chosen_where_there_is_room(pool, megabytes, expected):
 
 
 def run_demanded():
-    with mock.patch.object(topology, "host_identity", lambda: 1 + this_rank()):
+    with mock.patch.object(network, "host_identity", lambda: 1 + this_rank()):
         with pytest.raises(RuntimeError, match="not one user's processes on one Linux host"):
             chosen(transport="shared_memory")
         return chosen()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise
-from shardwise._comm.group import Channel
+from shardwise._comm.channel import Channel
 from shardwise._utils import timeouts
 from tests.core.pair import Pair
 from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, stage_3

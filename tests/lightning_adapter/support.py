@@ -180,7 +180,7 @@ def assert_fits_as_ddp(strategy, make_module, make_options=dict, ddp="ddp", **fi
 
 
 def collectives_so_far():
-    """The backends' own counts, which miss only what goes through shared memory."""
+    """The channels' own counts, which miss only what goes through shared memory."""
     group = Group(dist.group.WORLD)
-    ours = [channel._backend for channel in (group.control, group.data(torch.device("cpu")))]
-    return sum(each._get_sequence_number_for_group() for each in (dist.group.WORLD, *ours))
+    backends = dist.group.WORLD, group.data(torch.device("cpu"))._backend
+    return group.control.count + sum(each._get_sequence_number_for_group() for each in backends)

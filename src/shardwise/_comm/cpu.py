@@ -20,12 +20,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import cycle
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._comm import topology
-from shardwise._comm.group import Group, PeerError, ReduceOp, Wait
+from shardwise._comm import network
+from shardwise._comm.control import PeerError, Wait
+from shardwise._comm.group import Group
 from shardwise._comm.sync import sync_ranks
 from shardwise._comm.transport import Bounds, FlatView, ReduceOutput, Transport, Waits, chunks
 from shardwise._utils import timeouts
@@ -70,7 +70,6 @@ class SharedMemoryTransport(Transport):
         self._links = connect(group)
         nbytes = _SLOTS * group.size * (group.size - 1) * self._row_bytes
         self._memory = share_memory(group, self._links, nbytes)
-        sync_over_local_sockets(group)
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
         self._launched = 0
         self._rings: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}
@@ -214,17 +213,6 @@ class HostLinks:
                 read([messages[rank] for rank in sorted(messages)])
         return True
 
-    def all_reduce(self, tensor: Tensor, op: ReduceOp) -> Wait | None:
-        """All-reduce in a tenth of gloo's time; None if a socket may not buffer the bytes twice."""
-        values, operator = tensor.numpy(), np.add if op == "sum" else np.maximum
-
-        def combine(messages: list[bytes]) -> None:
-            rows = np.frombuffer(b"".join(messages), values.dtype).reshape(-1, *values.shape)
-            with np.errstate(all="ignore"):
-                operator.reduce(rows, axis=0, out=values)
-
-        return self.exchange(values.tobytes(), combine) if 0 < values.nbytes <= 64 << 10 else None
-
 
 def _close_inherited_links() -> None:
     # A data loader's worker that kept a socket open would hide its parent's death.
@@ -240,9 +228,8 @@ def connect(group: Group) -> HostLinks:
     """Open a socket between each two ranks. Collective; all ranks succeed or raise together."""
     if group.size > _MOST_RANKS:
         raise Unavailable(f"there are more than {_MOST_RANKS} ranks")
-    host = (
-        topology.host_identity() if sys.platform == "linux" else 0
-    )  # only Linux has abstract sockets
+    # Only Linux has abstract sockets.
+    host = network.host_identity() if sys.platform == "linux" else 0
     facts = {"host": host, "token": secrets.randbits(52), "rank": group.rank}
     sync_point = sync_ranks(group, "sharing memory", **facts)
     # The ranks of a simulated group are not there.
@@ -275,16 +262,6 @@ def connect(group: Group) -> HostLinks:
                 if _is_same_user(link):
                     peers[_NUMBER.unpack(link.recv(_NUMBER.size))[0]] = link
         return HostLinks(group, peers, on_failure.pop_all())
-
-
-def sync_over_local_sockets(group: Group) -> None:
-    """Have the control channel use local sockets, if the ranks are on one host. Collective.
-
-    They are sockets of its own, so they outlive a failure of the transport's.
-    """
-    if group.is_joined_by_gloo and group.control.shortcut is None:
-        with suppress(Unavailable):
-            group.control.shortcut = connect(group).all_reduce
 
 
 def share_memory(group: Group, links: HostLinks, nbytes: int) -> mmap.mmap:

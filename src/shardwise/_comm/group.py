@@ -3,62 +3,55 @@
 Nothing of ours travels on the user's communicator. A model's own collectives (SyncBatchNorm, an
 expert all-to-all) would interleave with our buckets in another order on each rank, and hang.
 
-- The control channel is gloo between the hosts. It carries what the hosts know, so no device has to
-  drain for it.
-- The data channel has the user's backend, and carries tensors.
+- The control channel, in control.py, is sockets between the hosts, and carries what they know.
+- A data channel, in channel.py, has the user's backend, and carries tensors.
 """
 
-import _thread
 import os
-import threading
-import time
+import pickle
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
+from io import BytesIO
+from operator import add
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise._comm import network, rendezvous
+from shardwise._comm.channel import Channel, ControlOverData, StagedChannel, peer_errors
+from shardwise._comm.control import (
+    Control,
+    FakeControl,
+    PeerError,
+    ReduceOp,
+    SocketControl,
+    Wait,
+    rounds_of,
+)
+from shardwise._comm.plan import Planner
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, as_real
 
-ReduceOp = Literal["sum", "max"]
-Launch = Callable[[], Any]
-# Blocks for at most that many seconds, or with None until it is over, and says whether it is.
-Wait = Callable[[float | None], bool]
 GroupOrMesh = dist.ProcessGroup | DeviceMesh | None
-# What a gather is for: one weight, or a block in its forward or its backward pass.
-WEIGHT, FORWARD, BACKWARD = range(3)
-
-
-class PeerError(RuntimeError):
-    """An exchange with another rank failed."""
+# CPU tensors up to this size take the control channel, since latency counts more than bandwidth.
+_SMALL_BYTES = 256 << 10
+# For an all-to-all, NCCL allocates 14 MiB for each peer and each of its channels. It would take 32
+# channels on H100s, which makes 3.3 GB on each of 8 cards (NVIDIA/nccl#1685).
+ALL_TO_ALL_CHANNELS, BYTES_A_CHANNEL_AND_PEER = 8, 14 << 20
+# Backends whose communicators we make ourselves, from the c10d store and with only their own ranks.
+_BUILT_FROM_A_STORE = {"gloo", "nccl"}
 
 
 class OutOfStepError(RuntimeError):
     """The ranks differ. Raised on every rank at once, so the ranks can go on from it."""
-
-
-@contextmanager
-def peer_errors() -> Iterator[None]:
-    """Turn the bare RuntimeError by which a backend reports a lost peer into a `PeerError`."""
-    try:
-        yield
-    except (PeerError, torch.OutOfMemoryError):
-        raise
-    except (RuntimeError, OSError) as error:
-        # A fault in one of the script's own kernels surfaces in whichever call comes next.
-        if "cuda error" in str(error).lower():
-            raise
-        raise PeerError(str(error)) from error
 
 
 @contextmanager
@@ -73,146 +66,6 @@ def named(operation: str) -> Iterator[None]:
         ) from error
 
 
-class _Work:
-    """Collectives in flight. On NCCL a wait only orders streams; on gloo it blocks the host."""
-
-    def __init__(self, *launches: Launch) -> None:
-        with peer_errors():
-            self._handles = [launch() for launch in launches]
-        self._error: Exception | None = None
-        self._ended: threading.Event | None = None
-
-    def watch(self) -> threading.Event:
-        """Wait in a thread, since a wait that times out inside gloo closes the communicator."""
-        if self._ended is None:
-            self._ended = threading.Event()
-            _thread.start_new_thread(self._block, ())  # `Thread.start` would wait for it to run
-        return self._ended
-
-    def __call__(self, timeout: float | None) -> bool:
-        """Wait, and return False if `timeout` ran out first. Only CPU tensors take a timeout."""
-        if timeout is None and self._ended is None:
-            self._block()
-        elif not self.watch().wait(timeout):
-            return False
-        if self._error is not None:
-            with peer_errors():
-                raise self._error
-        return True
-
-    def _block(self) -> None:
-        try:
-            while self._handles:
-                self._handles.pop(0).wait()
-        except Exception as error:
-            self._error = error
-        if self._ended is not None:
-            self._ended.set()
-
-
-class _Polled(_Work):
-    """Work whose wait may be given up for good, so it polls and leaves no thread inside gloo."""
-
-    def __call__(self, timeout: float | None) -> bool:
-        start = time.monotonic()
-        while timeout is not None and not all(w.get_future().done() for w in self._handles):
-            if (waited := time.monotonic() - start) >= timeout:
-                return False
-            time.sleep(min(waited / 8, 0.005))
-        return super().__call__(None)
-
-
-class Channel:
-    """One communicator. Each method launches a collective and returns its `Wait`."""
-
-    def __init__(self, backend: Any, device: torch.device) -> None:
-        self._backend = backend
-        # Where its tensors must be.
-        self.device = device
-        # Between ranks of one host, a faster all-reduce for small tensors.
-        self.shortcut: Callable[[Tensor, ReduceOp], Wait | None] | None = None
-        # Exchanges that this rank has begun. One that is interrupted stays in here.
-        self.unfinished: set[object] = set()
-
-    def _tracked(self, launch: Callable[..., Wait], *arguments: Any) -> Wait:
-        """Launch a collective, and keep it in `unfinished` until its wait has succeeded."""
-        self.unfinished.add(exchange := object())
-        wait = launch(*arguments)
-
-        def finish(timeout: float | None) -> bool:
-            if is_over := wait(timeout):
-                self.unfinished.discard(exchange)
-            return is_over
-
-        return finish
-
-    def all_reduce(self, tensor: Tensor, op: ReduceOp) -> Wait:
-        return self._tracked(self._all_reduce, tensor, op)
-
-    def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> Wait:
-        if self.shortcut and (wait := self.shortcut(tensor, op)):
-            return wait
-        options: Any = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
-        return _Polled(partial(self._backend.allreduce, [as_real(tensor)], options))
-
-    def all_gather(self, full: Tensor, own: Tensor) -> Wait:
-        launch = torch_private.all_gather_flat(self._backend)
-        return self._tracked(_Work, partial(launch, as_real(full), as_real(own)))
-
-    def reduce_scatter(self, own: Tensor, full: Tensor) -> Wait:
-        launch = torch_private.reduce_scatter_flat(self._backend)
-        return _Work(partial(launch, as_real(own), as_real(full)))
-
-    def all_to_all(self, received: Tensor, sent: Tensor) -> Wait:
-        options = dist.AllToAllOptions()
-        return _Work(partial(self._backend.alltoall_base, received, sent, [], [], options))
-
-    def broadcast(self, by_source: dict[int, Tensor]) -> Wait:
-        launches = _rooted(self._backend.broadcast, dist.BroadcastOptions, by_source)
-        return self._tracked(_Work, *launches)
-
-    def reduce(self, by_target: dict[int, Tensor]) -> Wait:
-        return _Work(*_rooted(self._backend.reduce, dist.ReduceOptions, by_target))
-
-    def exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> _Work:
-        """Send to and receive from peers. Only for gloo: NCCL would open a communicator a pair."""
-        return _Work(
-            *(partial(self._backend.recv, [data], peer, 0) for peer, data in _filled(receives)),
-            *(partial(self._backend.send, [data], peer, 0) for peer, data in _filled(sends)),
-        )
-
-
-def _rooted(method: Any, new_options: Any, by_root: dict[int, Tensor]) -> Iterator[Launch]:
-    for root, tensor in _filled(by_root):
-        options = new_options()
-        options.rootRank = root
-        yield partial(method, [tensor], options)
-
-
-def _filled(by_rank: dict[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
-    return ((rank, as_real(tensor)) for rank, tensor in by_rank.items() if tensor.numel())
-
-
-class GatherRequest(NamedTuple):
-    """A rank's request that all ranks all-gather some stage-3 weights."""
-
-    # The key of the `Gatherer` that holds the weights.
-    gatherer: int
-    # One of WEIGHT, FORWARD and BACKWARD.
-    kind: int
-    # The number of the weight, or of the block.
-    number: int
-
-
-class GatherPeer(Protocol):
-    """A stage-3 `Gatherer`, as a sync point needs it when another rank requests a gather."""
-
-    def has_weights(self) -> bool: ...
-    def can_join(self, request: GatherRequest) -> bool: ...
-    def join(self, request: GatherRequest) -> None: ...
-
-
 @dataclass
 class SyncState:
     """What a process group keeps from one sync point to the next."""
@@ -221,9 +74,9 @@ class SyncState:
     count: int = 0
     # The all-reduces of a sync point that this rank gave up on, until the others have entered it.
     abandoned: deque[Wait] = field(default_factory=deque)
-    gatherers: "weakref.WeakValueDictionary[int, GatherPeer]" = field(
-        default_factory=weakref.WeakValueDictionary
-    )
+    planner: Planner = field(default_factory=Planner)
+    # Asks a rank's shard server for its `ScriptCollectives.count`. None if there is no answer.
+    ask_count: Callable[[int], int | None] = lambda _: None
     _callbacks: dict[int, tuple[int, Callable[[], None]]] = field(default_factory=dict)
 
     def advance(self) -> None:
@@ -247,24 +100,65 @@ class SyncState:
                 callback()
 
 
-@dataclass
-class _Channels:
-    """The channels of one process group. They last as long as it does."""
+class ScriptCollectives:
+    """Counts the collectives that the script has made with other ranks of a group.
 
-    control: Channel | None = None
-    by_backend: dict[str, Channel] = field(default_factory=dict)
+    Ranks whose counts are equal are at the same place among the model's own collectives.
+    """
+
+    def __init__(self, others: set[int]) -> None:
+        self._others, self._start = others, 0
+        self._is_shared: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self.restart()
+
+    def count(self) -> int:
+        """Return how many there were since `restart`. Any thread may call this."""
+        total = 0
+        for process_group, ranks in torch_private.process_groups():
+            if (is_shared := self._is_shared.get(process_group)) is None:
+                is_shared = self._is_shared[process_group] = not self._others.isdisjoint(ranks)
+            if is_shared and process_group not in _carrying_ours:
+                total += torch_private.collective_count(process_group)
+        return total - self._start
+
+    def restart(self) -> None:
+        """Count from zero, where all ranks are known to be at the same place."""
+        self._start += self.count()
+
+
+@dataclass(eq=False)
+class _Channels:
+    """The channels of one group. They last as long as its process group does."""
+
+    collectives: ScriptCollectives
+    control: Control | None = None
+    # By backend, and by whether it is for all-to-alls.
+    data: dict[tuple[str, bool], Channel] = field(default_factory=dict)
     is_abandoned: bool = False
-    is_joined_by_gloo: bool = False
+    # How this rank calls the others, or else why it cannot.
+    endpoint: network.Endpoint | None = None
+    unreachable: str | None = None
+    # An unused part of the c10d store, and how many communicators have taken their keys from it.
+    store: Any = None
+    communicators: int = 0
+    own_device: torch.device | None = None
     sync_state: SyncState = field(default_factory=SyncState)
+    parts: dict[tuple[int, ...], "_Channels"] = field(default_factory=dict)
     # Kept, since destroying a communicator waits for what is still under way on it.
     replaced: list[Channel] = field(default_factory=list)
 
     def close(self) -> None:
         """Drop the channels before the interpreter ends, as gloo's threads may hold tensors."""
-        self.control, self.by_backend = None, {}
+        if self.control is not None:
+            self.control.close()
+        self.control, self.data = None, {}
+        for part in self.parts.values():
+            part.close()
 
 
 _channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Channels]" = weakref.WeakKeyDictionary()
+# Process groups of torch's that are data channels, for a backend that we cannot build ourselves.
+_carrying_ours: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _group_of_mesh(mesh: DeviceMesh) -> dist.ProcessGroup | None:
@@ -289,10 +183,12 @@ class Group:
     def __init__(
         self, process_group: dist.ProcessGroup | None, device: torch.device | None = None
     ) -> None:
-        # This rank's device, if known. Control messages use it only when gloo cannot connect.
+        # This rank's device, if known.
         self.process_group, self.device = process_group, device
         self.rank, self.size = 0, 1
         self._backends: dict[str, str] = {}
+        # For a `part`: the group that it is part of, and its ranks there.
+        self._within: tuple[Group, tuple[int, ...]] | None = None
         if process_group is None:
             return
         self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
@@ -300,9 +196,14 @@ class Group:
             device_type, _, backend = pair.partition(":")
             self._backends[device_type] = backend
         if process_group not in _channels:
-            _channels[process_group] = _Channels()
+            _channels[process_group] = self._new_channels()
             weakref.finalize(process_group, _channels[process_group].close)
         self._channels = _channels[process_group]
+
+    def _new_channels(self) -> _Channels:
+        others = self.global_ranks
+        del others[self.rank]
+        return _Channels(ScriptCollectives(set(others)))
 
     @classmethod
     def resolve(cls, process_group: GroupOrMesh, device: torch.device | None = None) -> "Group":
@@ -322,6 +223,30 @@ class Group:
             )
         return cls(None)
 
+    @property
+    def can_have_parts(self) -> bool:
+        return _BUILT_FROM_A_STORE.issuperset(self._backends.values())
+
+    def part(self, ranks: Sequence[int]) -> "Group":
+        """Return a group of these ranks of this one, this rank among them. The others do nothing.
+
+        A process group of torch's would cost every rank of the job a call for each part, and with
+        `device_id` a communicator that carries nothing.
+        """
+        if len(ranks) == self.size:
+            return self
+        part, key = Group(self.process_group, self.device), tuple(ranks)
+        part.rank, part.size, part._within = key.index(self.rank), len(key), (self, key)
+        if key not in self._channels.parts:
+            self._channels.parts[key] = part._new_channels()
+        part._channels = self._channels.parts[key]
+        return part
+
+    @property
+    def identity(self) -> object:
+        """An object that all instances for the same ranks and channels share."""
+        return self._channels
+
     def backend(self, device: torch.device) -> str | None:
         return self._backends.get(device.type)
 
@@ -332,6 +257,25 @@ class Group:
         )
         kind = next((kind for kind in kinds if kind != "cpu"), None)
         return torch.device(kind, torch.get_device_module(kind).current_device()) if kind else CPU
+
+    def own_device(self) -> torch.device:
+        """Return the device that this rank is to use. Collective the first time.
+
+        A script need not have set one, and the default is every rank's device 0. Then the ranks of
+        a host take its devices in order.
+        """
+        if self._channels.own_device is None:
+            device = getattr(self.process_group, "bound_device_id", None) or self.default_device()
+            visible = [value for name, value in os.environ.items() if "VISIBLE_DEVICES" in name]
+            everyone = self.all_gather_objects(((network.machine_identity(), visible), device))
+            here = [
+                rank for rank, (host, _) in enumerate(everyone) if host == everyone[self.rank][0]
+            ]
+            if device != CPU and len({everyone[rank][1] for rank in here}) < len(here):
+                count = torch.get_device_module(device).device_count()
+                device = torch.device(device.type, here.index(self.rank) % count)
+            self._channels.own_device = device
+        return self._channels.own_device
 
     def is_gloo_on_cpu(self, device: torch.device) -> bool:
         return device.type == "cpu" and self.backend(device) == "gloo"
@@ -346,23 +290,86 @@ class Group:
     def global_ranks(self) -> list[int]:
         if self.process_group is None:
             return [0]
-        return list(dist.get_process_group_ranks(self.process_group))
+        if self._within is None:
+            return list(dist.get_process_group_ranks(self.process_group))
+        everyone = self._within[0].global_ranks
+        return [everyone[rank] for rank in self._within[1]]
 
     @property
     def c10d_store(self) -> Any:
         assert self.process_group is not None
-        return torch_private.group_store(self.process_group)
+        if self._within is None:
+            return torch_private.group_store(self.process_group)
+        whole, ranks = self._within
+        return _prefixed(f"part/{ranks[0]}/{hash(ranks)}", whole.own_store)
 
     @property
-    def control(self) -> Channel:
+    def own_store(self) -> Any:
+        """A part of the c10d store that no earlier run of the job has used. Collective at first."""
+        if self._channels.store is None:
+            self._channels.control = self._channels.control or self._open_control()
+        return self._channels.store
+
+    # The control channel.
+
+    @property
+    def control(self) -> Control:
         """The control channel. Collective the first time."""
         if self._channels.control is None:
             self._channels.control = self._open_control()
         return self._channels.control
 
+    def _open_control(self) -> Control:
+        channels, rank, size = self._channels, self.rank, self.size
+        if self.is_fake:
+            return FakeControl(rank, size)
+        with peer_errors():
+            call = rendezvous.barrier(self.c10d_store, rank, size, "connecting", self.timeout)
+            if call is None:
+                raise PeerError(f"not all {size} ranks came to connect in {self.timeout:g} s")
+            channels.store = _prefixed(f"shardwise/{call.token}", self.c10d_store)
+            partners = {each.partner for each in rounds_of(rank, size)}
+            try:
+                channels.endpoint, links = network.open_links(
+                    channels.store, rank, size, sorted(partners), call.token.encode()
+                )
+                return SocketControl(rank, size, links, self.timeout)
+            except network.Unreachable as error:
+                channels.unreachable = (
+                    f"The ranks could not connect to one another ({error}). Name the interface "
+                    "that joins the hosts in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
+                )
+        warnings.warn(
+            f"{channels.unreachable} Until then shardwise sends its control messages through the "
+            "device, and each step waits for it.",
+            stacklevel=2,
+        )
+        is_usable = self.device and self.backend(self.device)
+        device = self.device if self.device and is_usable else self.default_device()
+        return ControlOverData(rank, size, self.data(device))
+
+    @property
+    def endpoint(self) -> network.Endpoint | None:
+        """How this rank calls the others, if it can. Known after the first sync point."""
+        return self._channels.endpoint
+
+    @property
+    def unreachable(self) -> str | None:
+        """Why the ranks could not connect, with the fix."""
+        return self._channels.unreachable
+
+    def all_gather_objects(self, value: Any) -> list[Any]:
+        """All-gather a picklable value, where all ranks are known to call this."""
+        stream = BytesIO(self.control.combined(pickle.dumps(value), add))
+        return [pickle.load(stream) for _ in range(self.size)]
+
     @property
     def sync_state(self) -> SyncState:
         return self._channels.sync_state
+
+    @property
+    def script_collectives(self) -> ScriptCollectives:
+        return self._channels.collectives
 
     @property
     def is_cut_short(self) -> bool:
@@ -375,44 +382,48 @@ class Group:
         """Whether this is torch's fake process group, whose other ranks do not exist."""
         return "fake" in self._backends.values()
 
-    @property
-    def is_joined_by_gloo(self) -> bool:
-        """Whether the hosts could connect through gloo. Known after the first sync point."""
-        return self._channels.is_joined_by_gloo
+    # Data channels.
 
-    def new_gloo(self) -> Any:
-        """Open another gloo communicator over these ranks. Collective."""
-        with peer_errors():
-            return self._new_communicator("gloo")
-
-    def data(self, device: torch.device) -> Channel:
+    def data(self, device: torch.device, for_all_to_all: bool = False) -> Channel:
         """Return the data channel for tensors on `device`. Collective the first time."""
-        # A model may be sharded on the CPU before it moves to its device.
-        backend = (
-            self._backends.get("cpu", "gloo") if device == CPU else self._backends[device.type]
-        )
-        known = self._channels.by_backend
-        if backend not in known:
+        if not self.backend(device):  # a model may be sharded on the CPU, and then move
+            own = self.own_device()
+            return self.data(CPU) if own == CPU else StagedChannel(self.data(own))
+        backend, known = self._backends[device.type], self._channels.data
+        if (key := (backend, for_all_to_all and backend == "nccl")) not in known:
             with peer_errors():
-                known[backend] = Channel(self._new_communicator(backend), device)
-        return known[backend]
+                known[key] = Channel(self._new_communicator(*key), device)
+        return known[key]
 
-    def blocking_channel(self, device: torch.device) -> Channel:
-        """Return the channel for a collective that is waited for at once.
+    def _new_communicator(self, backend: str, for_all_to_all: bool) -> Any:
+        channels, timeout = self._channels, timedelta(seconds=self.timeout)
+        if backend not in _BUILT_FROM_A_STORE:
+            # `new_group` wants every rank of the job, so a group of some ranks has to serve itself.
+            is_whole_job = self.global_ranks == list(range(dist.get_world_size()))
+            made = dist.new_group(backend=backend, timeout=timeout) if is_whole_job else None
+            _carrying_ours.add(process_group := made or self.process_group)
+            return process_group
+        store = self.own_store
+        channels.communicators += 1
+        store = _prefixed(f"communicator/{channels.communicators}", store)
+        if backend == "gloo":
+            return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        limit = ALL_TO_ALL_CHANNELS if for_all_to_all else None
+        return torch_private.new_nccl_backend(store, self.rank, self.global_ranks, timeout, limit)
 
-        CPU tensors take the control channel, so a GPU job opens no data channel for them.
-        """
-        return (
-            self.control if device.type == "cpu" or not self.backend(device) else self.data(device)
-        )
+    def blocking_channel(self, device: torch.device, nbytes: int) -> Channel | Control:
+        """Return the channel for a collective of that size which is waited for at once."""
+        if device != CPU and self.backend(device):
+            return self.data(device)
+        return self.control if nbytes <= _SMALL_BYTES else self.data(CPU)
 
     def all_reduce_(self, tensor: Tensor, op: ReduceOp) -> Tensor:
         """All-reduce a small tensor. On a device only the stream waits, and the host goes on."""
         if self.size > 1:
-            channel = self.blocking_channel(tensor.device)
+            channel = self.blocking_channel(tensor.device, tensor.nbytes)
             is_there = tensor.device.type == channel.device.type
             staged = tensor if is_there else tensor.to(channel.device)
-            channel.all_reduce(staged, op)(None)
+            channel.all_reduce(as_real(staged), op)(None)
             if not is_there:
                 tensor.copy_(staged)
         return tensor
@@ -432,46 +443,9 @@ class Group:
 
     def renew_data(self) -> None:
         """Replace the data channels. Every rank must call this once any has abandoned them."""
-        self._channels.replaced += self._channels.by_backend.values()
-        self._channels.by_backend, self._channels.is_abandoned = {}, False
+        self._channels.replaced += self._channels.data.values()
+        self._channels.data, self._channels.is_abandoned = {}, False
 
-    def _open_control(self) -> Channel:
-        if self.is_fake:
-            return Channel(self.process_group, CPU)
-        try:
-            channel = Channel(self.new_gloo(), CPU)
-            # It ends only if every rank has connected, so all ranks choose alike.
-            channel.all_reduce(torch.zeros(1, device=CPU), "max")(None)
-        except (PeerError, AttributeError) as error:  # the latter in a build without gloo
-            if "gloo" in self._backends.values():
-                raise
-            warnings.warn(
-                f"The ranks could not connect through gloo ({error}), so shardwise sends its "
-                "control messages through the device, and each step waits for it. Set "
-                "GLOO_SOCKET_IFNAME to the network interface that joins the hosts.",
-                stacklevel=2,
-            )
-            is_usable = self.device and self.backend(self.device)
-            return self.data(self.device if self.device and is_usable else self.default_device())
-        self._channels.is_joined_by_gloo = True
-        return channel
 
-    def _new_communicator(self, backend: str) -> Any:
-        timeout = timedelta(seconds=self.timeout)
-        if backend == "gloo":
-            return dist.ProcessGroupGloo(self._fresh_store(), self.rank, self.size, timeout)
-        if self.global_ranks == list(range(dist.get_world_size())):
-            return dist.new_group(backend=backend, timeout=timeout)
-        # `new_group` wants every rank of the job, so a group of some ranks builds its own.
-        if backend == "nccl":
-            store = self._fresh_store()
-            return torch_private.new_nccl_backend(store, self.rank, self.global_ranks, timeout)
-        return self.process_group
-
-    def _fresh_store(self) -> Any:
-        """Return a prefix of the c10d store for a new communicator.
-
-        Every rank adds one to the counter for each communicator, so all get the same unused prefix.
-        """
-        number = (self.c10d_store.add("shardwise/communicators", 1) - 1) // self.size
-        return dist.PrefixStore(f"shardwise/{number}", self.c10d_store)  # type: ignore[attr-defined]
+def _prefixed(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]

@@ -66,7 +66,7 @@ def _concatenated(group: Group, padded: Tensor, counts: Sequence[int]) -> Tensor
     """All-gather the first `counts[rank]` rows of each rank's tensor."""
     if not padded.numel():
         return padded.new_empty((sum(counts), *padded.shape[1:]))
-    channel = group.blocking_channel(padded.device)
+    channel = group.blocking_channel(padded.device, group.size * padded.nbytes)
     staged = padded if padded.device.type == channel.device.type else padded.to(channel.device)
     everyone = staged.new_empty((group.size, *padded.shape))
     with on_device(staged.device):
@@ -108,7 +108,7 @@ def broadcast_bytes(
     """
     if group.size == 1 or total == 0:
         return
-    channel = group.blocking_channel(through)
+    channel = group.blocking_channel(through, total)
     device = through if through.type == channel.device.type else channel.device
     packed = [tensor.data.contiguous() for tensor in tensors]
     # as_strided, because a contiguous tensor of one element may have any stride.

@@ -10,10 +10,9 @@ from typing import cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm import side_stream, topology
+from shardwise._comm import network, side_stream
 from shardwise._comm.cpu import PointToPointTransport, SharedMemoryTransport, Unavailable
 from shardwise._comm.group import Group
 from shardwise._comm.sync import gather_objects, sync_ranks
@@ -21,10 +20,10 @@ from shardwise._comm.topology import (
     Level,
     Partition,
     can_divide,
+    divide,
     group_of,
     rows_by_host,
     shard_positions,
-    subgroup,
 )
 from shardwise._comm.transport import (
     Bounds,
@@ -36,11 +35,11 @@ from shardwise._comm.transport import (
     split,
     wait_all,
 )
-from shardwise._utils.devices import upload
+from shardwise._utils.devices import on_device, upload
 
 TRANSPORTS = ("auto", "shared_memory", "point_to_point", "native")
-# Open transports, by process group, choice and device type. Optimizers on one group share them.
-Transports = dict[tuple[dist.ProcessGroup | None, str, str], Transport]
+# Open transports, by group, choice and device type. Optimizers on one group share them.
+Transports = dict[tuple[object, str, str], Transport]
 _log = logging.getLogger("shardwise")
 
 
@@ -82,9 +81,9 @@ class Router:
             place = {rank: row.index(rank) for row in shard_groups for rank in row}
             self.positions = [place[rank] for rank in range(group.size)]
             self.holders = list(next(row for row in shard_groups if group.rank in row))
-            self.shard_group = Group(subgroup(shard_groups) if len(self.holders) > 1 else None)
+            self.shard_group = divide(group, shard_groups) if len(self.holders) > 1 else Group(None)
             columns = [sorted(column) for column in zip(*shard_groups, strict=True)]
-            self._replica_group = Group(subgroup(columns))
+            self._replica_group = divide(group, columns)
             self._groups = [self.shard_group] if len(self.holders) > 1 else []
         self.connect(device)
 
@@ -99,14 +98,14 @@ class Router:
         self._to_replicas = cast(NativeTransport | None, across)
 
     def _transport(self, group: Group, choice: str) -> Transport:
-        key = (group.process_group, choice, self.device.type)
+        key = (group.identity, choice, self.device.type)
         if key not in self._known:
-            self._known[key] = self._open(Group(group.process_group, self.device), choice)
+            self._known[key] = self._open(group, choice)
         return self._known[key]
 
     def _open(self, group: Group, choice: str) -> Transport:
         is_native = choice == "native" or not group.is_gloo_on_cpu(self.device)
-        host = topology.machine_identity() if is_native else topology.host_identity()
+        host = network.machine_identity() if is_native else network.host_identity()
         sync_point = sync_ranks(group, "connecting", host=host, abandoned=group.is_abandoned)
         if sync_point.highest("abandoned"):
             group.renew_data()
@@ -115,11 +114,16 @@ class Router:
             rows = rows_by_host(gather_objects(group, host))
             if len(rows) < group.size:
                 columns = [sorted(column) for column in zip(*rows, strict=True)]
-                levels = [self._transport(Group(subgroup(x)), choice) for x in (rows, columns)]
+                levels = [self._transport(divide(group, x), choice) for x in (rows, columns)]
                 return Hierarchical(group, levels, columns, self.device)
         if is_native:
             return NativeTransport(group, self.device, is_one_host)
         return _open_on_cpu(group, choice)
+
+    def expect_narrow_gradients(self) -> None:
+        """Connect what it takes to send gradients narrower than they are summed. Collective."""
+        if self._within is not None:
+            self._within.expect_narrow_gradients()
 
     def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         """Start to sum `source` over the ranks, with this rank's shard going to `total`."""
@@ -184,6 +188,9 @@ class MultiLevel(Transport):
         self.transports = transports
         # For each bucket under way, the oldest first: its stages that have not begun.
         self._stages: deque[deque[Waits]] = deque()
+
+    def expect_narrow_gradients(self) -> None:
+        self.transports[0].expect_narrow_gradients()
 
     def _cuts(self, bounds: Bounds) -> list[tuple[Transport, Bounds]]:
         cuts = []
@@ -260,6 +267,9 @@ class Hierarchical(MultiLevel):
         self._there = _rearranging(self._order, device)
         self._back = _rearranging(np.argsort(self._order).tolist(), device)
         self._place = self._order.index(group.rank)
+        # The sums of squares cross in one level, so that communicator is used once now too.
+        with on_device(device):
+            group.all_reduce_(torch.zeros(1, device=device), "sum")
 
     def _travelling(self, bounds: Bounds) -> Bounds:
         if isinstance(bounds, range):

@@ -3,42 +3,40 @@
 Scripts tend to make these calls on rank 0 alone. A barrier through the store can never pair with a
 training collective, so that mistake ends in an error which names the call.
 
-Rank 0 posts a fresh token, the other ranks sign it, and rank 0 posts the verdict. No rank keeps a
-count, so a failed call or a restarted job leaves nothing that could fall out of step. The
-signatures also say whether an interrupt has left any rank inside an exchange on the control
-channel. If so, the rest of the call communicates through the store too.
+The barrier, in rendezvous.py, also says whether an interrupt has left any rank inside an exchange
+on the control channel. If so, the rest of the call communicates through the store too.
 """
 
 import copy
-import json
 import pickle
-import secrets
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
-from typing import Any, NamedTuple, TypeVar, cast
+from operator import add
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 
-from shardwise._comm.group import Group, GroupOrMesh, named, peer_errors
-from shardwise._comm.sync import broadcast_object, comparing, gather_objects
+from shardwise._comm import network, rendezvous
+from shardwise._comm.channel import peer_errors
+from shardwise._comm.control import on_pickles
+from shardwise._comm.group import Group, GroupOrMesh, named
+from shardwise._comm.sync import comparing, sync_ranks
 from shardwise._utils import timeouts
 
 T = TypeVar("T")
-_CALL = "shardwise/barrier"
 
 
-class _Call(NamedTuple):
-    """What rank 0 posts. It is the one key that stays in the store."""
+class Network(NamedTuple):
+    """How one rank reaches the others on the control channel."""
 
-    token: str = ""
-    # Empty once the verdict is in.
-    operation: str = ""
-    # The last call that all ranks signed. No later one can replace it before all have read it.
-    completed: str = ""
-    is_cut_short: bool = False
+    host: str
+    # How many hosts the group spans, as NCCL counts them.
+    hosts: int
+    interface: str
+    address: str
+    chosen_by: str
 
 
 class Ranks:
@@ -49,7 +47,7 @@ class Ranks:
     Args:
         operation: What to call it in errors.
         process_group: By default, all ranks; or this process alone, if there is no group.
-        device: This rank's device, used only if the hosts cannot reach one another through gloo.
+        device: This rank's device, used only if the hosts cannot connect to one another.
         error: What `together` raises for another rank's failure.
     """
 
@@ -68,7 +66,7 @@ class Ranks:
     def rendezvous(self, timeout: float | None = None) -> "Ranks":
         """Return once all ranks have come, or raise. For calls that scripts put under `if rank`."""
         self._store_prefixes = None
-        if (call := store_barrier(self._group, self.operation, timeout)).is_cut_short:
+        if (call := store_barrier(self._group, self.operation, timeout)).is_flagged:
             self._use_store(call.token)
         return self
 
@@ -76,39 +74,45 @@ class Ranks:
         self._store_prefixes = (f"shardwise/gather/{name}/{number}" for number in count())
         self._store, self._timeout = self._group.c10d_store, self._group.timeout
 
+    def barrier(self) -> None:
+        """Make one exchange on the control channel."""
+        if self.size > 1:
+            with named(self.operation):
+                sync_ranks(self._group, "a barrier")
+
+    def network(self) -> Network:
+        """Return how this rank reaches the others. Raises on all ranks if they cannot connect."""
+        hosts = len(set(self.gather((network.machine_identity(), network.host_identity()))))
+        if self.size > 1 and self._group.unreachable:
+            raise self._error(self._group.unreachable)
+        endpoint = self._group.endpoint if self.size > 1 else None
+        interface = network.LOCAL if endpoint is None else endpoint.interface
+        return Network(network.host_name(), hosts, *interface)
+
     def gather(self, value: T) -> list[T]:
-        with named(self.operation):
-            if self._store_prefixes is not None:
-                return self._gather_in_store(next(self._store_prefixes), value)
-            return gather_objects(self._group, value)
+        return self._combined("a gather", [value], add)
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        sent: Any
-        if self._store_prefixes is not None:
-            sent = self.gather(value if self.rank == source else None)[source]
-        else:
-            with named(self.operation):
-                sent = broadcast_object(self._group, value, source)
-        return cast(T, sent)
+        sent = self._combined("a broadcast", [value] if self.rank == source else [], add)
+        return value if self.rank == source else sent[0]
 
-    def _gather_in_store(self, prefix: str, value: T) -> list[T]:
-        store, keys = self._store, [f"{prefix}/{rank}" for rank in range(self.size)]
-        with peer_errors():
-            store.set(keys[self.rank], pickle.dumps(value))
-            have_come = any(store.check(keys) for _ in polls(self._timeout))
-            values = list(map(pickle.loads, store.multi_get(keys))) if have_come else []
-        if not have_come:
+    def _combined(self, topic: str, value: T, combine: Callable[[T, T], T]) -> T:
+        """Combine all ranks' values in the order of the ranks."""
+        if self.size == 1:
+            return value
+        with named(self.operation):
+            if self._store_prefixes is None:
+                sync_ranks(self._group, topic)
+                return self._group.control.combined_objects(value, combine)
+            place = self._store, self.rank, self.size, next(self._store_prefixes), self._timeout
+            with peer_errors():
+                result = rendezvous.exchange(*place, pickle.dumps(value), on_pickles(combine))
+        if result is None:
             raise self._error(
                 f"{self.operation} waited {self._timeout:g} s, the process group's timeout, for "
                 "the other ranks. A rank has died, or the disk is slower than that."
             )
-        with suppress(RuntimeError):  # the store's host may leave once all have read
-            if store.add(prefix, 1) == self.size:
-                for key in [prefix, *keys]:
-                    store.delete_key(key)
-            if self.rank == 0:
-                any(not store.check(keys[-1:]) for _ in polls(timeouts.STORE_HOST_LINGER))
-        return values
+        return cast(T, pickle.loads(result))
 
     @contextmanager
     def comparing(self, what: str) -> Iterator[list[str]]:
@@ -122,13 +126,14 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self.gather(
-                str(error) if type(error) is self._error else f"{type(error).__name__}: {error}"
-            )
+            text = str(error) if type(error) is self._error else f"{type(error).__name__}: {error}"
+            self._first_failure(f"rank {self.rank}: {text}")
             raise
-        for rank, failure in enumerate(self.gather(None)):
-            if failure is not None:
-                raise self._error(f"{self.operation} failed on rank {rank}: {failure}")
+        if failure := self._first_failure(""):
+            raise self._error(f"{self.operation} failed on {failure}")
+
+    def _first_failure(self, own: str) -> str:
+        return self._combined("a gather", own, lambda lower, upper: lower or upper)
 
 
 def for_a_thread(ranks: Ranks, name: str) -> Ranks:
@@ -149,17 +154,18 @@ def is_interrupted() -> bool:
     return isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit)
 
 
-def store_barrier(ranks: Group, operation: str, timeout: float | None = None) -> _Call:
+def store_barrier(ranks: Group, operation: str, timeout: float | None = None) -> rendezvous.Call:
     """Return once every rank has called this with the same `operation`, or raise on a timeout."""
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if ranks.size == 1:
-        return _Call()
+        return rendezvous.Call()
     if timeout is None:
         is_limited = ranks.rank == 0 or is_interrupted()
         timeout = min(timeouts.STORE_BARRIER, ranks.timeout) if is_limited else ranks.timeout
     with named(operation), peer_errors():
-        call = (_lead if ranks.rank == 0 else _follow)(ranks, operation, timeout)
+        place = ranks.c10d_store, ranks.rank, ranks.size
+        call = rendezvous.barrier(*place, operation, timeout, flag=ranks.is_cut_short)
     if call is not None:
         return call
     advice = (
@@ -173,57 +179,3 @@ def store_barrier(ranks: Group, operation: str, timeout: float | None = None) ->
         f"{operation} is collective: every rank must call it, but not all {ranks.size} did "
         f"while rank {ranks.rank} waited (at most {timeout:g} s). {advice}"
     )
-
-
-def polls(timeout: float, pause: float = 0.0005) -> Iterator[None]:
-    """Yield at growing intervals until `timeout` has passed.
-
-    Callers poll, since a blocking wait would hold the c10d store's connection against other
-    threads.
-    """
-    deadline = time.monotonic() + timeout
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(2 * pause, 0.05)
-        yield
-
-
-def _posted(store: Any) -> _Call:
-    return _Call(*json.loads(store.get(_CALL))) if store.check([_CALL]) else _Call()
-
-
-def _lead(ranks: Group, operation: str, timeout: float) -> _Call | None:
-    """Run rank 0's side of the barrier. Returns None on a timeout."""
-    store, token, signatures = ranks.c10d_store, secrets.token_hex(8), 0
-    call = _posted(store)._replace(token=token)
-    try:
-        store.set(_CALL, json.dumps(call._replace(operation=operation)))
-        for _ in polls(timeout):
-            signatures = store.add(f"{_CALL}/{token}", 0)
-            if signatures % ranks.size == ranks.size - 1:
-                call = _Call(token, "", token, signatures >= ranks.size or ranks.is_cut_short)
-                return call
-        return None
-    finally:
-        store.delete_key(f"{_CALL}/{token}")
-        store.set(_CALL, json.dumps(call._replace(operation="")))
-
-
-def _follow(ranks: Group, operation: str, timeout: float) -> _Call | None:
-    """Run another rank's side of the barrier. Returns None on a timeout."""
-    store, signed = ranks.c10d_store, None
-    signature = 1 + ranks.size * ranks.is_cut_short  # so one counter holds both sums
-    for _ in polls(timeout):
-        call = _posted(store)
-        if call.completed == signed:
-            return call._replace(token=signed)
-        if call.token == signed and not call.operation:
-            store.delete_key(f"{_CALL}/{signed}")  # in case this rank signed too late
-            return None
-        if call.token != signed and call.operation == operation:
-            store.add(f"{_CALL}/{call.token}", signature)
-            signed = call.token
-    if signed is not None:
-        store.add(f"{_CALL}/{signed}", -signature)
-    return None

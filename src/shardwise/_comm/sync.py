@@ -1,26 +1,31 @@
 """Sync points, and the other exchanges on the control channel.
 
-Every exchange begins with a `SyncPoint`, whose message always has the same size. So ranks that are
+Every exchange begins with a `SyncPoint`, whose header always has the same size. So ranks that are
 out of step get an error, where they would have hung or read one message as another.
 """
 
 import math
 import pickle
+import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import zip_longest
+from operator import add
 from typing import Any
 
 import numpy as np
-import torch
+import numpy.typing as npt
 from torch import Tensor
 
-from shardwise._comm.group import BACKWARD, Channel, GatherRequest, Group, OutOfStepError, Wait
-from shardwise._utils.devices import CPU
+from shardwise._comm.control import Exchange, PeerError, Wait, reduce_arrays
+from shardwise._comm.group import Group, OutOfStepError
+from shardwise._comm.plan import BACKWARD, NEGOTIATE, Plan, Step, before_sync_point
 
-# The size of every sync point's message: its own four fields, and up to twenty of the caller's.
-_FIELDS = 24
+# Every sync point's header has six fields of its own, and room for the caller's.
+_FIELDS = 28
+_HEADER_BYTES = 2 * _FIELDS * 8
 # A rank's answer in the confirmation round of a sync point. The highest counts.
 _PRESENT, _CANNOT_GATHER, _TIMED_OUT = 0.0, 1.0, 2.0
 # Weights and blocks are numbered below this.
@@ -44,9 +49,10 @@ class SyncPoint:
     ranks then confirm in a second. A rank that times out posts its part of the second at once, so
     the others find it whenever they arrive, and start again.
 
-    At stage 3 a rank may arrive with a gather request (see `negotiate_gather`). All ranks then take
-    part in the first of the requested gathers, whatever they came for, and start again. So a rank
-    that waits for anything never keeps another from its weights.
+    At stage 3 a rank may arrive with a request for a gather or for a plan. All ranks then take part
+    in the first of the requested gathers, or else in the whole of the first plan, whatever they
+    came for, and start again. So a rank that waits for anything never keeps another from its
+    weights.
     """
 
     def __init__(
@@ -58,93 +64,169 @@ class SyncPoint:
         *,
         is_counted: bool = True,
         is_optional: bool = False,
+        is_in_pass: bool = False,
+        payload: npt.NDArray[np.int32] | None = None,
     ) -> None:
         """Prepare the sync point. Nothing is sent until `wait`.
 
         Only one that every rank enters exactly once may be counted in the group's clock. One that
-        `is_optional` is called off, with no error, if another rank came for another topic.
+        `is_optional` is called off, with no error, if another rank came for another topic. Unless
+        it `is_in_pass`, it ends the recording of this rank's pass. `payload` becomes its maximum
+        over the ranks, or None if their payloads differ in size.
         """
         self._group, self._caller, self._is_optional = group, caller or topic, is_optional
+        self._continues = group.sync_state.planner if is_in_pass else None
         self._fields = {
             "topic": fingerprint(topic),
             "request": None,
+            "plan": None,
             "is_optional": is_optional,
             "has_timeout": False,
+            "collectives": 0,
             **fields,
         }
         self._places = {name: place for place, name in enumerate(self._fields)}
+        self.payload = payload
+        # The plan that this rank asked for, once all have agreed to it.
+        self.plan: Plan | None = None
         self._is_complete = False
         if is_counted:
             group.sync_state.advance()
 
-    def wait(self, timeout: float | None = None, waits_for_laggards: bool = False) -> bool:
+    def wait(
+        self,
+        timeout: float | None = None,
+        waits_for_laggards: bool = False,
+        waits_for_late: bool = False,
+    ) -> bool:
         """Return True once all ranks are present, or False if the sync point is called off.
 
         After False it can be waited for again. While some rank has yet to enter the last sync point
         that this rank gave up on, a wait with a timeout fails at once, unless `waits_for_laggards`.
+        With `waits_for_late` the timeout only says when to ask what keeps a rank. This one gives up
+        only if the other has entered a collective of the script's that this one has yet to.
         """
-        unfinished = self._group.control.unfinished
-        unfinished.add(self)
-        all_present = self._wait(timeout, waits_for_laggards)
+        control = self._group.control
+        if self._is_complete:
+            return True
+        before_sync_point(self._continues)
+        control.unfinished.add(self)
+        all_present = self._wait(
+            timeout if control.can_give_up else None, waits_for_laggards, waits_for_late
+        )
         if all_present:  # so the ranks are in step, whatever was interrupted before
-            unfinished.clear()
-        unfinished.discard(self)
+            control.unfinished.clear()
+        control.unfinished.discard(self)
         return all_present
 
-    def _wait(self, timeout: float | None, waits_for_laggards: bool) -> bool:
-        control, state = self._group.control, self._group.sync_state
-        if control.device != CPU:  # a wait on a device cannot be given up
-            timeout = None
+    def _wait(self, timeout: float | None, waits_for_laggards: bool, waits_for_late: bool) -> bool:
+        group, abandoned = self._group, self._group.sync_state.abandoned
         self._fields["has_timeout"] = timeout is not None
-        while not self._is_complete:
-            while state.abandoned:
-                if not state.abandoned[0](timeout if waits_for_laggards or timeout is None else 0):
+        self._fields["collectives"] = group.script_collectives.count()
+        has_come = partial(self._has_come, timeout=timeout, waits_for_late=waits_for_late)
+        while True:
+            while abandoned:
+                waits = waits_for_laggards or timeout is None
+                if not (has_come(abandoned[0]) if waits else abandoned[0](0)):
                     return False
-                state.abandoned.popleft()
+                abandoned.popleft()
 
-            # The first round. One maximum finds both extremes, as the second row is negated.
-            extremes = np.full((2, _FIELDS), -math.inf)
-            for place, value in enumerate(self._fields.values()):
-                if value is not None:
-                    extremes[:, place] = value, -value
-            wait, result = _all_reduce_max(control, extremes)
-            if not wait(timeout):
-                state.abandoned += wait, _all_reduce_max(control, np.array([_TIMED_OUT]))[0]
+            first_round = group.control.exchange(self._message(), _combine)
+            if not has_come(first_round):
+                (second_round := self._begin_confirming(_TIMED_OUT))(0)
+                abandoned += first_round, second_round
                 return False
-            self._extremes = extremes if control.device == CPU else result.cpu().numpy()
+            result = first_round.value
+            self._extremes = np.frombuffer(result, np.float64, 2 * _FIELDS).reshape(2, _FIELDS)
 
             if self.has("request"):
                 first = int(self.lowest("request"))
-                if first == self._fields["request"]:  # the caller launches its own gather
-                    if (answer := self._confirm(_PRESENT)) != _TIMED_OUT:
-                        return answer == _PRESENT
-                else:
+                if first != self._fields["request"]:
                     self._join_gather(_request_at(first))
-            elif self.highest("has_timeout") and self._confirm(_PRESENT) == _TIMED_OUT:
+                    if self._fields["plan"] is not None:  # step by step, the ranks can catch up
+                        return False
+                elif (answer := self._confirm(_PRESENT)[0]) != _TIMED_OUT:
+                    return bool(answer == _PRESENT)  # the caller launches its own gather
+            elif self.has("plan"):
+                if self._agree_on_plan(int(self.lowest("plan"))):
+                    return True
+            elif self.highest("has_timeout") and self._confirm(_PRESENT)[0] == _TIMED_OUT:
                 continue
             elif not self.differs("topic"):
+                if self.payload is not None:
+                    highest = np.frombuffer(result, np.int32, offset=_HEADER_BYTES)
+                    is_alike = highest.size == self.payload.size
+                    self.payload = highest.reshape(self.payload.shape) if is_alike else None
                 self._is_complete = True
+                return True
             elif self._is_optional:
                 return False
             elif not self.highest("is_optional"):
-                callers = gather_objects(self._group, self._caller)
+                callers = group.all_gather_objects(self._caller)
                 rank = next(rank for rank, caller in enumerate(callers) if caller != callers[0])
                 raise different_calls((0, callers[0]), (rank, callers[rank]))
+
+    def _message(self) -> bytes:
+        """Return the header and the payload. One maximum finds both extremes of a field."""
+        extremes = np.full((2, _FIELDS), -math.inf)
+        for place, value in enumerate(self._fields.values()):
+            if value is not None:
+                extremes[0, place], extremes[1, place] = value, -value
+        return extremes.tobytes() + (b"" if self.payload is None else self.payload.tobytes())
+
+    def _has_come(self, wait: Wait, timeout: float | None, waits_for_late: bool) -> bool:
+        group, start = self._group, time.monotonic()
+        while not wait(timeout):
+            if not waits_for_late:
+                return False
+            awaited = group.control.awaited_rank
+            if time.monotonic() - start > group.timeout:
+                raise PeerError(f"rank {awaited} was silent for {group.timeout:g} s")
+            count = None if awaited is None else group.sync_state.ask_count(awaited)
+            if count is not None and count > group.script_collectives.count():
+                return False
         return True
 
-    def _join_gather(self, request: GatherRequest) -> None:
+    def _join_gather(self, request: Step) -> None:
         """Take part in a gather that only other ranks need, if every rank still has the weights."""
-        gatherer = self._group.sync_state.gatherers.get(request.gatherer)
+        gatherer = self._group.sync_state.planner.gatherers.get(request.owner)
         if gatherer is None or not gatherer.can_join(request):
             self._confirm(_CANNOT_GATHER)
-        elif self._confirm(_PRESENT) == _PRESENT:
+        elif self._confirm(_PRESENT)[0] == _PRESENT:
             gatherer.join(request)
 
-    def _confirm(self, answer: float) -> float:
+    def _agree_on_plan(self, key: int) -> bool:
+        """Return True if this rank may now run its pass. Another rank's plan it serves at once."""
+        planner = self._group.sync_state.planner
+        report = planner.report(key)
+        answer, state, most, least = self._confirm(_PRESENT, report.state, report.passes)
+        if answer == _TIMED_OUT:
+            return False
+        state = state if self.is_aligned else NEGOTIATE
+        plan = planner.agree(report, most == -least, int(state), self._group.control)
+        if key != self._fields["plan"]:
+            planner.settle()
+            return False
+        self.plan = plan
+        return True
+
+    def _confirm(self, answer: float, state: int = 0, passes: int = 0) -> npt.NDArray[np.float64]:
         """Run the second round. It needs no timeout, since every rank has entered the first."""
-        wait, result = _all_reduce_max(self._group.control, np.array([answer]))
-        wait(None)
-        return float(result)
+        (exchange := self._begin_confirming(answer, state, passes))(None)
+        return np.frombuffer(exchange.value, np.float64)
+
+    def _begin_confirming(self, answer: float, state: int = 0, passes: int = 0) -> Exchange:
+        values = np.array([answer, state, passes, -passes], np.float64)
+        return self._group.control.exchange(values.tobytes(), _highest_floats)
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether all ranks have launched the same collectives of the script's.
+
+        Only then may a collective of ours wait for the compute stream, and that stream for it.
+        Otherwise one rank's stream could wait in a collective that another queues behind ours.
+        """
+        return not self.differs("collectives")
 
     def highest(self, field: str) -> float:
         return float(self._extremes[0, self._places[field]])
@@ -160,10 +242,14 @@ class SyncPoint:
         return any(self.highest(field) > self.lowest(field) for field in fields)
 
 
-@torch.inference_mode(False)  # gloo's own threads write the result
-def _all_reduce_max(channel: Channel, values: np.ndarray) -> tuple[Wait, Tensor]:
-    staged = torch.from_numpy(values).to(channel.device)
-    return channel.all_reduce(staged, "max"), staged
+_highest_floats = partial(reduce_arrays, dtype=np.float64, op="max")
+
+
+def _combine(lower: bytes, upper: bytes) -> bytes:
+    header = _highest_floats(lower[:_HEADER_BYTES], upper[:_HEADER_BYTES])
+    if not len(lower) == len(upper) > _HEADER_BYTES:
+        return header
+    return header + reduce_arrays(lower[_HEADER_BYTES:], upper[_HEADER_BYTES:], np.int32, "max")
 
 
 def sync_ranks(group: Group, topic: str, **fields: float | None) -> SyncPoint:
@@ -173,17 +259,25 @@ def sync_ranks(group: Group, topic: str, **fields: float | None) -> SyncPoint:
     return sync_point
 
 
-def negotiate_gather(group: Group, request: GatherRequest, timeout: float | None) -> bool:
-    """Return True once all ranks have agreed to launch this gather now. The caller must launch it.
+def negotiate_gather(group: Group, request: Step, timeout: float | None) -> SyncPoint | None:
+    """Return the sync point at which all ranks agreed on this gather. The caller must launch it.
 
-    Requests of other ranks that come first are served meanwhile. False means that some rank did not
+    Requests of other ranks that come first are served meanwhile. None means that some rank did not
     arrive within `timeout`, or no longer has the weights.
     """
     fields = {"request": _position_of(request)}
-    return SyncPoint(group, "a gather request", fields, is_counted=False).wait(timeout)
+    sync_point = SyncPoint(group, "a gather request", fields, is_counted=False, is_in_pass=True)
+    return sync_point if sync_point.wait(timeout) else None
 
 
-def _position_of(request: GatherRequest) -> int:
+def negotiate_plan(group: Group, key: int, timeout: float | None) -> None:
+    """Begin this rank's pass with the plan of that key, if all ranks arrive within `timeout`."""
+    sync_point = SyncPoint(group, "a pass", {"plan": key}, is_counted=False, is_in_pass=True)
+    if sync_point.wait(timeout) and sync_point.plan is not None:
+        group.sync_state.planner.begin(sync_point.plan, group.script_collectives.count)
+
+
+def _position_of(request: Step) -> int:
     """Return the request's place in the order of serving, as one number that ranks can all-reduce.
 
     Blocks come in rising order in forward and in falling order in backward, so the rank that is
@@ -195,11 +289,11 @@ def _position_of(request: GatherRequest) -> int:
     )
 
 
-def _request_at(position: int) -> GatherRequest:
+def _request_at(position: int) -> Step:
     """Invert `_position_of`."""
     rest, number = divmod(position, _NUMBERS)
     gatherer, kind = divmod(rest, 4)
-    return GatherRequest(gatherer, kind, _NUMBERS - 1 - number if kind == BACKWARD else number)
+    return Step(gatherer, kind, _NUMBERS - 1 - number if kind == BACKWARD else number)
 
 
 def different_calls(first: tuple[int, str], second: tuple[int, str]) -> OutOfStepError:
@@ -209,31 +303,21 @@ def different_calls(first: tuple[int, str], second: tuple[int, str]) -> OutOfSte
     )
 
 
-@torch.inference_mode(False)  # gloo's own threads write the result
 def gather_objects(group: Group, value: Any) -> list[Any]:
     """All-gather a picklable value. Collective."""
     if group.size == 1:
         return [value]
-    own = _pickled(group, "a gather", pickle.dumps(value))
-    everyone = own.new_empty(group.size * len(own))
-    group.control.all_gather(everyone, own)(None)
-    return [pickle.loads(row) for row in everyone.cpu().view(group.size, -1).numpy()]
+    sync_ranks(group, "a gather")
+    return group.all_gather_objects(value)
 
 
 def broadcast_object(group: Group, value: Any, source: int) -> Any:
     """Broadcast a picklable value from `source`. Collective."""
     if group.size == 1:
         return value
-    data = _pickled(group, "a broadcast", pickle.dumps(value) if group.rank == source else b"")
-    group.control.broadcast({source: data})(None)
-    return value if group.rank == source else pickle.loads(data.cpu().numpy().tobytes())
-
-
-def _pickled(group: Group, topic: str, data: bytes) -> Tensor:
-    """Return `data` as a tensor, padded to the longest of all ranks'. pickle ignores padding."""
-    size = int(sync_ranks(group, topic, size=len(data)).highest("size"))
-    padded = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
-    return padded.to(group.control.device)
+    sync_ranks(group, "a broadcast")
+    data = group.control.combined(pickle.dumps(value) if group.rank == source else b"", add)
+    return value if group.rank == source else pickle.loads(data)
 
 
 @contextmanager

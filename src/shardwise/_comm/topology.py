@@ -1,22 +1,19 @@
 """How ranks are arranged: hosts, a `sharding_scheme`'s levels, and hybrid sharding's groups."""
 
 import math
-import os
-import socket
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise._comm.group import Group, GroupOrMesh, peer_errors
-from shardwise._comm.sync import fingerprint, gather_objects
+from shardwise._comm.channel import peer_errors
+from shardwise._comm.group import Group, GroupOrMesh
+from shardwise._comm.sync import gather_objects
 from shardwise._utils.messages import suggestion
 
 Scheme = Sequence[Mapping[str, Any]]
@@ -177,7 +174,17 @@ def _own_subgroup(partition: Partition) -> dist.ProcessGroup | None:
 def group_of(level: Level, own: Group) -> Group:
     if level.origin is None:
         return own
-    return Group(_own_subgroup(level.origin) if isinstance(level.origin, tuple) else level.origin)
+    if isinstance(level.origin, dist.ProcessGroup):
+        return Group(level.origin)
+    return divide(own, level.origin)
+
+
+def divide(group: Group, lists: Sequence[Sequence[int]]) -> Group:
+    """Return this rank's part of a group, of `lists` that hold each global rank of the job once."""
+    if not group.can_have_parts:
+        return Group(subgroup(lists))
+    place = {rank: number for number, rank in enumerate(group.global_ranks)}
+    return group.part([place[rank] for rank in next(r for r in lists if dist.get_rank() in r)])
 
 
 def position_of(rank: int, companions: Iterable[tuple[int, ...]]) -> int:
@@ -206,17 +213,3 @@ def shard_positions(levels: Sequence[Level], group: Group) -> list[int]:
             "columns of a grid, as [[0, 2], [1, 3]] and [[0, 1], [2, 3]] do."
         )
     return [position_of(rank, mine) for rank, mine in members.items()]
-
-
-def machine_identity() -> int:
-    """Return a number that is equal on one machine, even in containers with other host names."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return fingerprint(boot.read_text() if boot.exists() else socket.gethostname())
-
-
-def host_identity() -> int:
-    """Return a number that is equal where processes can share memory: one user, one namespace."""
-    with suppress(OSError):
-        network = os.readlink("/proc/self/ns/net")
-        return 1 + fingerprint([machine_identity(), network, os.geteuid()])
-    return 1 + machine_identity()

@@ -17,7 +17,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from shardwise._comm.group import Group, Wait
+from shardwise._comm.channel import Channel
+from shardwise._comm.control import Wait
+from shardwise._comm.group import Group
+from shardwise._utils.devices import on_device
 
 Waits = Iterator[Wait]
 # Rank i's shard is `bounds[i]:bounds[i + 1]`. A `range` means that the shards are equal.
@@ -162,6 +165,9 @@ class Transport(ABC):
     def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
         """All-gather in place: this rank's shard goes out and the others' come in."""
 
+    def expect_narrow_gradients(self) -> None:  # noqa: B027
+        """Connect what it takes to send gradients narrower than they are summed. Collective."""
+
     def drain(self, leave: int = 0) -> Waits:
         """Finish the oldest operations, until at most `leave` are in flight."""
         while len(self._in_flight) > leave:
@@ -199,8 +205,35 @@ class NativeTransport(Transport):
     name = "native"
 
     def __init__(self, group: Group, device: torch.device, is_one_host: bool) -> None:
+        """Open the communicator, and use it once. Collective.
+
+        NCCL allocates its buffers at the first use of each kind of collective, outside torch's
+        allocator. At the peak of a backward pass there may be no room for them.
+        """
         super().__init__(group)
-        self._channel, self._is_one_host = group.data(device), is_one_host
+        self._channel, self._device, self._is_one_host = group.data(device), device, is_one_host
+        self._all_to_all_channel: Channel | None = None
+        if group.backend(device) == "nccl":
+            with on_device(device):
+                full, own = torch.zeros(group.size, device=device), torch.zeros(1, device=device)
+                self._channel.reduce_scatter(own, full)(None)
+                self._channel.all_gather(full, own)(None)
+                self._channel.all_reduce(own, "sum")(None)
+
+    def expect_narrow_gradients(self) -> None:
+        if self._is_one_host:
+            self._for_all_to_all()
+
+    def _for_all_to_all(self) -> Channel:
+        """Return the channel for all-to-alls. On NCCL it is a communicator with fewer buffers."""
+        if self._all_to_all_channel is None:
+            channel = self.group.data(self._device, for_all_to_all=True)
+            if channel is not self._channel:
+                with on_device(self._device):
+                    sent, received = torch.zeros(2, self.group.size, device=self._device)
+                    channel.all_to_all(received, sent)(None)
+            self._all_to_all_channel = channel
+        return self._all_to_all_channel
 
     def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
         yield from self.drain(self.IN_FLIGHT)
@@ -219,7 +252,7 @@ class NativeTransport(Transport):
             if source.dtype != total.dtype and self._is_one_host:
                 sent = source.read(start, stop)
                 received = torch.empty_like(sent)
-                wait = self._channel.all_to_all(received, sent)
+                wait = self._for_all_to_all().all_to_all(received, sent)
             else:
                 sent = widened.read(start, stop)
                 wait = self._channel.reduce_scatter(own, sent)

@@ -6,18 +6,21 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from shardwise._comm.group import Group, OutOfStepError, named
+from shardwise._comm.plan import NEGOTIATE, Plan, Report
 from shardwise._comm.router import Transports
 from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
 from shardwise._grads import out_of_step
 from shardwise._grads.calls import SCHEDULED, Call, Operation, Participants
 from shardwise._grads.consistency import read_hyperparameters
 from shardwise._grads.grad_tensor import refuse_in_backward
-from shardwise._grads.reduce_scatter import Reduction, Schedule, warn_if_compiled_whole
+from shardwise._grads.reduce_scatter import Conditions, Reduction, Schedule, warn_if_compiled_whole
 from shardwise._grads.reducer import Reducer, due_in_replicas
 from shardwise._grads.replica_sync import ReplicaSync
 from shardwise._grads.shards import ABSENT, ZERO
@@ -36,6 +39,7 @@ def coordinator_for(group: Group) -> "Coordinator":
     known = _by_group.get(group.process_group)
     next_id = known.next_id if known and known.reducers and not known.failure else -1
     is_agreed = not sync_ranks(group, "a new optimizer", next_id=next_id).differs("next_id")
+    group.script_collectives.restart()
     if known and is_agreed and next_id >= 0:
         return known
     if known:
@@ -53,10 +57,20 @@ class BackwardPass:
     sync_point: SyncPoint
     # How long a hook waits for another rank. None where a wait does not block the host.
     timeout: float | None
+    # The script's count of collectives as it began.
+    collectives: int
     # A weak reference to its final callback, which autograd frees if the pass raises.
     end: Callable[[], object] = lambda: None
     # None while some rank has not entered the sync point.
     reduction: Reduction | None = None
+
+
+class _Hooked(NamedTuple):
+    """What a rank knows of a backward pass at its first hook."""
+
+    # The model may make collectives of its own in it.
+    has_collectives: bool
+    blocks_host: bool
 
 
 class Coordinator:
@@ -95,6 +109,11 @@ class Coordinator:
         self.has_read = False
         # By optimizer, the backward passes that began with it, until it is found compiled whole.
         self._passes: dict[int, int] = {}
+        # By the count of the script's collectives between two backward passes: whether the second
+        # has ever had any. A model that begins to make some shows it in forward, by a new count.
+        self._has_collectives: dict[int, bool] = {}
+        # What this rank said of the plan for its backward pass, until the ranks have agreed.
+        self._report: Report | None = None
         self._open_sync_points = 0
         self._dropped: list[Reducer] = []
 
@@ -111,11 +130,16 @@ class Coordinator:
         reducer.preallocate()
         call = Call(Operation.BACKWARD, reducer.optimizer_id, SCHEDULED)
         blocks_host = self.group.is_gloo_on_cpu(reducer.router.device)
+        collectives = self.group.script_collectives.count()
+        has_collectives = self._has_collectives.get(collectives, True)
         with self._keeping_reducers():
-            timeout = timeouts.BACKWARD_HOOK if blocks_host else None
-            backward = BackwardPass(call, self._enter(call), timeout)
+            sync_point = self._enter(call, hooked=_Hooked(has_collectives, blocks_host))
+            hook_timeout = timeouts.BACKWARD_HOOK if blocks_host else None
+            backward = BackwardPass(call, sync_point, hook_timeout, collectives)
+            # On any device, a rank may wait in the model's collective before its first gradient.
+            timeout = timeouts.BACKWARD_HOOK if blocks_host or has_collectives else None
             with self.exchanging(Operation.BACKWARD):
-                all_present = backward.sync_point.wait(timeout, waits_for_laggards=True)
+                all_present = sync_point.wait(timeout, True, waits_for_late=not blocks_host)
             if all_present:
                 self._reduction_of(backward)
             self.backward = backward
@@ -134,9 +158,11 @@ class Coordinator:
             return
         if reduction.mark_ready(reducer.optimizer_id, index):
             with self.exchanging(Operation.BACKWARD):
-                reduction.launch_ready(backward.timeout)
+                reduction.launch_ready()
 
     def _end_backward(self, backward: BackwardPass, has_raised: bool) -> None:
+        known, before = self._has_collectives, backward.collectives
+        known[before] = known.get(before, False) or self.group.script_collectives.count() != before
         with self._keeping_reducers():
             self.backward = None
             reduction = self._reduction_of(backward)
@@ -149,19 +175,53 @@ class Coordinator:
             sync_point = self._complete(backward.call, backward.sync_point)
             with self.exchanging(Operation.BACKWARD):
                 backward.reduction = self._start_reduction(sync_point)
+            backward.reduction.timeout = backward.timeout
         return backward.reduction
 
     def _start_reduction(self, sync_point: SyncPoint, joined: bool = False) -> Reduction:
         first = _first_call(sync_point)
         assert first is not None
+        has_gathers = bool(sync_point.highest("has_weights"))
+        is_on_device = not self.group.is_gloo_on_cpu(
+            self._reducers[first.optimizer_id].router.device
+        )
+        has_collectives = is_on_device and sync_point.highest("has_collectives") > 0
         return Reduction(
             self.group,
             self.reducers,
             first,
             self._schedules[first.optimizer_id],
             self._participants(sync_point, joined),
-            has_gathers=bool(sync_point.highest("has_weights")),
+            Conditions(has_gathers, has_collectives, self._uneven(sync_point)),
+            self._agree_on_plan(sync_point) if has_gathers else None,
         )
+
+    def _agree_on_plan(self, sync_point: SyncPoint) -> Plan:
+        """Return the plan of a backward pass. It is empty unless all ranks began the same kind."""
+        planner, (report, self._report) = self.group.sync_state.planner, (self._report, None)
+        planner.has_strayed = False
+        if (
+            report is None
+            or sync_point.differs("backward_id")
+            or not sync_point.lowest("has_report")
+        ):
+            return Plan()
+        is_shared, state = not sync_point.differs("passes"), int(sync_point.highest("plan_state"))
+        return planner.agree(report, is_shared, state, self.group.control)
+
+    def _reached(self) -> np.ndarray:
+        """Return which parameters this backward pass will reach, and the same negated."""
+        params = (p for each in self.reducers.values() for p in each.parameters.params)
+        reached = np.array(list(map(torch_private.will_get_gradient, params)), dtype=np.int32)
+        return np.stack([reached, -reached])
+
+    def _uneven(self, sync_point: SyncPoint) -> dict[int, np.ndarray]:
+        """Return, by optimizer, which parameters the pass will reach on only some ranks."""
+        if sync_point.payload is None or not (differs := sync_point.payload.sum(0) > 0).any():
+            return {}
+        reducers = self.reducers
+        ends = np.cumsum([len(each.parameters.params) for each in reducers.values()])
+        return dict(zip(reducers, np.split(differs, ends), strict=False))
 
     def _finish(self, reduction: Reduction, has_raised: bool = False) -> None:
         for optimizer_id, used in reduction.finish().items():
@@ -226,7 +286,13 @@ class Coordinator:
             if optimizer_id != but:
                 reducer.refresh()
 
-    def _enter(self, call: Call | None, skips: bool = False, is_repeat: bool = False) -> SyncPoint:
+    def _enter(
+        self,
+        call: Call | None,
+        skips: bool = False,
+        is_repeat: bool = False,
+        hooked: "_Hooked | None" = None,
+    ) -> SyncPoint:
         """Return a sync point with all that the ranks compare. None is a rank that has joined."""
         notices = [notice for each in self.join_notices if (notice := each())]
         if call and notices and not is_repeat and not any(notice() for notice in notices):
@@ -250,7 +316,16 @@ class Coordinator:
                 hyperparameters = fingerprint(read_hyperparameters(stepping))
             if operation in _STEPS:
                 due = due_in_replicas(reducers, after_backward=False).checksum
-            gatherers = self.group.sync_state.gatherers.values()
+            planner, report, reached = self.group.sync_state.planner, None, None
+            has_weights = any(each.has_weights() for each in planner.gatherers.values())
+            if call and hooked and has_weights and self.group.endpoint:
+                report = self._report = planner.report(
+                    fingerprint(["reduction", call.optimizer_id])
+                )
+            if hooked and hooked.has_collectives and not hooked.blocks_host:
+                reached = self._reached()
+            # After a forward pass that left its plan, backward would too, and that costs memory.
+            must_negotiate = planner.has_strayed or (hooked and hooked.has_collectives)
             fields = {
                 **_fields_of(call, self.group.rank),
                 "optimizers": fingerprint(list(reducers)),
@@ -259,10 +334,14 @@ class Coordinator:
                 "hyperparameters": hyperparameters,
                 "skips": skips,
                 "due_in_replicas": due,
-                "has_weights": any(each.has_weights() for each in gatherers),
+                "has_weights": has_weights,
+                "has_collectives": is_repeat or bool(hooked and hooked.has_collectives),
+                "has_report": report is not None,
+                "passes": report and report.passes,
+                "plan_state": report and (NEGOTIATE if must_negotiate else report.state),
                 "assigned": any(each.assigned.partial_norms is not None for each in everyone),
             }
-            return SyncPoint(self.group, "training", fields, operation.value)
+            return SyncPoint(self.group, "training", fields, operation.value, payload=reached)
 
     def _complete(self, call: Call, sync_point: SyncPoint, skips: bool = False) -> SyncPoint:
         """Wait at sync points until one is for `call`, and return that one."""
@@ -367,6 +446,7 @@ class Coordinator:
             raise
         except BaseException as error:
             self.failure, self.backward = f"{type(error).__name__} in {operation.value}", None
+            self.group.sync_state.planner.abandon()
             for transport in self.transports.values():
                 transport.abandon()
             raise

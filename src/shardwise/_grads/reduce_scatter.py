@@ -3,17 +3,19 @@
 import math
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, takewhile
+from itertools import accumulate, chain, takewhile
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch import Tensor
 
 from shardwise._comm.group import Group, OutOfStepError
+from shardwise._comm.plan import BUCKET, Plan, Step, before_sync_point
 from shardwise._comm.sync import SyncPoint
 from shardwise._comm.transport import ReduceOutput, Waits, wait_all
 from shardwise._grads import norms
@@ -34,6 +36,11 @@ Flags = npt.NDArray[np.bool_]
 # The rows of a summary, which has a column for each parameter; _READY_AT uses one for each bucket.
 _SENT, _UNSENT, _SPARSE, _READY_AT = range(4)
 _NEVER = np.iinfo(np.int32).max
+# Where only the model's own collectives call for sync points, a pass makes at most this many. The
+# gradients that wait for the next are that share of the model's.
+_MOST_SYNC_POINTS = 16
+# To launch buckets before their gradients are in leaves those to be held until backward ends.
+_MOST_HELD_BYTES = 256 << 20
 _COMPILED_WHOLE = (
     "Most of this model is one compiled graph, which delivers all its gradients at once. The "
     "results are the same, but no gradient is sent or freed until backward has ended, which costs "
@@ -59,6 +66,18 @@ class Schedule:
         for used in (each[optimizer_id] for each in self.used if optimizer_id in each):
             flags[: len(used)] |= used
         return flags
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the ranks have told one another about a backward pass as it began."""
+
+    # Stage-3 weights may be gathered during it.
+    has_gathers: bool
+    # The model may make collectives of its own during it, on a device.
+    has_collectives: bool
+    # By optimizer, the parameters that it will reach on some ranks and not on others, if known.
+    uneven: dict[int, Flags]
 
 
 class _Progress:
@@ -93,6 +112,11 @@ class Reduction:
     4. One small all-reduce adds up the sums of squares, so that a clip needs no communication.
 
     So the schedule decides only how early memory is freed, and never the result.
+
+    Buckets must also keep one order with all other collectives, or a GPU deadlocks. Where there are
+    none, a bucket leaves as soon as it is ready. Among stage-3 gathers it has a fixed place in the
+    pass's plan. Without a plan, and among the model's own collectives, it leaves at a sync point,
+    and only if all ranks have launched the same ones of those. Otherwise it waits for step 2.
     """
 
     def __init__(
@@ -102,22 +126,27 @@ class Reduction:
         first: Call,
         schedule: Schedule,
         participants: Participants,
-        has_gathers: bool,
+        conditions: Conditions,
+        plan: Plan | None,
     ) -> None:
-        """Begin the reduction that the ranks have agreed on. `first` is the call that began it.
-
-        If ranks gather stage-3 weights meanwhile, `has_gathers` has the buckets launched at sync
-        points too, so that all ranks launch both kinds of collective in one order.
-        """
+        """Begin the reduction that the ranks have agreed on. `first` is the call that began it."""
         self._group, self.reducers, self.participants = group, dict(reducers), participants
-        self._kind, self._has_gathers = first.argument, has_gathers
+        self._kind, self._conditions = first.argument, conditions
+        self._needs_sync_points = conditions.has_gathers or conditions.has_collectives
+        self._planner = group.sync_state.planner
         self._schedule = schedule = Schedule([]) if self._kind == WITHOUT_BACKWARD else schedule
         order = schedule.order
         if order is None:  # the first pass: guess that the last layers come first
             parameters = reducers[first.optimizer_id].parameters
             numbers = parameters.sharded_among(range(len(parameters.buckets)))
             order = [(first.optimizer_id, number) for number in reversed(numbers)]
-        self._queue = deque(key for key in order if key[0] in reducers)
+        order = [key for key in order if key[0] in reducers]
+        # A bucket that only some ranks complete would hold up the rest, so it waits for the end.
+        self._held_back = [key for key in order if self._is_uneven(key)]
+        self._queue = deque(key for key in order if key not in self._held_back)
+        self._batch = 1 if conditions.has_gathers else math.ceil(len(order) / _MOST_SYNC_POINTS)
+        # Pending factors that only the device knows, since adding to them would hide a difference.
+        self._factors: dict[int, Tensor] = {}
         self._progress: dict[int, _Progress] = {}
         for optimizer_id, reducer in reducers.items():
             if schedule.order is None:
@@ -125,13 +154,22 @@ class Reduction:
             else:
                 expected = schedule.expected(optimizer_id, len(reducer.parameters.params))
             self._progress[optimizer_id] = _Progress(reducer, expected)
-            if reducer.shards.has_device_factors():  # adding to them would hide a difference
-                reducer.checks.require_same([reducer.shards.scale_vector()], SCALED_DIFFERENTLY)
+            if reducer.shards.has_device_factors():
+                self._factors[optimizer_id] = reducer.shards.scale_vector()
         for reducer in reducers.values():
             reducer.source.begin_change(is_collective=True)
         self._ready_buckets = 0
         # A launch that was put aside, because another rank did not come in time.
         self._stalled: Waits | None = None
+        # How long a hook waits for another rank. None where a wait does not block the host.
+        self.timeout: float | None = None
+        if plan is not None:
+            self._planner.begin(plan, group.script_collectives.count, sender=self)
+
+    def _is_uneven(self, key: BucketKey) -> bool:
+        uneven = self._conditions.uneven.get(key[0])
+        indices = self.reducers[key[0]].parameters.buckets[key[1]].indices
+        return uneven is not None and bool(uneven[indices].any())
 
     def mark_ready(self, optimizer_id: int, index: int) -> bool:
         """Record that a gradient is in, and tell whether a bucket can now be launched."""
@@ -148,24 +186,27 @@ class Reduction:
         awaited.discard(index)
         if awaited:
             return False
+        if self._conditions.has_gathers and progress.summary[_READY_AT, number] == _NEVER:
+            self._planner.record(Step(optimizer_id, BUCKET, number))
         self._ready_buckets += 1
         progress.summary[_READY_AT, number] = self._ready_buckets
-        return self._can_launch()
+        return bool(self._conditions.has_gathers and self._planner.owed) or self._can_launch()
 
-    def launch_ready(self, timeout: float | None) -> None:
-        """Launch the buckets at the head of the queue that are ready. Stops on a timeout."""
+    def launch_ready(self) -> None:
+        """Launch the buckets that come next and are ready. Stops on a timeout."""
+        if self._conditions.has_gathers and self._planner.owed:
+            self._planner.send_ready()
+            return
         with self._on_own_streams():
             while self._can_launch():
-                if self._has_gathers:
-                    ready = sum(1 for _ in takewhile(self._is_ready, self._queue))
-                    if not self._launch_at_sync_point(ready, timeouts.BACKWARD_HOOK):
-                        return
+                if not self._needs_sync_points:
+                    self._launch_or_stall(self._queue.popleft())
                     continue
-                waits = self._launch(*self._queue.popleft())
-                for wait in waits:
-                    if not wait(timeout):
-                        self._stalled = chain([wait], waits)
-                        return
+                ready = sum(1 for _ in takewhile(self._is_ready, self._queue))
+                if ready < min(self._batch, len(self._queue)):
+                    return
+                if not self._launch_at_sync_point(ready, is_last=False):
+                    return
 
     def _can_launch(self) -> bool:
         return self._stalled is None and bool(self._queue) and self._is_ready(self._queue[0])
@@ -173,13 +214,59 @@ class Reduction:
     def _is_ready(self, key: BucketKey) -> bool:
         return not self._progress[key[0]].awaited[key[1]]
 
-    def _launch_at_sync_point(self, ready: int, timeout: float | None) -> bool:
-        """Launch as many buckets as are ready on every rank. Returns False on a timeout."""
-        sync_point = SyncPoint(self._group, "backward", {"ready": ready}, is_counted=False)
-        if all_present := sync_point.wait(timeout):
-            for _ in range(int(sync_point.lowest("ready"))):
-                wait_all(self._launch(*self._queue.popleft()))
-        return all_present
+    def _launch_or_stall(self, key: BucketKey) -> None:
+        waits = self._launch(*key)
+        for wait in waits:
+            if not wait(self.timeout):
+                self._stalled = chain([wait], waits)
+                return
+
+    def _launch_at_sync_point(self, ready: int, is_last: bool) -> bool:
+        """Launch as many buckets as are ready on every rank. Returns False if it could not.
+
+        `is_last` says that this rank's backward pass has ended.
+        """
+        fields = {"ready": ready, "is_last": is_last}
+        sync_point = SyncPoint(self._group, "backward", fields, is_counted=False, is_in_pass=True)
+        timeout = None if is_last else timeouts.BACKWARD_HOOK
+        if not sync_point.wait(timeout, waits_for_late=self.timeout is None):
+            return False
+        is_safe = sync_point.is_aligned or not self._conditions.has_collectives
+        if not (is_safe or sync_point.lowest("is_last")):
+            return False
+        for _ in range(int(sync_point.lowest("ready"))):
+            wait_all(self._launch(*self._queue.popleft()))
+        return True
+
+    # The buckets of a plan. One that is not in the queue is passed over, on all ranks alike.
+
+    def send_if_ready(self, step: Step) -> bool:
+        key = step.owner, step.number
+        if key in self._queue:
+            if self._stalled is not None or not self._is_ready(key):
+                return False
+            self._queue.remove(key)
+            with self._on_own_streams():
+                self._launch_or_stall(key)
+        return True
+
+    def send(self, step: Step) -> None:
+        if (key := (step.owner, step.number)) in self._queue:
+            self._queue.remove(key)
+            with self._on_own_streams():
+                wait_all(self._launch(*key))
+
+    def resume(self) -> None:
+        """Complete the launch that was put aside, if there is one."""
+        if self._stalled is not None:
+            stalled, self._stalled = self._stalled, None
+            with self._on_own_streams():
+                wait_all(stalled)
+
+    def can_send_early(self, steps: Iterable[Step]) -> bool:
+        keys = {(step.owner, step.number) for step in steps}.intersection(self._queue)
+        buckets = (self.reducers[owner].parameters.buckets[number] for owner, number in keys)
+        return sum(each.layout.numel * each.dtype.itemsize for each in buckets) <= _MOST_HELD_BYTES
 
     def _launch(self, optimizer_id: int, number: int) -> Waits:
         """Start one bucket's reduce-scatter, from this rank's gradients into its shard."""
@@ -213,18 +300,20 @@ class Reduction:
         ready_at: dict[BucketKey, int] = {}
         sparse: list[str] = []
         due = due_in_replicas(self.reducers, after_backward=True)
+        before_sync_point(None)
+        self.resume()
         with self._on_own_streams():
-            wait_all(self._stalled or iter(()))
+            while self._queue and self._needs_sync_points:  # a rank may still be in backward
+                self._launch_at_sync_point(len(self._queue), is_last=True)
+            if self._held_back:
+                SyncPoint(self._group, "the end of backward", {}, is_counted=False).wait()
+                self._queue += self._held_back
             while True:
-                if self._has_gathers:
-                    while self._queue:
-                        self._launch_at_sync_point(len(self._queue), None)
-                    self._launch_at_sync_point(0, None)  # no rank requests weights after this
                 while self._queue:
                     wait_all(self._launch(*self._queue.popleft()))
+                summaries, highest_due, lowest_due = self._all_reduce_summaries(due.checksum)
                 for reducer in self.reducers.values():
                     reducer.router.finish()
-                summaries, highest_due, lowest_due = self._all_reduce_summaries(due.checksum)
                 for optimizer_id, summary in summaries.items():
                     label = self.reducers[optimizer_id].parameters.label
                     sparse += map(label, np.flatnonzero(summary[_SPARSE]).tolist())
@@ -233,6 +322,9 @@ class Reduction:
                     self._follow_summary(optimizer_id, summary)
                 if not self._queue:
                     break
+            self._group.script_collectives.restart()
+            for optimizer_id, factors in self._factors.items():
+                self.reducers[optimizer_id].checks.require_same([factors], SCALED_DIFFERENTLY)
             for optimizer_id in self.reducers:
                 self._all_reduce_squares(optimizer_id)
         for optimizer_id, progress in self._progress.items():
@@ -251,7 +343,10 @@ class Reduction:
         return used
 
     def _all_reduce_summaries(self, checksum: int) -> tuple[dict[int, np.ndarray], int, int]:
-        """Return the summaries' maxima over the ranks, and the highest and lowest `checksum`."""
+        """Return the summaries' maxima over the ranks, and the highest and lowest `checksum`.
+
+        It is a sync point, since a rank that is still in backward may request weights.
+        """
         for optimizer_id, reducer in self.reducers.items():
             if reducer.is_syncing:
                 summary = self._progress[optimizer_id].summary
@@ -259,11 +354,15 @@ class Reduction:
                 summary[_SPARSE, list(reducer.sparse)] = 1
                 reducer.sparse.clear()
         own = [each.summary for each in self._progress.values()]
-        highest = np.hstack([*own, np.array([[checksum], [-checksum], [0], [0]], dtype=np.int32)])
-        self._group.all_reduce_(torch.from_numpy(highest), "max")
-        *summaries, extremes = np.hsplit(highest, np.cumsum([each.shape[1] for each in own]))
+        fields, payload = {"checksum": checksum}, np.hstack(own)
+        sync_point = SyncPoint(
+            self._group, "a summary", fields, "backward", is_counted=False, payload=payload
+        )
+        sync_point.wait()
+        assert sync_point.payload is not None
+        summaries = np.hsplit(sync_point.payload, list(accumulate(x.shape[1] for x in own[:-1])))
         by_optimizer = dict(zip(self._progress, summaries, strict=True))
-        return by_optimizer, int(extremes[0, 0]), -int(extremes[1, 0])
+        return by_optimizer, int(sync_point.highest("checksum")), int(sync_point.lowest("checksum"))
 
     def _follow_summary(self, optimizer_id: int, summary: np.ndarray) -> None:
         """Mark the gradients that any rank sent, and queue the buckets of those still held."""

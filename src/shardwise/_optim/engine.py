@@ -159,6 +159,10 @@ class Engine:
         shared = (p for p in params if not (is_sharded(p) or p in models.ignored))
         broadcast_tensors(self.group, [p.data.permute(memory_order(p)) for p in shared], source=0)
         self.replica.copy_from_rank_0(rest.values(), self.group)
+        reduces = options.stage != 1 and not holders.is_under_ddp and options.reduce_dtype is None
+        equal = (each for each in self.parameters.buckets if isinstance(each.bounds, range))
+        if reduces and any(bucket.dtype != bucket.update_dtype for bucket in equal):
+            self.router.expect_narrow_gradients()
         wait_for(self.parameters.device if options.offload_optimizer else None)
         for bucket in self.parameters.buckets:
             bucket.absorb_outside_writes()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
@@ -24,6 +25,7 @@ from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import WeightStore, store_of, stores_of
 from shardwise._stage3.weight import Weight, has_weight, weight_of
 from shardwise._utils import overrides, torch_private
+from shardwise._utils.devices import CPU
 from shardwise._utils.messages import suggestion
 from shardwise._utils.modules import IGNORE_LIST, Ignored
 from shardwise._utils.strides import is_dense, overlaps
@@ -68,6 +70,9 @@ def init_sharded(**options: Any) -> Iterator[None]:
 
     They get the values of a plain build on rank 0. `options` are those of `shard_parameters`. Give
     the model to that, or to an optimizer with `stage=3`, afterwards.
+
+    If the process group has no backend for the CPU, as with NCCL, the model ends on this rank's
+    device. It gets there last, so that its random values are still those of the plain build.
     """
     checked = _checked("init_sharded", options)
     if _building and _is_placed_as(_building[-1], _with_defaults_of(_building[-1], checked)):
@@ -82,6 +87,12 @@ def init_sharded(**options: Any) -> Iterator[None]:
         yield
         return
 
+    buffers: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        if buffer is not None and _building[-1] is store:
+            buffers[id(buffer)] = buffer
+
     def on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
         if _building[-1] is not store or param.is_meta or nn.parameter.is_lazy(param):
             return
@@ -94,18 +105,20 @@ def init_sharded(**options: Any) -> Iterator[None]:
             store.replicated[id(param)] = param
 
     def on_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        """Record the parameters of a module that was copied, for which no hook has run."""
+        """Record the tensors of a module that was copied, for which no hook has run."""
         if module is None or _building[-1] is not store:
             return
         for param in module.parameters():
             if not (has_weight(param) or param.is_meta or nn.parameter.is_lazy(param)):
                 store.replicated[id(param)] = param
+        buffers.update((id(buffer), buffer) for buffer in module.buffers())
 
     with ExitStack() as stack:
         _building.append(store)
         stack.callback(_building.pop)
         stack.enter_context(register_module_parameter_registration_hook(on_parameter))
         stack.enter_context(register_module_module_registration_hook(on_module))
+        stack.enter_context(register_module_buffer_registration_hook(on_buffer))
         if _LAZY_LOADING not in os.environ:
             os.environ[_LAZY_LOADING] = "1"
             stack.callback(os.environ.pop, _LAZY_LOADING, None)
@@ -113,6 +126,13 @@ def init_sharded(**options: Any) -> Iterator[None]:
         stack.callback(setattr, store, "is_building", False)
         yield
     store.commit_writes()
+    if group.size > 1 and not group.backend(CPU):
+        with named("init_sharded"):
+            store.move_from_cpu(device := group.own_device())
+        for tensor in (*store.replicated.values(), *buffers.values()):
+            # A quantised subclass moves by a `to` of its own, which the script must call.
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
+                tensor.data = tensor.data.to(device)
     _copy_from(0, store, store.replicated.values())
 
 

@@ -3,20 +3,26 @@
 Start at `Blocks.pre_forward`.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardwise._comm.group import BACKWARD, FORWARD
+from shardwise._comm.plan import BACKWARD, FORWARD, Step
 from shardwise._stage3.gather import GatherBuffer, Gatherer
-from shardwise._stage3.lost_writes import LostWrites
-from shardwise._stage3.partition import find_blocks
+from shardwise._stage3.partition import find_blocks, find_callers
 from shardwise._stage3.saved import SavedWeights
 from shardwise._stage3.weight import Weight, WeightShard, require_eager, weight_of
 from shardwise._utils import torch_private
+from shardwise._utils.devices import Download, as_real, as_words
+
+# A backward pass that reduces gradients has its plan from its first gradient on. It gathers at most
+# this often before that, as a rule, so a pass that goes on gathering is another kind.
+_GATHERS_BEFORE_A_GRADIENT = 2
 
 
 class Block:
@@ -76,6 +82,11 @@ class Blocks:
         # How many hooked modules are running; and the last block, with whether it ran in backward.
         self._depth = 0
         self._last: tuple[Block | None, bool] = (None, False)
+        # Blocks that were prefetched and have not been used, each with that gather.
+        self._prefetched: dict[Block, Step] = {}
+        # The final callback of the running backward pass, which autograd frees if that raises.
+        self._end_of_backward: weakref.ref[Callable[[], None]] | None = None
+        self._hooks_made = 0
 
     def hook(self, model: nn.Module, store: object) -> None:
         """Hook a model's blocks, for the weights of `store`.
@@ -96,13 +107,18 @@ class Blocks:
                     weight.block = block
             for module in modules:
                 hooks.setdefault(module, _Hook(self)).blocks.append(block)
+        for module in find_callers(model, hooks):  # so that one pass spans all their blocks
+            hooks.setdefault(module, _Hook(self))
+        self._gatherer.planner.forget()
         for module, hook in hooks.items():
+            hook.number = self._hooks_made = self._hooks_made + 1
             self.hooks[module] = [
                 module.register_forward_pre_hook(hook, prepend=True),
                 module.register_forward_hook(hook, always_call=True),
             ]
 
     def remove(self, weight: Weight) -> None:
+        self._gatherer.planner.forget()
         if weight.block is not None:
             weight.block.weights = [each for each in weight.block.weights if each is not weight]
             weight.block = None
@@ -114,17 +130,21 @@ class Blocks:
 
     # Forward and backward.
 
-    def pre_forward(self, blocks: Sequence[Block], is_training: bool, stack: ExitStack) -> None:
-        """Unshard these blocks and point their parameters at the result, until `stack` closes.
+    def pre_forward(self, hook: "_Hook", is_training: bool, stack: ExitStack) -> None:
+        """Unshard a module's blocks and point their parameters at the result, until `stack` closes.
 
         What autograd saves of the weights meanwhile becomes a reference, which
         `_unshard_for_backward` serves.
         """
+        blocks = hook.blocks
         weights = [weight for block in blocks for weight in block.weights]
         require_eager(weights)
         if not self._depth and not torch_private.is_in_backward():
             self._last = (None, False)
+            self._end_backward()
             self._before_pass()
+            if self._gatherer.expect_pass((hook.number, is_training, torch.is_grad_enabled())):
+                stack.callback(self._gatherer.end_pass)
         self._depth += 1
         stack.callback(self._leave)
         for block in blocks:
@@ -139,7 +159,7 @@ class Blocks:
                 stack.callback(weight.unbind)
             if buffers:
                 block.watch(is_training, stack)
-        if torch_private.may_hook_saved_tensors():
+        if blocks and torch_private.may_hook_saved_tensors():
             stack.enter_context(
                 SavedWeights(weights, self._unshard_for_backward, defer=False).in_force()
             )
@@ -193,12 +213,14 @@ class Blocks:
         return buffers
 
     def _unshard(self, block: Block) -> list[GatherBuffer]:
-        """Gather a block, prefetch the one that followed it last time, and return its buffers.
+        """Gather a block, prefetch the one that will follow it, and return its buffers.
 
         It returns none if every weight has a full copy, since those are used instead.
         """
         if not self._start_gather(block):
             return []
+        if (step := self._prefetched.pop(block, None)) is not None:
+            self._gatherer.planner.record(step)
         buffers = self._wait_for(block)
         self._touch(block)
         (last, was_backward), is_backward = self._last, torch_private.is_in_backward()
@@ -206,10 +228,34 @@ class Blocks:
             if last is not None and was_backward == is_backward:
                 last.next[is_backward] = block
             self._last = (block, is_backward)
-            following = block.next.get(is_backward)
+            following = self._following(block, is_backward)
             if following and self._gatherer.can_overlap(buffers[0].shard.device):
                 self._start_gather(following, current=block)
         return buffers
+
+    def _following(self, block: Block, is_backward: bool) -> Block | None:
+        """Return the block to prefetch: the plan's next, or else the one that last followed it."""
+        following, owed = block.next.get(is_backward), self._gatherer.planner.owed
+        if following in self._gathered or not self._gatherer.planner.is_replaying:
+            return following
+        kind = BACKWARD if is_backward else FORWARD
+        is_ours = owed and owed[0] == self._gatherer.step(kind, owed[0].number)
+        return self.blocks[owed[0].number] if is_ours else None
+
+    def expect_backward(self) -> None:
+        """Before a gather in backward, announce that pass, unless a reduction has."""
+        if self._end_of_backward is not None and self._end_of_backward() is not None:
+            return
+        self._end_backward()
+        if self._gatherer.expect_pass("backward", after=_GATHERS_BEFORE_A_GRADIENT):
+            end = self._end_backward  # a new object, which only autograd holds
+            self._end_of_backward = weakref.ref(end)
+            torch_private.after_outermost_backward(end)
+
+    def _end_backward(self) -> None:
+        if self._end_of_backward is not None:
+            self._end_of_backward = None
+            self._gatherer.end_pass()
 
     def _start_gather(self, block: Block, current: Block | None = None) -> bool:
         """Reshard the idle blocks and start to gather this one. Returns whether it is gathered.
@@ -231,10 +277,17 @@ class Blocks:
         self._spare.clear()
         for buffer in buffers:
             self._check_escaped(buffer)
-        kind = BACKWARD if torch_private.is_in_backward() else FORWARD
-        if self._gatherer.start(kind, block.number, buffers, is_prefetch=current is not None):
-            self._gathered[block] = buffers, set(map(_current_stream, buffers))
-        return block in self._gathered
+        if is_backward := torch_private.is_in_backward():
+            self.expect_backward()
+        step = self._gatherer.step(BACKWARD if is_backward else FORWARD, block.number)
+        if not self._gatherer.start(step, buffers, is_prefetch=current is not None):
+            return False
+        self._gathered[block] = buffers, set(map(_current_stream, buffers))
+        if current is None:
+            self._prefetched.pop(block, None)
+        else:
+            self._prefetched[block] = step
+        return True
 
     def _reshard(self, blocks: Collection[Block]) -> None:
         """Free these blocks' buffers, except those that something still views."""
@@ -326,6 +379,71 @@ class Blocks:
                     yield weight, buffer.view(weight)
 
 
+class LostWrites:
+    """Finds writes to a gathered block that torch did not count, and that never reach the shards.
+
+    Each rank compares its own part with its shard, so all is covered. The verdict is made on the
+    device. A step reads it only once it has arrived, and never waits.
+    """
+
+    def __init__(self) -> None:
+        # By device: 0, or 1 more than the number of the first weight of a buffer that has changed.
+        self._found: dict[torch.device, Tensor] = {}
+        self._under_way: list[Download] = []
+        self._known = 0
+
+    def prepare(self, buffer: GatherBuffer) -> None:
+        """Keep this rank's part before the block runs, so an offloaded shard is copied once."""
+        if buffer.shard.flat.device != buffer.tensor.device:
+            buffer.own_before = buffer.own()[0].clone()
+
+    @torch.no_grad()
+    @torch.inference_mode(False)
+    def check(self, buffer: GatherBuffer) -> None:
+        """Compare a buffer with the shard, but for the weights whose value is in a full copy."""
+        (now, stored), before, buffer.own_before = buffer.own(), buffer.own_before, None
+        before = stored.to(now.device, non_blocking=True) if before is None else before
+        spans = [slice(None)]
+        if any(weight.full_copy is not None for weight in buffer.weights):
+            starts = (w.offset - buffer.shard.start for w in buffer.weights)
+            spans = [
+                slice(max(start, 0), max(start + weight.meta.numel(), 0))
+                for start, weight in zip(starts, buffer.weights, strict=True)
+                if weight.full_copy is None and weight.shard is buffer.shard
+            ]
+        for span in spans:
+            self._compare([as_words(as_real(each[span])) for each in (now, before)], buffer)
+
+    def _compare(self, pair: Sequence[Tensor], buffer: GatherBuffer) -> None:
+        code, device = buffer.weights[0].number + 1, pair[0].device
+        if not pair[0].is_cpu:
+            if device not in self._found:
+                self._found[device] = torch.zeros((), dtype=torch.int64, device=device)
+            self._found[device].masked_fill_(pair[0].ne(pair[1]).any(), code)
+        elif not np.array_equal(np.from_dlpack(pair[0]), np.from_dlpack(pair[1])):
+            self._known = code
+
+    def take(self, waits: bool) -> int | None:
+        """Return the number of a weight in a block that has changed, if that is known by now."""
+        if waits or not self._under_way:
+            self._under_way += map(Download, self._found.values())
+            self._found.clear()
+        if waits or all(each.has_arrived() for each in self._under_way):
+            self._known = max([self._known, *(each() for each in self._under_way)])
+            self._under_way.clear()
+        known, self._known = self._known, 0
+        return known - 1 if known else None
+
+
+def lost_write_message(name: str) -> str:
+    return (
+        f"The script has written to {name}, or to another weight of its block, in a way that torch "
+        "does not count: through numpy, a view's .data, or a view that was kept from a forward "
+        "pass. At stage 3 that write is lost. Write through the parameter or its own .data, as in "
+        "weight.data[0].zero_(), and restart from a checkpoint."
+    )
+
+
 def _key(buffer: GatherBuffer) -> tuple[Any, ...]:
     return buffer.shard, *buffer.weights
 
@@ -347,6 +465,8 @@ class _Hook:
     def __init__(self, manager: Blocks | None = None) -> None:
         self._manager = manager
         self.blocks: list[Block] = []
+        # The same on every rank.
+        self.number = 0
         self._calls: list[ExitStack] = []
 
     @torch_private.never_compiled
@@ -356,7 +476,7 @@ class _Hook:
                 self._calls.pop().close()
             elif not output and self._manager is not None:
                 self._calls.append(stack := ExitStack())
-                self._manager.pre_forward(self.blocks, module.training, stack)
+                self._manager.pre_forward(self, module.training, stack)
 
     def __deepcopy__(self, memo: Any) -> Callable[..., None]:
         return _do_nothing  # which, unlike this, the compiler can trace

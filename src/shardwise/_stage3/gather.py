@@ -1,24 +1,25 @@
-"""Gathering weights: by an all-gather that the ranks have negotiated, or else by remote reads."""
+"""Gathering weights: by an all-gather that is planned or negotiated, or else by remote reads."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise._comm.cpu import sync_over_local_sockets
-from shardwise._comm.group import GatherRequest, Group, PeerError, named
+from shardwise._comm.control import PeerError
+from shardwise._comm.group import Group, named
+from shardwise._comm.plan import FORWARD, Planner, Step
 from shardwise._comm.router import Router, Transports
-from shardwise._comm.sync import negotiate_gather
+from shardwise._comm.sync import fingerprint, negotiate_gather, negotiate_plan
 from shardwise._comm.topology import Partition, read_scheme
 from shardwise._comm.transport import FlatView
 from shardwise._stage3.weight import Weight, WeightShard
 from shardwise._unshard.source import ShardSource
 from shardwise._utils import timeouts
-from shardwise._utils.devices import on_device
+from shardwise._utils.devices import CPU, on_device
 
 
 @dataclass(eq=False)
@@ -75,9 +76,9 @@ class Gatherer:
     """Gathers the weights of one store, on a side stream.
 
     Invariant: all ranks launch the same all-gathers in the same order, although each may need other
-    blocks. An all-gather is launched only at the sync point at which all ranks agreed on it. The
-    rank that asked launches it in `start`, and any other in `join`, from whichever sync point it
-    was waiting at.
+    blocks. An all-gather is launched only as a step of a plan that the ranks have agreed on, or at
+    the sync point at which they agreed on it alone. A rank that needs it launches it in `start`,
+    and any other in `join`.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Gatherer:
         group: Group,
         shard_groups: Partition | None,
         transport: str,
-        buffers_of: Callable[[GatherRequest], list[GatherBuffer]],
+        buffers_of: Callable[[Step], list[GatherBuffer]],
     ) -> None:
         """Register with the group. Collective. `buffers_of` returns what a request would fill."""
         self._group, self._shard_groups, self._transport = group, shard_groups, transport
@@ -101,10 +102,12 @@ class Gatherer:
         # By device. The stream is ours, so that copies from the host overlap the model's work.
         self._routers: dict[torch.device, tuple[Router, Any]] = {}
         self.in_flight: list[GatherBuffer] = []
-        if group.size > 1:
-            group.sync_state.gatherers[self.source.key] = self
-            if transport == "auto":
-                sync_over_local_sockets(group)
+        # Devices whose side stream has work that no other stream has waited for.
+        self._busy: set[torch.device] = set()
+        # Buffers that are gathered in the side stream's own memory, each with that memory.
+        self._staged: list[tuple[GatherBuffer, Tensor]] = []
+        self.planner = group.sync_state.planner if group.size > 1 else Planner()
+        self.planner.gatherers[self.source.key] = self
 
     def router(self, device: torch.device) -> Router:
         """Return the router for weights on `device`. Collective the first time."""
@@ -131,38 +134,78 @@ class Gatherer:
         """Tell whether a prefetch pays. Through shared memory, the computing cores also copy."""
         return all(each.name != "shared_memory" for each in self.router(device).transports)
 
+    def prefetches(self) -> bool:
+        return any(map(self.can_overlap, self._routers))
+
     @contextmanager
     def _on_own_stream(self, device: torch.device) -> Iterator[Router]:
         router, stream = self._routers[device]
         with on_device(device), torch.get_device_module(device).stream(stream), torch.no_grad():
             yield router
 
-    def start(
-        self, kind: int, number: int, buffers: list[GatherBuffer], is_prefetch: bool = False
-    ) -> bool:
+    def step(self, kind: int, number: int) -> Step:
+        return Step(self.source.key, kind, number)
+
+    def expect_pass(self, facts: object, after: int = 0) -> bool:
+        """Announce a pass of the kind that `facts` describe. If True, the caller must `end_pass`.
+
+        Without remote reads, every gather is negotiated.
+        """
+        key = fingerprint([self.source.key, facts])
+        return self.source.allows_remote_reads and self.planner.expect(key, after)
+
+    def end_pass(self) -> None:
+        """End the pass that `expect_pass` announced, unless a reduction has taken its place."""
+        # A rank that has ended needs no gathers. This one hears of it when it next needs any.
+        with suppress(PeerError):
+            if not self.planner.is_reducing:
+                self.planner.end()
+
+    def start(self, step: Step, buffers: list[GatherBuffer], is_prefetch: bool = False) -> bool:
         """Start to fill `buffers` with that weight or block. `finish` waits for them.
 
-        It is an all-gather if all ranks arrive in time, and otherwise a remote read. A prefetch is
-        not worth a remote read, so it then does nothing and returns False.
+        It is an all-gather if the plan has it, or if all ranks arrive in time to negotiate it, and
+        otherwise a remote read. A prefetch is not worth a remote read, so it then does nothing and
+        returns False.
         """
-        can_read_remotely = self.source.allows_remote_reads
-        request = GatherRequest(self.source.key, kind, number)
-        timeout = timeouts.NEGOTIATION if can_read_remotely else None
+        can_read_remotely, is_started = self.source.allows_remote_reads, False
         with named("Gathering weights"):
             try:
-                if self._group.size == 1 or negotiate_gather(self._group, request, timeout):
-                    self.all_gather(buffers)
-                    return True
+                is_started = self._start_together(step, buffers, is_prefetch)
             except PeerError:
                 # A rank that has ended closes the channel. A remote read works, or says why not.
                 if not can_read_remotely:
                     raise
-        if is_prefetch:
-            return False
+        if is_started or is_prefetch:
+            return is_started
         if not can_read_remotely:
             raise RuntimeError("Another rank has dropped or closed this sharded model.")
         for buffer in buffers:
             self._read_remotely(buffer)
+        return True
+
+    def _start_together(self, step: Step, buffers: list[GatherBuffer], is_prefetch: bool) -> bool:
+        """Launch the all-gather, if the other ranks launch it too."""
+        planner = self.planner
+        timeout = timeouts.NEGOTIATION if self.source.allows_remote_reads else None
+        if (key := planner.take_entry()) is not None:
+            negotiate_plan(self._group, key, timeout)
+        if not is_prefetch:
+            planner.record(step)
+        if self._group.size == 1 or planner.take(step):
+            self.all_gather(buffers)
+            planner.send_ready()
+            return True
+        planner.has_strayed |= step.kind == FORWARD
+        # To negotiate, this rank must first launch the rest of the plan.
+        sync_point = planner.can_settle() and negotiate_gather(self._group, step, timeout)
+        if not sync_point:
+            return False
+        if sync_point.is_aligned:
+            self.all_gather(buffers)
+        else:
+            self._staged += zip(buffers, self._all_gather_apart(buffers), strict=True)
+            self.in_flight += buffers
         return True
 
     def has_weights(self) -> bool:
@@ -172,38 +215,65 @@ class Gatherer:
         """
         return bool(self.pieces) and self.close.alive
 
-    def can_join(self, request: GatherRequest) -> bool:
-        return bool(self._buffers_of(request))
+    def can_join(self, step: Step) -> bool:
+        return bool(self._buffers_of(step))
 
-    def join(self, request: GatherRequest) -> None:
+    def join(self, step: Step) -> None:
         """Send this rank's shards for another rank's gather, and discard what arrives."""
-        self.all_gather([buffer.allocate() for buffer in self._buffers_of(request)])
-        self.finish()
+        kept = self._all_gather_apart(self._buffers_of(step))
+        self._finish_on_own_streams()
+        kept.clear()  # only now may its memory be used again
 
     def all_gather(self, buffers: list[GatherBuffer]) -> None:
         """Launch the all-gather of these buffers on the side stream. Collective."""
         for buffer in buffers:
             device = buffer.shard.device
-            self._routers[device][1].wait_stream(
-                torch.get_device_module(device).current_stream(device)
-            )
+            # Their memory may be that of a block which the current stream has yet to run.
+            current = torch.get_device_module(device).current_stream(device)
+            self._routers[device][1].wait_stream(current)
             with self._on_own_stream(device) as router:
-                bounds = buffer.shard.layout.bounds
-                if (buffer.start, buffer.stop) != (bounds[0], bounds[-1]):
-                    bounds = [
-                        min(max(bound, buffer.start), buffer.stop) - buffer.start
-                        for bound in bounds
-                    ]
-                _copy_own(buffer)
-                router.start_gather(FlatView.of([buffer.tensor]), bounds)
+                self._launch(router, buffer)
             self.in_flight.append(buffer)
+
+    def _all_gather_apart(self, buffers: list[GatherBuffer]) -> list[Tensor]:
+        """Launch the all-gather into new memory of the side stream's, and return that. Collective.
+
+        It waits only for the last change to the shards, and not for the current stream. That may be
+        held in a collective of the model's own, by a rank that first needs this gather.
+        """
+        filled = []
+        for buffer in buffers:
+            with self._on_own_stream(buffer.shard.device) as router:
+                if (changed := self.source.last_change) is not None and buffer.shard.device != CPU:
+                    changed.wait()
+                own = GatherBuffer(buffer.shard, buffer.start, buffer.stop, buffer.weights)
+                self._launch(router, own.allocate())
+                filled.append(own.tensor)
+        return filled
+
+    def _launch(self, router: Router, buffer: GatherBuffer) -> None:
+        bounds = buffer.shard.layout.bounds
+        if (buffer.start, buffer.stop) != (bounds[0], bounds[-1]):
+            bounds = [min(max(bound, buffer.start), buffer.stop) - buffer.start for bound in bounds]
+        _copy_own(buffer)
+        self._busy.add(buffer.shard.device)
+        router.start_gather(FlatView.of([buffer.tensor]), bounds)
+
+    def _finish_on_own_streams(self) -> None:
+        for device in self._busy:
+            with named("Gathering weights"), self._on_own_stream(device) as router:
+                router.finish()
 
     def finish(self) -> None:
         """Make the current stream wait for all the gathers that are in flight."""
-        for device in {buffer.shard.device for buffer in self.in_flight}:
-            with named("Gathering weights"), self._on_own_stream(device) as router:
-                router.finish()
-            self.wait_on_this_stream(device)
+        self._finish_on_own_streams()
+        while self._busy:
+            self.wait_on_this_stream(self._busy.pop())
+        while self._staged:
+            buffer, filled = self._staged.pop()
+            buffer.tensor.data.copy_(filled)
+            if (device := filled.device) != CPU:
+                filled.record_stream(torch.get_device_module(device).current_stream(device))
         self.in_flight.clear()
 
     def wait_on_this_stream(self, device: torch.device) -> None:

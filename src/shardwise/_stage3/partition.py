@@ -1,5 +1,6 @@
 """Which of a model's weights are gathered together: its blocks, as FSDP's wrapping policy gives."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -47,6 +48,15 @@ def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Paramet
     return [
         (list(dict.fromkeys(m for home in modules for m in callers.get(home, [home]))), params)
         for modules, params in found.items()
+    ]
+
+
+def find_callers(model: nn.Module, blocks: Collection[nn.Module]) -> list[nn.Module]:
+    """Return the modules that can be called and hold any of these blocks."""
+    return [
+        module
+        for module in model.modules()
+        if is_callable(module) and any(m in blocks for m in module.modules() if m is not module)
     ]
 
 

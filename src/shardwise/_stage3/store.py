@@ -7,23 +7,24 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from shardwise._comm.group import WEIGHT, GatherRequest, Group, OutOfStepError, PeerError, named
+from shardwise._comm.control import PeerError
+from shardwise._comm.group import Group, OutOfStepError, named
+from shardwise._comm.plan import WEIGHT, Step
 from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
 from shardwise._comm.topology import read_shard_groups
 from shardwise._params.layout import BucketLayout, TensorSpec, flat_layout
 from shardwise._params.options import Options
 from shardwise._stage3.aliases import tensors_on
-from shardwise._stage3.blocks import Blocks
+from shardwise._stage3.blocks import Blocks, lost_write_message
 from shardwise._stage3.gather import GatherBuffer, Gatherer
-from shardwise._stage3.lost_writes import lost_write_message
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import Weight, WeightShard, owns_its_memory, weight_of
 from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, host_memory, on_device, wait_for
 from shardwise._utils.strides import overlaps
 
-# Larger than below stage 3, since each bucket of gradients is launched at a sync point.
+# Larger than below stage 3, since each bucket of gradients may be launched at a sync point.
 _CPU_BUCKET_BYTES = 8 << 20
 # A rank that has written more than this waits long for the others, lest it run out of memory.
 _MOST_WRITTEN_BYTES = 256 << 20
@@ -92,6 +93,29 @@ class WeightStore:
         if _can_reshard(weight):
             self._reshard(weight)
 
+    def move_from_cpu(self, device: torch.device) -> None:
+        """Move the weights that were built on the CPU to `device`. Collective.
+
+        Each rank moves its own shard, so only a weight that the script still views travels again.
+        """
+        self.reshard_idle()
+        on_cpu = [weight for weight in self.weights.values() if weight.device == CPU]
+        in_use = gather_objects(self.group, {w.number for w in on_cpu if w in self.tracked})
+        self.gatherer.router(device)
+        for weight in on_cpu:
+            shard = weight.shard
+            is_alone = shard is not None and len(shard.layout.specs) == 1
+            if shard is None or not is_alone or any(weight.number in each for each in in_use):
+                self.convert(weight, device)
+                continue
+            with self._changing_shards(device, on_host=False), torch.inference_mode(False):
+                shard.flat, shard.device = (
+                    self._new_flat(shard.flat, device).copy_(shard.flat),
+                    device,
+                )
+                weight.follow_shard_to(device)
+                self.gatherer.pieces[weight.number] = weight.piece[1]
+
     def replicate(self, weight: Weight) -> None:
         """Make a weight an ordinary parameter on every rank. Collective."""
         if not weight.writes:
@@ -124,7 +148,7 @@ class WeightStore:
 
     # Reading.
 
-    def _buffers_of(self, request: GatherRequest) -> list[GatherBuffer]:
+    def _buffers_of(self, request: Step) -> list[GatherBuffer]:
         """Return the buffers that a request fills, or none if this rank lacks those weights."""
         if request.kind != WEIGHT:
             return self.blocks.blocks[request.number].buffers()
@@ -136,7 +160,9 @@ class WeightStore:
         if (view := self.blocks.view_if_gathered(weight)) is not None:
             return view.clone()
         buffer = GatherBuffer.of([weight]).allocate()
-        self.gatherer.start(WEIGHT, weight.number, [buffer])
+        if torch_private.is_in_backward():
+            self.blocks.expect_backward()
+        self.gatherer.start(self.gatherer.step(WEIGHT, weight.number), [buffer])
         self.gatherer.finish()
         return buffer.view(weight)
 
@@ -361,14 +387,17 @@ class WeightStore:
         router = self.gatherer.router(device)
         position = router.positions[self.group.rank]
         start, stop = layout.bounds[position], layout.bounds[position + 1]
-        flat = weights[0].meta.new_empty(stop - start)
-        if self.options.offload_parameters:
-            flat = host_memory(flat, device, lambda: self.nbytes() // len(router.holders))
-        else:
-            flat = torch.empty_like(flat, device=device)
+        flat = self._new_flat(weights[0].meta.new_empty(stop - start), device)
         shard = WeightShard(layout, start, flat.zero_(), device)
         self.move(list(zip(weights, layout.offsets, strict=True)), shard, source)
         return shard
+
+    def _new_flat(self, like: Tensor, device: torch.device) -> Tensor:
+        """Allocate a shard for weights that are used on `device`."""
+        if not self.options.offload_parameters:
+            return torch.empty_like(like, device=device)
+        ranks = len(self.gatherer.router(device).holders)
+        return host_memory(like, device, lambda: self.nbytes() // ranks)
 
     def nbytes(self) -> int:
         return sum(weight.meta.nbytes for weight in self.weights.values())

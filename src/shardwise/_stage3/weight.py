@@ -125,6 +125,12 @@ class Weight:
         self.kind = (tensor.shape, self.meta.stride(), tensor.dtype, device)
         self._placeholder = placeholder(self.meta, device)
 
+    def follow_shard_to(self, device: torch.device) -> None:
+        """Take on the device to which its shard has moved. It must have no full copy."""
+        self._take_kind_of(self.meta, device)
+        self.kind_in_shard = self.kind
+        self._set_data(None)
+
     @property
     def device(self) -> torch.device:
         return self.kind[3]

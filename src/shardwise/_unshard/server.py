@@ -1,21 +1,24 @@
 """The shard server: a thread that answers other ranks' remote reads, whatever the script is doing.
 
-Requests have a gloo group of their own. One timeout closes a whole gloo group, so limits are kept
-outside it. A request is three integers, so the thread unpickles nothing.
+A reader connects when it first needs to. A request is three integers, so the thread unpickles
+nothing.
 """
 
 import _thread
 import atexit
 import multiprocessing.util
 import os
+import selectors
+import socket
+import struct
 import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -23,17 +26,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._comm import network
+from shardwise._comm.channel import peer_errors
 from shardwise._comm.group import Group
+from shardwise._comm.sync import gather_objects
 from shardwise._unshard.message import Message, open_message
-from shardwise._utils import timeouts, torch_private
+from shardwise._unshard.releases import Releases, neighbours_of
+from shardwise._utils import timeouts
 from shardwise._utils.devices import CPU, on_device
 
-_NEVER = timedelta(seconds=timeouts.NEVER)
 # Large enough to hide a message's latency, and small enough to keep pinned.
 _CHUNK_BYTES = 4 << 20
-_REQUEST_TAG, _ANSWER_TAG, _UNUSED_TAG = range(3)
-# In place of an item: the sender will read no more under this key.
-_RELEASE = -2
+# A key, an item and a version; an answer's two sizes; and its outcome.
+_REQUEST, _SIZES, _NUMBER = struct.Struct("<3q"), struct.Struct("<2q"), struct.Struct("<q")
+# In place of an item, below the kinds in releases.py: a question for this rank's count of the
+# script's collectives, and a neighbour's notice that it ends in good order.
+_COUNT, _GOODBYE = -3, -4
+# Connections for reads that a rank keeps open, in each direction, under the usual limit of 1,024.
+_MOST_CONNECTIONS = 64
 
 
 class Outcome(IntEnum):
@@ -58,16 +68,18 @@ class Served:
 
     answer: Callable[[int], Any]
     version: Version
-    releases: int = 0
 
 
 @dataclass
-class _Request:
-    """One remote read. Its own thread completes it, even if the reader has given up."""
+class _Caller:
+    """The other end of a connection that the thread reads."""
 
-    outcome: Outcome = Outcome.SILENT
-    message: tuple[Tensor, int] | None = None
-    last_heard: float = field(default_factory=time.monotonic)
+    # None until it has sent the secret.
+    rank: int | None = None
+    is_neighbour: bool = False
+    has_been_answered: bool = False
+    has_said_goodbye: bool = False
+    received: bytearray = field(default_factory=bytearray)
 
 
 class ShardServer:
@@ -80,35 +92,66 @@ class ShardServer:
     collective.
     """
 
-    def __init__(self, group: Group) -> None:
-        """Open the gloo group for requests. Collective."""
-        self._backend, self._pid = group.new_gloo(), os.getpid()
-        self._peers = [rank for rank in range(group.size) if rank != group.rank]
-        self._sync_state = group.sync_state
-        # By key, until every other rank has released them. The thread runs while there are any.
+    def __init__(self, group: Group, endpoint: network.Endpoint) -> None:
+        """Listen, and connect to this rank's neighbours in the tree of releases. Collective."""
+        self._endpoint, self._pid = endpoint, os.getpid()
+        self._sync_state, self._collectives = group.sync_state, group.script_collectives
+        neighbours = neighbours_of(group.rank, group.size)
+        self._links: dict[int, socket.socket] = {}
+        with peer_errors():
+            self._listener, address = endpoint.listen()
+            self._addresses = gather_objects(group, address)
+            self._connect_tree(neighbours)
+        self._releases = Releases(neighbours, self._tell, self._on_first, self._on_all_others)
+        # By key, until every other rank has released them.
         self._served: dict[int, Served] = {}
         # The keys that this rank has not released, and so may still read.
         self._held: set[int] = set()
+        # Releases that wait for the thread, and the pair of sockets that wakes it.
+        self._to_release: deque[tuple[int, int]] = deque()
+        self._bell, self._ringer = map(network.tracked, socket.socketpair())
+        self._ringer.setblocking(False)
+        self._listener.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        for rank, link in self._links.items():
+            self._watch(link, _Caller(rank, is_neighbour=True))
+        # Open connections for reads, the least recently used first: of other ranks, and to them.
+        self._readers: dict[socket.socket, None] = {}
+        self._servers: dict[int, socket.socket] = {}
+
         self._lock, self._asking = threading.RLock(), threading.Lock()
+        # The thread runs while any key is open.
         self._is_idle = threading.Event()
         self._is_idle.set()
+        self._is_closing = self._has_lost_a_rank = False
         self._last_asked = 0.0
-        # One for each thread that is inside the backend.
-        self._calls: set[threading.Event] = set()
-        self._telling: list[threading.Event] = []
         self._staging: dict[torch.device, tuple[Tensor, Any]] = {}
+        ask = weakref.WeakMethod(self._ask_count)
+        self._sync_state.ask_count = lambda peer: (method := ask()) and method(peer)
         _open.add(self)
         if multiprocessing.parent_process():  # such a process may never run `atexit`
             multiprocessing.util.Finalize(None, _end, exitpriority=-1)
+
+    def _connect_tree(self, neighbours: list[int]) -> None:
+        deadline = time.monotonic() + timeouts.CONNECT
+        for parent in (rank for rank in neighbours if rank < self._endpoint.rank):
+            self._links[parent] = self._endpoint.connect(self._addresses[parent], timeouts.CONNECT)
+        while missing := set(neighbours) - self._links.keys():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {min(missing)} has not connected")
+            self._endpoint.accept(self._listener, self._links)
 
     def register(self, key: int, served: Served, device: torch.device) -> None:
         self.expect(device)
         with self._lock:
             self._served[key] = served
             self._held.add(key)
+            self._releases.add(key)
             if self._is_idle.is_set():
                 self._is_idle.clear()
-                self._in_thread(self._serve)
+                _thread.start_new_thread(self._serve, ())
 
     def expect(self, device: torch.device) -> None:
         """Allocate staging for `device` before any request, as pinning may wait for the device."""
@@ -121,109 +164,160 @@ class ShardServer:
         """Tell the other ranks that this one will read `key` no more. Safe from a finalizer."""
         if self._pid == os.getpid() and key in self._held:
             self._held.discard(key)
-            count = self._sync_state.count
-            told = self._in_thread(lambda: self._tell_released(key, count, _NEVER))
-            self._telling = [told, *(each for each in self._telling if not each.is_set())]
+            self._to_release.append((key, self._sync_state.count))
+            self._wake()
 
-    def _tell_released(self, key: int, count: int, limit: timedelta) -> None:
-        message, sends = _integers(key, _RELEASE, count), []
-        for peer in self._peers:
-            with suppress(RuntimeError):  # it has gone
-                sends.append(self._backend.send([message], peer, _REQUEST_TAG))
-        for send in sends:
-            with suppress(RuntimeError):
-                send.wait(limit)
-
-    def _in_thread(self, function: Callable[[], None]) -> threading.Event:
-        """Run `function` in a new thread, and return the event of its end.
-
-        It uses `_thread`, since a finalizer must not take the locks of `threading.Thread`.
-        """
-        ended = threading.Event()
-
-        def run() -> None:
-            try:
-                function()
-            finally:
-                self._calls.discard(ended)
-                ended.set()
-
-        self._calls.add(ended)
-        _thread.start_new_thread(run, ())
-        return ended
-
-    def _send(self, tensor: Tensor, peer: int, tag: int = _ANSWER_TAG) -> None:
-        self._backend.send([tensor], peer, tag).wait(_NEVER)
-
-    def _receive(self, tensor: Tensor, peer: int) -> Tensor:
-        self._backend.recv([tensor], peer, _ANSWER_TAG).wait(_NEVER)
-        return tensor
+    def _wake(self) -> None:
+        with suppress(OSError):  # it is awake already, or closed
+            self._ringer.send(b"\0")
 
     # Asking.
 
     def read_from(self, peer: int, key: int, item: int, version: int) -> tuple[Outcome, Any]:
-        pending, request = _Request(), _integers(key, item, version)
-        ended = self._in_thread(lambda: self._fetch(pending, peer, request))
-        while not ended.wait(pending.last_heard + timeouts.REMOTE_SILENCE - time.monotonic()):
-            if time.monotonic() >= pending.last_heard + timeouts.REMOTE_SILENCE:
-                return Outcome.SILENT, None
-        is_complete = pending.outcome in (Outcome.ANSWERED, Outcome.FAILED)
-        return pending.outcome, open_message(
-            *pending.message
-        ) if pending.message and is_complete else None
+        def read(link: socket.socket) -> tuple[Outcome, Any]:
+            outline_bytes, total = _SIZES.unpack(network.receive(link, _SIZES.size))
+            received = torch.empty(total, dtype=torch.uint8, device=CPU)
+            network.receive_into(link, received.numpy().data)
+            outcome = Outcome(_receive_number(link))
+            is_complete = outcome in (Outcome.ANSWERED, Outcome.FAILED)
+            return outcome, (received, outline_bytes) if is_complete else None
 
-    def _fetch(self, pending: _Request, peer: int, request: Tensor) -> None:
         try:
-            with self._asking:
-                self._send(request, peer, _REQUEST_TAG)
-                outline_bytes, total = self._receive(_integers(0, 0), peer).tolist()
-                received = torch.empty(total, dtype=torch.uint8, device=CPU)
-                for start in range(0, total, _CHUNK_BYTES):
-                    self._receive(received[start : start + _CHUNK_BYTES], peer)
-                    pending.last_heard = time.monotonic()
-                pending.message = received, outline_bytes
-                pending.outcome = Outcome(int(self._receive(_integers(0), peer)))
-        except RuntimeError:
-            pending.outcome = Outcome.GONE
+            outcome, message = self._ask(peer, _REQUEST.pack(key, item, version), read)
+        except OSError as error:
+            return Outcome.SILENT if isinstance(error, TimeoutError) else Outcome.GONE, None
+        return outcome, message and open_message(*message)
 
-    # Answering.
+    def _ask_count(self, peer: int) -> int | None:
+        with suppress(OSError):
+            return int(self._ask(peer, _REQUEST.pack(0, _COUNT, 0), _receive_number))
+        return None
+
+    def _ask(self, peer: int, request: bytes, read: Callable[[socket.socket], Any]) -> Any:
+        """Send a request, and `read` the answer. Only a connection that is left clean is kept."""
+        with self._asking:
+            kept, limit = self._servers.pop(peer, None), timeouts.REMOTE_SILENCE
+            link = kept or self._endpoint.connect(self._addresses[peer], limit)
+            try:
+                link.settimeout(limit)
+                link.sendall(request)
+                answer = read(link)
+            except BaseException as error:
+                link.close()
+                # The other rank may have closed an old connection, and so does a fork.
+                if not kept or not isinstance(error, OSError) or isinstance(error, TimeoutError):
+                    raise
+            else:
+                self._servers[peer] = link
+                if len(self._servers) > _MOST_CONNECTIONS:
+                    self._servers.pop(next(iter(self._servers))).close()
+                return answer
+        return self._ask(peer, request, read)
+
+    # The thread.
 
     def _serve(self) -> None:
-        request = _integers(0, 0, 0)
         while True:
+            while self._to_release:
+                key, count = self._to_release.popleft()
+                if key in self._releases.open:
+                    self._releases.release(key, count)
             with self._lock:
-                if not self._served:
+                if self._is_closing or not self._releases.open:
                     self._is_idle.set()
                     return
-            try:
-                arrival = self._backend.recv_anysource([request], _REQUEST_TAG)
-                arrival.wait(_NEVER)
-            except RuntimeError:  # the group is closed
-                self._served.clear()
-                continue
-            key, item, number = request.tolist()
-            if item == _RELEASE:
-                self._on_release(key, number)
-            else:
-                with suppress(RuntimeError):  # the reader has gone
-                    self._answer(torch_private.source_rank(arrival), key, item, number)
+            for ready, _ in self._selector.select():
+                if ready.fileobj is self._bell:
+                    self._bell.recv(4096)
+                elif ready.fileobj is self._listener:
+                    self._admit()
+                elif isinstance(ready.fileobj, socket.socket) and ready.fileobj.fileno() >= 0:
+                    self._read(ready.fileobj, ready.data)
 
-    def _on_release(self, key: int, count: int) -> None:
-        self._served[key].releases += 1
-        if self._served[key].releases == len(self._peers):
-            del self._served[key]
+    def _watch(self, link: socket.socket, caller: _Caller) -> None:
+        self._selector.register(link, selectors.EVENT_READ, caller)
+
+    def _admit(self) -> None:
+        with suppress(OSError):  # it has hung up
+            self._watch(link := network.tracked(self._listener.accept()[0]), _Caller())
+            self._readers[link] = None
+        if len(self._readers) > _MOST_CONNECTIONS:
+            # Not one that has yet to be answered, as when all ranks call at once.
+            callers = ((link, self._selector.get_key(link).data) for link in self._readers)
+            if used := next((link for link, caller in callers if caller.has_been_answered), None):
+                self._drop(used)
+
+    def _drop(self, link: socket.socket) -> None:
+        self._selector.unregister(link)
+        self._readers.pop(link, None)
+        link.close()
+
+    def _read(self, link: socket.socket, caller: _Caller) -> None:
+        """Read what has arrived of one message, and act on it if that is all."""
+        size = network.HELLO.size if caller.rank is None else _REQUEST.size
+        try:
+            link.settimeout(timeouts.REMOTE_SILENCE)
+            if not (data := link.recv(size - len(caller.received))):
+                raise ConnectionResetError
+            caller.received += data
+            if len(caller.received) == size:
+                message, caller.received = bytes(caller.received), bytearray()
+                self._act_on(message, link, caller)
+        except (OSError, RuntimeError):  # a reader that has gone, or a device that has failed
+            self._drop(link)
+            if caller.is_neighbour and not caller.has_said_goodbye:
+                self._on_lost_rank()
+
+    def _act_on(self, message: bytes, link: socket.socket, caller: _Caller) -> None:
+        if caller.rank is None:
+            caller.rank = self._endpoint.caller(message)
+            if caller.rank is None:
+                raise ConnectionRefusedError
+            return
+        key, item, number = _REQUEST.unpack(message)
+        if item == _GOODBYE:
+            caller.has_said_goodbye = True
+        elif caller.is_neighbour:
+            self._releases.hear(caller.rank, key, item, number)
+        else:
+            if item == _COUNT:
+                link.sendall(_NUMBER.pack(self._collectives.count()))
+            else:
+                self._answer(link, key, item, number)
+            caller.has_been_answered, self._readers[link] = True, self._readers.pop(link)
+
+    # Releases.
+
+    def _tell(self, neighbour: int, key: int, kind: int, count: int) -> None:
+        with suppress(OSError):  # it has gone
+            self._links[neighbour].sendall(_REQUEST.pack(key, kind, count))
+
+    def _on_first(self, key: int, count: int) -> None:
         # A rank that goes on to a sync point which the sender will miss has no more use for it.
         self._sync_state.call_after(key, count, partial(self.release, key))
 
-    def _answer(self, peer: int, key: int, item: int, wanted: int) -> None:
-        served = self._served[key]
+    def _on_all_others(self, key: int) -> None:
+        del self._served[key]
+
+    def _on_lost_rank(self) -> None:
+        """Pass the news on. No release can then be complete, so no rank lingers for one."""
+        self._has_lost_a_rank = True
+        for link in self._links.values():
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+
+    # Answering.
+
+    def _answer(self, link: socket.socket, key: int, item: int, wanted: int) -> None:
+        if (served := self._served.get(key)) is None:
+            raise ConnectionRefusedError
         count = served.version.count
         outcome = Outcome.ANSWERED if count == wanted else Outcome.BEHIND  # or past: see the end
         try:
             message = Message(served.answer(item) if outcome is Outcome.ANSWERED else None)
         except Exception as error:
             outcome, message = Outcome.FAILED, Message(f"{type(error).__name__}: {error}")
-        self._send(_integers(message.outline_bytes, message.total_bytes), peer)
+        link.sendall(_SIZES.pack(message.outline_bytes, message.total_bytes))
         if served.version.written is not None:  # the host waits, as offloaded pieces lie there
             served.version.written.synchronize()
         staging, stream = self._staging_for(message.device)
@@ -234,9 +328,9 @@ class ShardServer:
             for chunk in message.chunks(staging):
                 if stream:
                     stream.synchronize()
-                self._send(chunk, peer)
+                link.sendall(chunk.numpy().data)
                 self._last_asked = time.monotonic()
-        self._send(_integers(Outcome.PAST if served.version.count > wanted else outcome), peer)
+        link.sendall(_NUMBER.pack(Outcome.PAST if served.version.count > wanted else outcome))
 
     def _staging_for(self, device: torch.device) -> tuple[Tensor, Any]:
         if device not in self._staging:
@@ -249,37 +343,28 @@ class ShardServer:
             self._staging[device] = buffer, stream
         return self._staging[device]
 
-    # Ending. No thread may be started any more.
-
-    def _release_all(self, seconds: float) -> None:
-        while self._held:
-            self._tell_released(
-                self._held.pop(), self._sync_state.count, timedelta(seconds=seconds)
-            )
-        for told in self._telling:
-            told.wait(seconds)
+    # Ending.
 
     def _linger(self, since: float) -> None:
-        while (
-            left := max(since, self._last_asked) + timeouts.REMOTE_SILENCE - time.monotonic()
-        ) > 0:
-            if self._is_idle.wait(left):
+        """Go on serving until every rank has released everything, or none has asked for long."""
+        while not (self._is_idle.wait(timeouts.ACCEPT) or self._has_lost_a_rank):
+            if time.monotonic() > max(since, self._last_asked) + timeouts.REMOTE_SILENCE:
                 return
 
-    def _close(self) -> None:
-        """Close the connections: a thread that woke inside gloo at exit would abort the process."""
-        if self._have_threads_ended():
-            return
-        for peer in self._peers:  # a wait that times out closes every connection
-            with suppress(RuntimeError):
-                self._backend.recv([_integers(0)], peer, _UNUSED_TAG).wait(timedelta(seconds=1e-3))
-        self._have_threads_ended()  # all but one that waits for a request, which cannot come now
+    def _close(self, has_failed: bool) -> None:
+        """End the thread: one that was inside torch when the interpreter ends would abort it."""
+        self._is_closing = True
+        self._wake()
+        self._is_idle.wait(timeouts.SERVER_THREAD_END)
+        self._listener.close()
+        for neighbour, link in self._links.items():
+            if not has_failed:
+                self._tell(neighbour, 0, _GOODBYE, 0)
+            link.close()
 
-    def _have_threads_ended(self) -> bool:
-        deadline = time.monotonic() + timeouts.SERVER_THREADS_END
-        while self._calls and time.monotonic() < deadline:
-            time.sleep(0.002)
-        return not self._calls
+
+def _receive_number(link: socket.socket) -> int:
+    return int(_NUMBER.unpack(network.receive(link, _NUMBER.size))[0])
 
 
 _open: "weakref.WeakSet[ShardServer]" = weakref.WeakSet()
@@ -293,18 +378,12 @@ def _end() -> None:
     ours, now = [each for each in _open if each._pid == os.getpid()], time.monotonic()
     _open.clear()
     try:
-        for each in ours:
-            each._release_all(
-                timeouts.RELEASE_AFTER_FAILURE if has_failed else timeouts.REMOTE_SILENCE
-            )
         if not has_failed:
+            for each in ours:
+                for key in list(each._held):
+                    each.release(key)
             for each in ours:
                 each._linger(now)
     finally:
         for each in ours:
-            each._close()
-
-
-def _integers(*values: int) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=torch.int64, device=CPU)
+            each._close(has_failed)

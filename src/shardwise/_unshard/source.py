@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm.group import Group, named
-from shardwise._comm.store_barrier import polls, store_barrier
+from shardwise._comm.rendezvous import polls
+from shardwise._comm.store_barrier import store_barrier
 from shardwise._comm.sync import fingerprint, sync_ranks
 from shardwise._unshard.server import Outcome, Served, ShardServer, Version
 from shardwise._utils import timeouts
@@ -30,7 +31,7 @@ class ReadError(RuntimeError):
 class _Reads:
     """What the sources of one process group share."""
 
-    # None if the hosts cannot reach one another through gloo.
+    # None if the hosts cannot connect to one another.
     server: ShardServer | None
     store: Any
     # The count of sync points at this rank's last remote read.
@@ -65,8 +66,8 @@ class ShardSource:
         if group.process_group is None or group.size == 1:
             return
         if group.process_group not in _by_group:
-            own = ShardServer(group) if group.is_joined_by_gloo else None
-            _by_group[group.process_group] = _Reads(own, group.c10d_store)
+            own = ShardServer(group, group.endpoint) if group.endpoint else None
+            _by_group[group.process_group] = _Reads(own, group.own_store)
         self._reads = _by_group[group.process_group]
         self._server, self.key = self._reads.server, group.sync_state.count
         if self._server:
@@ -104,6 +105,11 @@ class ShardSource:
             self._version.written = written
         self._version.count += 1
 
+    @property
+    def last_change(self) -> Any:
+        """On a device, the event that follows the last change, if there has been one."""
+        return self._version.written
+
     @contextmanager
     def changing(self, device: torch.device | None, is_collective: bool = False) -> Iterator[None]:
         self.begin_change(is_collective)
@@ -124,7 +130,7 @@ class ShardSource:
         self._require_steady()
         with named(f"Reading {self._name}"):
             if not self._server and not group.is_fake:
-                store_barrier(group, f"Without gloo, reading {self._name}")
+                store_barrier(group, f"With no connection between the hosts, reading {self._name}")
             elif self._server and not self._negotiate(read, nbytes):
                 reads.remote_after = group.sync_state.count
                 return False
@@ -146,7 +152,7 @@ class ShardSource:
         if reads.remote_after == group.sync_state.count or not dist.is_initialized():
             return False
         facts = fingerprint([self.key, self._version.count, read])
-        key, verdict = f"shardwise/read/{group.sync_state.count}/{facts}", _ALONE
+        key, verdict = f"read/{group.sync_state.count}/{facts}", _ALONE
         is_first = reads.remote_after is None
         timeout = timeouts.FIRST_COLLECTIVE_READ if is_first else timeouts.COLLECTIVE_READ
         timeout += nbytes / timeouts.REMOTE_READ_BYTES_A_SECOND
@@ -157,7 +163,7 @@ class ShardSource:
             readers = store.add(key, 1)
             reads.opened = key if readers == 1 else None
             if readers < group.size:
-                any(store.check([f"{key}/verdict"]) for _ in polls(timeout, pause=5e-5))
+                any(store.check([f"{key}/verdict"]) for _ in polls(timeout, 5e-5, group.size))
             proposal = _TOGETHER if readers == group.size else _ALONE
             verdict = store.compare_set(f"{key}/verdict", "", proposal)
         return bool(verdict == _TOGETHER)

@@ -8,7 +8,7 @@ Any wait that is not listed here lasts as long as the process group's own timeou
 
 # A gradient hook on a CPU blocks the host, while the rank that it waits for may be in a collective
 # of the model's own that needs this one. After this long it leaves its buckets to the end of
-# backward. At stage 3 that holds on any device, since buckets are then launched at sync points.
+# backward. A hook on a GPU asks the other rank at this interval, and goes on only if that is so.
 BACKWARD_HOOK = 2.0
 # At stage 3, for the other ranks to negotiate a gather or a write. Ranks in step come far sooner.
 # A rank that runs alone waits only once, and then reads remotely or keeps its full copy.
@@ -24,6 +24,13 @@ REMOTE_READ_BYTES_A_SECOND = 1e9
 # For ranks of one host to connect their local sockets. All have just passed a sync point, so a
 # longer silence means that one has failed. They then use gloo.
 LOCAL_CONNECT = 30.0
+# For the ranks to connect the control channel, from the barrier at which all were present. They
+# then send control messages through the device.
+CONNECT = 30.0
+# A rank that waits to be called looks this often whether another has failed.
+ACCEPT = 0.1
+# For a caller to send its secret, which a rank does at once. Any other is turned away.
+GREETING = 5.0
 
 # After these a rank raises.
 
@@ -39,13 +46,9 @@ STORE_BARRIER = 60.0
 
 # Rank 0 may host the c10d store, so it stays this long for the others to read a result from it.
 STORE_HOST_LINGER = 10.0
-# A process that is ending with an error tries only briefly to tell the others, so the job can end.
-RELEASE_AFTER_FAILURE = 0.5
-# For the shard server's threads to leave gloo before the interpreter ends. They only need to be
-# scheduled, and one that waits for a request never leaves.
-SERVER_THREADS_END = 0.1
+# For the shard server's thread to leave torch before the interpreter ends. It only needs to be
+# scheduled.
+SERVER_THREAD_END = 1.0
 # In an object store, a save's staged index may be on its way into place, and that cannot be called
 # off. After this long, the save that staged it is taken for dead.
 STAGED_SAVE = 24 * 3600.0
-# One timeout closes a whole gloo group, so the shard server gives gloo this one, ten years.
-NEVER = 3650 * 24 * 3600.0

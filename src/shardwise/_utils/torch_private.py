@@ -1,6 +1,7 @@
 """Every use of a private torch name in the core, so that a torch upgrade has one place to break."""
 
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -161,9 +162,17 @@ def own_parameter(module: torch.nn.Module, key: str) -> Any:
     return None
 
 
-def source_rank(received: Any) -> int:
-    """Return the sender of a finished receive from any rank."""
-    return int(received._source_rank())
+def process_groups() -> list[tuple[dist.ProcessGroup, dict[int, int]]]:
+    """Return this rank's process groups, each with its global ranks as the keys of a dict."""
+    listed = list(dist.distributed_c10d._world.pg_group_ranks.items())
+    return [pair for pair in listed if isinstance(pair[0], dist.ProcessGroup)]  # or a non-member's
+
+
+def store_host(store: Any) -> str | None:
+    """Return the host of the TCPStore that lies under a store, or else that of the launcher."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", None) or os.environ.get("MASTER_ADDR")
 
 
 def collective_count(group: Any) -> int:
@@ -208,6 +217,15 @@ def is_being_compiled() -> bool:
 def is_in_backward() -> bool:
     """Whether this thread is running a backward pass's node, hook or callback."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def will_get_gradient(param: Tensor) -> bool:
+    """Tell whether the running backward pass reaches a leaf. Nested passes do not count."""
+    with without_torch_function(), torch.enable_grad():
+        if not (param.requires_grad and param.is_leaf):
+            return False
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def is_accumulating_gradient() -> bool:
@@ -334,11 +352,45 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     return cast(timedelta, getattr(options, "_timeout", None) or dist.default_pg_timeout)
 
 
-def new_nccl_backend(store: Any, rank: int, ranks: list[int], timeout: timedelta) -> Any:
+def new_nccl_backend(
+    store: Any, rank: int, ranks: list[int], timeout: timedelta, most_channels: int | None
+) -> Any:
+    """Return a communicator of only these ranks, which `destroy_process_group()` ends."""
     nccl = vars(dist)["ProcessGroupNCCL"]
     options = nccl.Options()
     options._timeout, options.global_ranks_in_group = timeout, ranks
-    return nccl(store, rank, len(ranks), options)
+    if most_channels is not None:
+        options.config.max_ctas = most_channels
+    backend = nccl(store, rank, len(ranks), options)
+    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
+    holder = next((each for each in names if isinstance(each, _Communicators)), _Communicators())
+    names[holder] = "shardwise"
+    holder.backends.append(backend)
+    return backend
+
+
+class _Communicators:
+    """Stands in torch's list of the process groups to end, for all the communicators that we made.
+
+    It is one entry, since torch names some groups by that list's length, which ranks must share.
+    """
+
+    def __init__(self) -> None:
+        self.backends: list[Any] = []
+
+    def shutdown(self) -> None:
+        while self.backends:
+            backend = self.backends.pop()
+            (getattr(backend, "shutdown", None) or backend._shutdown)()
+
+    def abort(self) -> None:
+        while self.backends:
+            self.backends.pop().abort()
+
+    def _get_backend(self, device: torch.device) -> "_Communicators":
+        """torch 2.6 asks for the backend, and ends it only if it is NCCL's. So it is ended here."""
+        self.shutdown()
+        return self
 
 
 def step_without_hooks(optimizer: Optimizer, **kwargs: Any) -> None:
