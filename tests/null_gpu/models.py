@@ -91,12 +91,16 @@ def train(
     dtype=torch.float32,
     **model_options,
 ):
-    """In `odd_steps`, rank 1 leaves something out. `options` are the optimizer's, or DDP's."""
+    """In `odd_steps`, rank 1 leaves something out.
+
+    `options` are the sharded optimizer's, if any, and DDP's under the key "ddp".
+    """
     with torch.device("cuda"):
         model = Net(**model_options).to(dtype)
         x = torch.ones(16, WIDTH, dtype=dtype, requires_grad=True)
-    options = dict(options)
-    forward = null_gpu.ddp(model, **options.pop("ddp")) if "ddp" in options else model
+    options, forward = dict(options), model
+    if "ddp" in options:
+        forward = nn.parallel.DistributedDataParallel(model, **options.pop("ddp"))
     optimizer = torch.optim.AdamW(model.parameters())
     if options:
         options.setdefault("bucket_cap_mb", BUCKET_MB)

@@ -22,9 +22,26 @@ What it cannot show:
 - Races of kernels that a thread other than the script's or autograd's launches. Its copies show.
 """
 
-from tests.support.null_gpu.launch import JobError, run
+from tests.support.null_gpu.launch import JobError, preload, run
 from tests.support.null_gpu.namespaces import Namespaces
-from tests.support.null_gpu.rank import begin_step, ddp, messages_sent
+from tests.support.null_gpu.rank import (
+    begin_step,
+    host_waits,
+    is_active,
+    messages_sent,
+    report_so_far,
+)
 from tests.support.null_gpu.report import Report
 
-__all__ = ["JobError", "Namespaces", "Report", "begin_step", "ddp", "messages_sent", "run"]
+__all__ = [
+    "JobError",
+    "Namespaces",
+    "Report",
+    "begin_step",
+    "host_waits",
+    "is_active",
+    "messages_sent",
+    "preload",
+    "report_so_far",
+    "run",
+]

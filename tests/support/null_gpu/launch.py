@@ -21,14 +21,14 @@ import torch.distributed as dist
 
 from tests.support.null_gpu import build
 from tests.support.null_gpu import rank as this_rank
-from tests.support.null_gpu.report import Report
+from tests.support.null_gpu.report import Report, read_logs
 
 _DEVICES = 8
 _CONTEXT = multiprocessing.get_context("forkserver")
 _SERVER = forkserver.ForkServer()
 # Nothing here may start CUDA, which no forked process could then use. Every optimizer imports
 # torch._dynamo, and every test's module pytest.
-_SERVER.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "shardwise", __name__])
+_IMPORTS = ["torch", "torch._dynamo", "pytest", "shardwise", __name__]
 
 
 class JobError(AssertionError):
@@ -86,6 +86,11 @@ class _Job:
     timeout: float
 
 
+def preload(*modules):
+    """Has the server import these, so that no rank must. Call it before the first `run`."""
+    _IMPORTS.extend(modules)
+
+
 def run(function, *args, ranks=2, hosts=1, races=False, locations=True, timeout=120, **kwargs):
     """Calls a module-level function on new ranks, and returns the job's `Report`.
 
@@ -121,13 +126,14 @@ def run(function, *args, ranks=2, hosts=1, races=False, locations=True, timeout=
                 process.join()
             for pipe in pipes:
                 pipe.close()
-        logs = [_text(folder / f"log-{rank}") for rank in range(ranks)]
+        logs = read_logs(folder, ranks)
     if failure:
         raise JobError(failure, Report(logs))
     return Report(logs, *zip(*(outcomes[rank] for rank in range(ranks)), strict=True))
 
 
 def _fork(target, *args):
+    _SERVER.set_forkserver_preload(_IMPORTS)
     process = _CONTEXT.Process(target=target, args=args)
     path = os.pathsep.join(filter(None, [str(build.ROOT), os.environ.get("PYTHONPATH")]))
     environment = {"LD_PRELOAD": str(build.library()), "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}

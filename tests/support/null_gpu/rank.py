@@ -8,12 +8,14 @@ import os
 import sys
 from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from tests.support.null_gpu.report import Report, read_logs
 
 _Locate = ctypes.CFUNCTYPE(None, c_void_p, c_size_t)
 # torch, the null GPU, and what lies between the two in a rank's stack.
@@ -33,7 +35,7 @@ def _stub():
     stub.null_start.argtypes = c_char_p, c_int, c_int, c_bool, _Locate
     stub.null_use_memory.argtypes = c_long, c_void_p, c_size_t, c_bool, c_char_p
     stub.null_use_on_host.argtypes = c_void_p, c_size_t, c_bool, c_char_p
-    stub.null_messages.restype = c_long
+    stub.null_messages.restype = stub.null_host_waits.restype = c_long
     return stub
 
 
@@ -43,7 +45,9 @@ def _locate(buffer, size):
     frame, places = sys._getframe(), []
     while frame and len(places) < _FRAMES:
         code = frame.f_code
-        if not code.co_filename.startswith(_UNINTERESTING) and code.co_name[0] != "<":
+        # In autograd's thread, a function of torch's own may be all that there is.
+        is_outermost = frame.f_back is None and not places and code.co_filename != __file__
+        if is_outermost or not code.co_filename.startswith(_UNINTERESTING):
             places.append(f"{Path(code.co_filename).name}:{frame.f_lineno} {code.co_name}")
         frame = frame.f_back
     text = " < ".join(places).encode()[: size - 1] + b"\0"
@@ -52,14 +56,23 @@ def _locate(buffer, size):
 
 def start(folder, rank, ranks, *, races, locations):
     """Connects this process to its job's folder. Returns the context to run the job in."""
+    os.environ["NULL_GPU_FOLDER"] = str(folder)
     _stub().null_start(os.fsencode(folder), rank, ranks, races, _locate if locations else _Locate())
     # Whatever is read from the device is zero, which says "no" to `equal`. Checks that the ranks
     # agree ask it, so let them pass. It still runs, for its host wait.
     equal = torch.equal
     torch.equal = lambda a, b: equal(a, b) or (a.is_cuda and a.shape == b.shape)
+    # DDP would read its peers' shapes, and its new order of buckets, back from the device.
+    dist._verify_params_across_processes = lambda *args: None
+    dist.Reducer._rebuild_buckets = lambda self: False
     torch.backends.cudnn.enabled = False  # the stub does not replace it
     torch.backends.cuda.enable_cudnn_sdp(False)
     return _MemoryUses() if races else contextlib.nullcontext()
+
+
+def is_active():
+    """Whether this process runs on the null GPU."""
+    return hasattr(ctypes.CDLL(None), "null_start")
 
 
 def begin_step(name):
@@ -71,71 +84,99 @@ def begin_step(name):
     _stub().null_log(b"step", f"{name}\t{messages_sent()}".encode())
 
 
+def report_so_far():
+    """What all ranks have done until now, for a job that steers by it."""
+    return Report(read_logs(os.environ["NULL_GPU_FOLDER"], dist.get_world_size()))
+
+
+def host_waits():
+    """How often this process has waited for the device."""
+    return _stub().null_host_waits()
+
+
 def messages_sent():
     """How many writes to sockets this process has made."""
     return _stub().null_messages()
 
 
-def ddp(model, **options):
-    """DistributedDataParallel, without the two exchanges whose values it would read back."""
-    dist.Reducer._rebuild_buckets = lambda self: False
-    return nn.parallel.DistributedDataParallel(model, init_sync=False, **options)
-
-
 class _MemoryUses(TorchDispatchMode):
     """Tells the stub which memory each operator reads and writes. Autograd's threads inherit it."""
 
-    # These launch no kernel, though their schemas do not say that they are views.
-    _NO_KERNEL = frozenset(
-        {"record_stream", "set_", "resize_", "_unsafe_view", "is_pinned", "is_set_to"}
-        | {"is_same_size", "_has_compatible_shallow_copy_type", "_has_same_storage_numel"}
-    )
-
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if not all(each is torch.Tensor or issubclass(each, nn.Parameter) for each in types):
+        if not all(map(_is_plain, types)):
             return NotImplemented  # the subclass unwraps itself, and its operators come back here
-        kwargs, schema = kwargs or {}, operator._schema
-        name = schema.name.removeprefix("aten::")
-        # The stub sees collectives by itself.
-        if (
-            operator.namespace != "aten"
-            or operator.is_view
-            or "empty" in name
-            or name in self._NO_KERNEL
-        ):
+        kwargs, kernel = kwargs or {}, _kernel_of(operator)
+        if kernel is None:
             return operator(*args, **kwargs)
-
-        given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-        on_host = not any(map(_is_on_device, tree_leaves(given)))
+        given = dict(zip(kernel.arguments, args, strict=False)) | kwargs
         # Before the operator runs, since it may end by waiting for its stream.
-        if not (name.endswith("_like") or name.startswith("new_")):
-            for each in schema.arguments:
-                writes = bool(each.alias_info and each.alias_info.is_write)
-                _use(given.get(each.name), writes, name, on_host)
+        _use(kernel.name, [(given.get(name), writes) for name, writes in kernel.uses])
         result = operator(*args, **kwargs)
-        if not schema.is_mutable:
-            _use(result, True, name, on_host)
+        if kernel.writes_result:
+            _use(kernel.name, [(result, True)])
         return result
 
 
-def _is_on_device(value):
-    with torch._C.DisableTorchFunctionSubclass():
-        if isinstance(value, torch.Tensor):
-            return value.is_cuda
-    return isinstance(value, torch.device) and value.type == "cuda"
+class _Kernel(NamedTuple):
+    name: bytes
+    arguments: list[str]
+    # The arguments whose memory it uses, each with whether it writes there.
+    uses: list[tuple[str, bool]]
+    writes_result: bool
 
 
-def _use(value, writes, name, on_host):
-    with torch._C.DisableTorchFunctionSubclass():
-        for tensor in tree_leaves(value):
-            is_plain = type(tensor) is torch.Tensor or isinstance(tensor, nn.Parameter)
-            if not is_plain or tensor.layout != torch.strided or not tensor.numel():
-                continue
-            # From its first element to its last, with any gaps between.
-            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-            use = tensor.data_ptr(), (last + 1) * tensor.itemsize, writes, name.encode()
+# These launch no kernel, though their schemas do not say that they are views.
+_NO_KERNEL = {
+    *("record_stream", "set_", "resize_", "_unsafe_view", "is_pinned", "is_set_to"),
+    *("is_same_size", "_has_compatible_shallow_copy_type", "_has_same_storage_numel"),
+}
+
+
+@functools.cache
+def _kernel_of(operator):
+    """None if it uses no memory, or is a collective, which the stub sees by itself."""
+    schema = operator._schema
+    name = schema.name.removeprefix("aten::")
+    if operator.namespace != "aten" or operator.is_view or "empty" in name or name in _NO_KERNEL:
+        return None
+    reads_only_shapes = name.endswith("_like") or name.startswith("new_")
+    uses = [
+        (each.name, bool(each.alias_info and each.alias_info.is_write))
+        for each in schema.arguments
+        if "Tensor" in str(each.type) and not reads_only_shapes
+    ]
+    arguments = [each.name for each in schema.arguments]
+    return _Kernel(name.encode(), arguments, uses, not any(writes for _, writes in uses))
+
+
+def _is_plain(kind):
+    return kind is torch.Tensor or issubclass(kind, nn.Parameter)
+
+
+def _tensors(value):
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _tensors(each)
+    elif _is_plain(type(value)) and value.layout == torch.strided and value.numel():
+        yield value
+
+
+def _use(name, values):
+    with torch._C.DisableTorchFunction():
+        uses = [(tensor, writes) for value, writes in values for tensor in _tensors(value)]
+        on_host = not any(tensor.is_cuda for tensor, _ in uses)
+        for tensor, writes in uses:
+            use = tensor.data_ptr(), _extent(tensor), writes, name
             if tensor.is_cuda:
-                stream = torch.cuda.current_stream(tensor.device).cuda_stream
-                _stub().null_use_memory(stream or tensor.device.index, *use)
+                device = tensor.get_device()
+                _stub().null_use_memory(torch._C._cuda_getCurrentRawStream(device) or device, *use)
             elif on_host:  # and not one end of a copy, which the stub sees by itself
                 _stub().null_use_on_host(*use)
+
+
+def _extent(tensor):
+    """The bytes from its first element to its last, with any gaps between."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize

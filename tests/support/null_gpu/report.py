@@ -4,6 +4,7 @@ import graphlib
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 # What a rank sends in a ring of n ranks, as a multiple of the call's full buffer.
 _TRAFFIC = {
@@ -67,6 +68,11 @@ class Finding:
 
     def __repr__(self):
         return f"rank {self.rank}, step {self.step}: {self.what}, at {self.location}"
+
+
+def read_logs(folder, ranks):
+    paths = (Path(folder, f"log-{rank}") for rank in range(ranks))
+    return [path.read_text() if path.exists() else "" for path in paths]
 
 
 class Report:

@@ -36,6 +36,7 @@ struct State {
   std::string folder;
   int rank = 0, ranks = 1;
   bool finds_races = false;
+  std::atomic<long> host_waits{0};
   FILE* log = nullptr;
   void (*locate)(char*, size_t) = nullptr;
   // For each rank, whether its script is blocked in a host wait.
@@ -212,7 +213,7 @@ void wait_on_host(const Clock& work, const std::string& what) {
   }
   // A blocking copy both copies and synchronises, which is one wait.
   if (!is_new) return;
-  if (!what.empty()) log_line({"wait", what});
+  if (!what.empty()) s.host_waits++, log_line({"wait", what});
 
   // The host really blocks until every rank has launched the collectives in `work`. So a rank that
   // first awaits a message from this host hangs, as it would on a cluster. If all ranks are blocked
@@ -279,6 +280,8 @@ void null_start(const char* folder, int rank, int ranks, bool finds_races,
   s.is_blocked = shared_numbers("blocked", ranks);
   s.log = fopen((s.folder + "/log-" + std::to_string(rank)).c_str(), "w");
 }
+
+long null_host_waits() { return state().host_waits; }
 
 void null_log(const char* kind, const char* text) { log_line({kind, text}); }
 
