@@ -1,4 +1,4 @@
-"""What a test needs of its rank's device, whether that is simulated or a GPU."""
+"""What a test needs of its rank's device, whether that is simulated, null or a GPU."""
 
 import warnings
 
@@ -6,8 +6,8 @@ import torch
 
 from shardwise._optim.supported import FUSED_ON
 from tests.core.pair import Pair
-from tests.support import simulated_device
-from tests.support.reference import make_model
+from tests.support import null_gpu, simulated_device
+from tests.support.reference import batch, make_model, this_rank
 
 
 def is_simulated():
@@ -28,6 +28,11 @@ def pair(*args, dtype=torch.float32, model=None, **kwargs):
     return Pair(*args, model=(model or make_model()).to(device(), dtype), **kwargs)
 
 
+def loss_of(model, dtype=torch.float32):
+    inputs = batch(0, this_rank()).to(device(), dtype)
+    return lambda: model(inputs).float().square().mean()
+
+
 def host_waits(action):
     """How often `action` makes the host wait for the device."""
     if is_simulated():
@@ -35,6 +40,11 @@ def host_waits(action):
         before = simulated_device.host_waits()
         action()
         return simulated_device.host_waits() - before
+    if null_gpu.is_active():
+        null_gpu.begin_step("counted")
+        before = null_gpu.host_waits()
+        action()
+        return null_gpu.host_waits() - before
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

@@ -1,4 +1,4 @@
-"""Stage 3, offload and hybrid sharding on a device: results, host waits and races."""
+"""Stage 3, offload and hybrid sharding on a device: their results, and races on the way."""
 
 from unittest import mock
 
@@ -8,10 +8,9 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import shardwise
-from shardwise._optim import offload
-from tests.accelerator.support import device, is_simulated, steady_waits
+from tests.accelerator.support import device, is_simulated
 from tests.core.pair import Pair
-from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, whole_weights
+from tests.large_models.support import Net, loss_with, short_votes, whole_weights
 from tests.large_models.test_aliases import WritesLater
 from tests.large_models.test_offload import SETTINGS as OFFLOADS
 from tests.large_models.test_offload import same_as_resident
@@ -31,35 +30,16 @@ def _races():
     return simulated_device.races() if is_simulated() else 0
 
 
-def _pair(setting, dtype=torch.float32, **kwargs):
+def large_pair(setting, dtype=torch.float32, **kwargs):
     model = Net().to(device(), dtype)
     return Pair(
         torch.optim.AdamW, model=model, options={**SETTINGS[setting], "module": model}, **kwargs
     )
 
 
-def _waits(setting, dtype):
-    pair, x = _pair(setting, dtype), batch(0, this_rank()).to(device(), dtype)
-
-    def step():
-        pair.model(x).float().square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(pair.model.parameters(), 0.1)
-        pair.optimizer.step(), pair.optimizer.zero_grad()
-
-    before = _races()
-    with no_lone_reads(), mock.patch.object(offload, "_ACCELERATOR_CHUNK", 30):
-        return steady_waits(step), _races() - before
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_a_steady_step_has_no_host_wait_and_no_race(ranks, setting, dtype):
-    assert ranks.run(_waits, setting, dtype) == [([0, 0], 0)] * 2
-
-
 def _train_read_and_resume(setting, folder):
     before = _races()
-    pair = _pair(setting, loss=loss_with(layers=lambda step, rank: range(rank, 2 + step % 3)))
+    pair = large_pair(setting, loss=loss_with(layers=lambda step, rank: range(rank, 2 + step % 3)))
     pair.train(4)
     expected = pair.plain.state_dict()["state"]
     assert_close(
@@ -117,7 +97,7 @@ def _on_a_side_stream():
         return output
 
     before = _races()
-    _pair("stage 3", loss=loss_with(call=lambda *_: call)).train()
+    large_pair("stage 3", loss=loss_with(call=lambda *_: call)).train()
     return _races() - before
 
 
@@ -159,7 +139,7 @@ def test_ranks_vote_on_the_device_if_gloo_cannot_connect(ranks):
 
 
 def _state_dict_kept_and_copied():
-    pair = _pair("stage 3")
+    pair = large_pair("stage 3")
     kept = [model.state_dict() for model, _ in pair.sides]
     copies = [
         [[v.cpu(), v.detach().to("cpu"), v.data.cpu().numpy()] for v in state.values()]

@@ -15,15 +15,23 @@ from torch.multiprocessing.reductions import reduce_tensor
 import shardwise
 from shardwise._grads import full_grad
 from shardwise._utils.devices import widest_float
-from tests.accelerator.support import device, is_simulated, pair, steady_waits
+from tests.accelerator.support import device, is_simulated, loss_of, pair, steady_waits
 from tests.core.test_channels import run_model_with_collectives
 from tests.core.test_lone_reads import read_throughout
 from tests.core.test_optimizers import Lamb
 from tests.core.test_parameters import Branches
 from tests.core.test_precision import run_fused_scaler, run_scaler
 from tests.support import simulated_device
+from tests.support.company import patient
 from tests.support.pool import Pool
-from tests.support.reference import assert_close, batch, make_model, square_loss, this_rank
+from tests.support.reference import (
+    assert_close,
+    assert_same_on_all_ranks,
+    batch,
+    make_model,
+    square_loss,
+    this_rank,
+)
 
 STAGES = pytest.mark.parametrize("ddp", [None, {}], ids=["2", "ddp"])
 
@@ -424,3 +432,59 @@ def run_whole_gradients(votes):
 @pytest.mark.parametrize("votes", [False, True])
 def test_gradients_that_are_made_whole(any_ranks, votes):
     any_ranks.run(run_whole_gradients, votes)
+
+
+def batch_norms():
+    model = nn.Sequential(*(nn.BatchNorm1d(7) for _ in range(5))).to(device())
+    model(batch(0, this_rank()).to(device()))
+    return model
+
+
+def run_buffers():
+    shardwise.sync_buffers(model := batch_norms())
+    return [buffer.tolist() for buffer in model.buffers()]
+
+
+def test_buffers_in_a_group_that_also_has_gloo(mixed_ranks):
+    first, second = mixed_ranks.run(run_buffers)
+    assert first == second
+
+
+class Averages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(7))
+        self.register_buffer("mask", torch.ones(7, dtype=torch.bool))
+
+    def forward(self, x):
+        self.mean.data.add_(x.detach().mean(0))
+        return x
+
+
+def loop_with_the_rest_of_the_model():
+    """A step, and the tensors that the sharded optimizer does not hold."""
+    model = nn.Sequential(Averages(), make_model()).to(device())
+    model._ddp_params_and_buffers_to_ignore = ["1.0.weight"]
+    matrices, vectors = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+    optimizer, plain = shardwise.ShardedOptimizer(matrices, optim.AdamW), optim.SGD(vectors)
+    loss = loss_of(model)
+
+    def step():
+        loss().backward()
+        nn.utils.clip_grad_norm_(list(model.parameters())[1:], 0.1)
+        optimizer.clip_grad_norm(0.1)
+        plain.step(), optimizer.step(), model.zero_grad()
+
+    return step, [*vectors, *model.buffers()]
+
+
+@patient()
+def run_rest_of_the_model():
+    step, rest = loop_with_the_rest_of_the_model()
+    for _ in range(5):
+        step()
+    assert_same_on_all_ranks(rest)
+
+
+def test_buffers_and_parameters_outside_the_optimizer_stay_equal(ranks):
+    ranks.run(run_rest_of_the_model)

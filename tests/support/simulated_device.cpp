@@ -20,7 +20,7 @@ constexpr int DEVICES = 2, STREAMS = 33;  // as on CUDA: the default stream and 
 using Clock = std::array<int64_t, DEVICES * STREAMS>;
 struct Write { const char* end; int stream; int64_t tick; };
 struct Event { Clock clock; int64_t step; };
-std::atomic<int64_t> host_waits, races, sends, step, streams_made;
+std::atomic<int64_t> host_waits, races, step, streams_made;
 std::atomic<bool> has_float64{true};
 Clock clocks[DEVICES * STREAMS], host_clock;
 // Leaked, because tensors can outlive static destructors.
@@ -426,7 +426,7 @@ struct Simccl : Backend {
   }
   // These finish in wait(): two ranks that both send first would otherwise deadlock.
   WorkPtr send(Tensors& t, int peer, int tag) override {
-    return sends++, launch({}, t, VIA_GLOO(send(i, peer, tag)), false);
+    return launch({}, t, VIA_GLOO(send(i, peer, tag)), false);
   }
   WorkPtr recv(Tensors& t, int peer, int tag) override {
     return launch(t, {}, VIA_GLOO(recv(o, peer, tag)), false);
@@ -436,7 +436,7 @@ struct Simccl : Backend {
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("register_kernels", register_kernels);
-  m.def("counts", [] { return std::tuple(host_waits.load(), races.load(), sends.load()); });
+  m.def("counts", [] { return std::tuple(host_waits.load(), races.load()); });
   m.def("begin_step", [] { step++; });
   m.def("allow_float64", [](bool allowed) { return has_float64.exchange(allowed); });
   m.def("generator", [](int index) { return generators[resolve(Device(SIM, index)).index()]; });

@@ -86,11 +86,6 @@ def races():
     return _extension().counts()[1]
 
 
-def sends():
-    """How many point-to-point sends simccl has made."""
-    return _extension().counts()[2]
-
-
 def begin_step():
     """Events recorded so far count as finished from now on; later ones as still pending."""
     _extension().begin_step()

@@ -8,10 +8,14 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
+from shardwise._optim import offload
 from shardwise.adapters import deepspeed, fairscale, mmf, torch_zero, xla
-from tests.accelerator.support import device, host_waits, pair, steady_waits
+from tests.accelerator.support import device, host_waits, loss_of, pair, steady_waits
+from tests.accelerator.test_large_models import SETTINGS, large_pair
+from tests.accelerator.test_results import batch_norms, loop_with_the_rest_of_the_model
+from tests.large_models.support import no_lone_reads
 from tests.support.company import patient
-from tests.support.reference import assert_same_on_all_ranks, batch, make_model, this_rank
+from tests.support.reference import make_model, this_rank
 
 CLIPS = {
     "stock": lambda params, _: nn.utils.clip_grad_norm_(params, 0.1),
@@ -26,11 +30,6 @@ CLIPS = {
 STAGES = pytest.mark.parametrize("ddp", [None, {}], ids=["2", "ddp"])
 
 
-def loss_of(model, dtype=torch.float32):
-    inputs = batch(0, this_rank()).to(device(), dtype)
-    return lambda: model(inputs).float().square().mean()
-
-
 @patient()
 def run_loop(ddp, clip, dtype, optimizer_class, hyperparameters):
     ours = pair(optimizer_class, dtype=dtype, ddp=ddp, **hyperparameters)
@@ -43,20 +42,29 @@ def run_loop(ddp, clip, dtype, optimizer_class, hyperparameters):
         ours.optimizer.step()
         ours.optimizer.zero_grad()
 
+    if ddp is not None:
+        # DDP times its first ten passes, and in each waits for the events of the one before.
+        for _ in range(5):
+            loss().backward()
     return steady_waits(step)
 
 
+def run_loops(ddp, dtype):
+    classes = (optim.AdamW, {}), (optim.SGD, {"momentum": 0.9})
+    return {clip: [run_loop(ddp, clip, dtype, *each) for each in classes] for clip in CLIPS}
+
+
 @STAGES
-@pytest.mark.parametrize("clip", CLIPS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_step_never_waits(ranks, ddp, clip, dtype):
-    for case in (optim.AdamW, {}), (optim.SGD, {"momentum": 0.9}):
-        assert ranks.run(run_loop, ddp, clip, dtype, *case) == [[0, 0]] * 2
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_step_never_waits(ranks, ddp, dtype):
+    assert ranks.run(run_loops, ddp, dtype) == [{clip: [[0, 0]] * 2 for clip in CLIPS}] * 2
 
 
 def run_first_clip():
-    ours = pair(optim.AdamW).train()
+    ours = pair(optim.AdamW)
     loss, params = loss_of(ours.model), list(ours.model.parameters())
+    for _ in range(3):
+        ours.zero_grad(), loss().backward(), ours.optimizer.step()
 
     def step():
         loss().backward()
@@ -172,18 +180,6 @@ def test_the_deepspeed_engine_waits_only_to_learn_of_an_overflow(ranks, checks_o
     assert ranks.run(run_deepspeed, checks_overflow) == [[int(checks_overflow)] * 2] * 2
 
 
-def run_buffers():
-    model = nn.Sequential(*(nn.BatchNorm1d(7) for _ in range(5))).to(device())
-    model(batch(0, this_rank()).to(device()))
-    waits = steady_waits(lambda: shardwise.sync_buffers(model))
-    return waits, [buffer.tolist() for buffer in model.buffers()]
-
-
-def test_buffers_stay_on_the_device_in_a_group_that_also_has_gloo(mixed_ranks):
-    first, second = mixed_ranks.run(run_buffers)
-    assert first == second and first[0] == [0, 0]
-
-
 def run_plain_after_one_rank():
     alone = [torch.distributed.new_group([rank]) for rank in range(2)][this_rank()]
     ours = pair(optim.AdamW, options={"process_group": alone})
@@ -198,35 +194,40 @@ def test_one_ranks_state_does_not_make_a_plain_optimizer_wait(ranks):
     assert ranks.run(run_plain_after_one_rank) == [[0, 0]] * 2
 
 
-class Averages(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(7))
-        self.register_buffer("mask", torch.ones(7, dtype=torch.bool))
+def run_buffers():
+    group = torch.distributed.new_group(backend="cpu:gloo,cuda:nccl")
+    model = batch_norms()
+    return steady_waits(lambda: shardwise.sync_buffers(model, group))
 
-    def forward(self, x):
-        self.mean.data.add_(x.detach().mean(0))
-        return x
+
+def test_buffers_stay_on_the_device_in_a_group_that_also_has_gloo(ranks):
+    assert ranks.run(run_buffers) == [[0, 0]] * 2
 
 
 @patient()
 def run_rest_of_the_model():
-    model = nn.Sequential(Averages(), make_model()).to(device())
-    model._ddp_params_and_buffers_to_ignore = ["1.0.weight"]
-    matrices, vectors = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
-    optimizer, plain = shardwise.ShardedOptimizer(matrices, optim.AdamW), optim.SGD(vectors)
-    loss = loss_of(model)
-
-    def step():
-        loss().backward()
-        nn.utils.clip_grad_norm_(list(model.parameters())[1:], 0.1)
-        optimizer.clip_grad_norm(0.1)
-        plain.step(), optimizer.step(), model.zero_grad()
-
-    waits = steady_waits(step)
-    assert_same_on_all_ranks([*vectors, *model.buffers()])
-    return waits
+    step, _ = loop_with_the_rest_of_the_model()
+    return steady_waits(step)
 
 
 def test_buffers_and_parameters_outside_the_optimizer_never_wait(ranks):
     assert ranks.run(run_rest_of_the_model) == [[0, 0]] * 2
+
+
+def run_large_model(setting, dtype):
+    ours = large_pair(setting, dtype)
+    loss = loss_of(ours.model, dtype)
+
+    def step():
+        loss().backward()
+        nn.utils.clip_grad_norm_(ours.model.parameters(), 0.1)
+        ours.optimizer.step(), ours.optimizer.zero_grad()
+
+    with no_lone_reads(), mock.patch.object(offload, "_ACCELERATOR_CHUNK", 30):
+        return steady_waits(step)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_stage_3_offload_and_replicas_never_wait(ranks, setting, dtype):
+    assert ranks.run(run_large_model, setting, dtype) == [[0, 0]] * 2
