@@ -25,7 +25,7 @@ def train_on_hosts(options):
 
 @pytest.mark.parametrize("options", [{"ddp": {}}, {"stage": 2}, {"stage": 3}], ids=str)
 def test_a_job_trains(options):
-    report = null_gpu.run(train_on_hosts, options, hosts=HOSTS, timeout=60)
+    report = null_gpu.run(train_on_hosts, options, hosts=HOSTS, races=True, timeout=60)
     assert len({*report.results, os.readlink("/proc/self/ns/net")}) == 3
     report.assert_no_deadlock()
     assert report.host_waits_in(3) == []

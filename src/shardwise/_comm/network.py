@@ -27,7 +27,8 @@ from shardwise._utils import timeouts, torch_private
 Address = tuple[str, int]
 # What a caller sends first: the secret, and its rank.
 HELLO = struct.Struct("<16sq")
-_GET_ADDRESS, _GET_FLAGS, _RUNNING = 0x8915, 0x8913, 0x40  # from Linux's sockios.h and if.h
+# From Linux's sockios.h and if.h.
+_GET_ADDRESS, _GET_FLAGS, _UP, _RUNNING = 0x8915, 0x8913, 0x1, 0x40
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -75,29 +76,27 @@ def host_identity() -> int:
 
 
 def interfaces() -> list[tuple[str, str]]:
-    """Return the name and address of each running interface, loopback last. Linux only."""
+    """Return the name and address of each interface that is up, the likeliest first. Linux only."""
     if sys.platform != "linux":
         return []
     import fcntl
 
-    found, running = [], set()
+    found, flags = [], {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             request = struct.pack("256s", name.encode())
             with suppress(OSError):  # it has no IPv4 address
-                if (
-                    struct.unpack_from("H", fcntl.ioctl(probe, _GET_FLAGS, request), 16)[0]
-                    & _RUNNING
-                ):
-                    running.add(name)
-                    address = fcntl.ioctl(probe, _GET_ADDRESS, request)[20:24]
-                    found.append((name, socket.inet_ntoa(address)))
+                (flags[name],) = struct.unpack_from(
+                    "H", fcntl.ioctl(probe, _GET_FLAGS, request), 16
+                )
+                address = fcntl.ioctl(probe, _GET_ADDRESS, request)[20:24]
+                found.append((name, socket.inet_ntoa(address)))
     with suppress(OSError):
         for digits, *_, name in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
-            ipv6 = ipaddress.IPv6Address(int(digits, 16))
-            if name in running and not ipv6.is_link_local:
+            if not (ipv6 := ipaddress.IPv6Address(int(digits, 16))).is_link_local:
                 found.append((name, str(ipv6)))
-    return sorted(found, key=lambda pair: _is_loopback(pair[1]))
+    up = (pair for pair in found if flags.get(pair[0], 0) & _UP)
+    return sorted(up, key=lambda pair: (_is_loopback(pair[1]), not flags[pair[0]] & _RUNNING))
 
 
 def _is_loopback(address: str) -> bool:
@@ -126,7 +125,7 @@ def _named_interface() -> Interface | None:
                 if matches(name, setting):
                     return Interface(name, address, variable)
             raise Unreachable(
-                f"{variable}={setting} matches none of its running interfaces, which are "
+                f"{variable}={setting} matches none of its interfaces, which are "
                 f"{', '.join(dict(known))}"
             )
     return None

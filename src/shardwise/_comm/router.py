@@ -67,7 +67,7 @@ class Router:
         all ranks call that together.
         """
         self.scale_factor = math.prod(level.scale_factor for level in levels)
-        self._known, self._choice = known, choice
+        self._group, self._known, self._choice = group, known, choice
         self._finishes_together = finishes_together
         # Which shard each rank of `group` owns; and the ranks that hold one copy of all the shards,
         # this rank among them, as their numbers in `group` and as a group.
@@ -96,6 +96,10 @@ class Router:
             self._within = MultiLevel(self.shard_group, self.transports)
         across = self._replica_group and self._transport(self._replica_group, "native")
         self._to_replicas = cast(NativeTransport | None, across)
+        # Norms and checks cross in one level. NCCL should allocate for them now too.
+        if self._group.backend(device) == "nccl":
+            with on_device(device):
+                self._group.all_reduce_(torch.zeros(1, device=device), "sum")
 
     def _transport(self, group: Group, choice: str) -> Transport:
         key = (group.identity, choice, self.device.type)
@@ -267,9 +271,6 @@ class Hierarchical(MultiLevel):
         self._there = _rearranging(self._order, device)
         self._back = _rearranging(np.argsort(self._order).tolist(), device)
         self._place = self._order.index(group.rank)
-        # The sums of squares cross in one level, so that communicator is used once now too.
-        with on_device(device):
-            group.all_reduce_(torch.zeros(1, device=device), "sum")
 
     def _travelling(self, bounds: Bounds) -> Bounds:
         if isinstance(bounds, range):
