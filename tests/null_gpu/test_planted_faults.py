@@ -178,7 +178,14 @@ def test_mended_races_are_not():
 def count_host_waits():
     x, host, pinned = ones(3), torch.ones(3), torch.ones(3).pin_memory()
     earlier = torch.cuda.current_stream().record_event()
+
+    def ask_first():
+        event = torch.cuda.current_stream().record_event()
+        assert event.query()
+        event.synchronize()
+
     free = {
+        "an event that has said it is finished": ask_first,
         "an event of an earlier step": earlier.synchronize,
         "to the device, not blocking": lambda: x.copy_(host, non_blocking=True),
         "to pinned memory, not blocking": lambda: pinned.copy_(x, non_blocking=True),

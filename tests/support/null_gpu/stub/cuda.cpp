@@ -19,6 +19,7 @@ constexpr size_t MOST_BYTES_ZEROED = 1 << 20;
 struct Event {
   Clock clock;
   long step = 0;
+  bool was_seen_finished = false;
 };
 
 struct Launch {
@@ -215,7 +216,7 @@ int cudaEventDestroy(Event* event) { return delete event, cudaSuccess; }
 
 int cudaEventRecord(Event* event, void* stream) {
   Lock lock(mutex());
-  *event = {work_on(stream), current_step};
+  *event = {work_on(stream), current_step, false};
   return cudaSuccess;
 }
 
@@ -230,7 +231,9 @@ int cudaStreamWaitEvent(void* stream, Event* event, unsigned) {
 }
 
 int cudaEventQuery(Event* event) {
-  return has_finished(event->clock) ? cudaSuccess : cudaErrorNotReady;
+  Lock lock(mutex());
+  event->was_seen_finished = has_finished(event->clock);
+  return event->was_seen_finished ? cudaSuccess : cudaErrorNotReady;
 }
 
 int cudaStreamQuery(void* stream) {
@@ -239,6 +242,8 @@ int cudaStreamQuery(void* stream) {
 
 int cudaEventSynchronize(Event* event) {
   Event recorded = (Lock(mutex()), *event);
+  // Code that asks first has chosen not to wait, so what it queues next does not depend on this.
+  if (recorded.was_seen_finished) return cudaSuccess;
   // To wait for an earlier step leaves this step's work queued, so the device does not idle.
   wait_on_host(recorded.clock, recorded.step == current_step ? here("cudaEventSynchronize") : "");
   return cudaSuccess;
