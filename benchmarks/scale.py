@@ -19,7 +19,7 @@ from benchmarks.models import GPT, Workload
 from benchmarks.ranks import WARM_UP_ROUNDS
 from benchmarks.systems import SYSTEMS
 from shardwise._comm.channel import Channel
-from shardwise._comm.group import Group
+from shardwise._comm.control import Control
 from shardwise._optim import inner
 from shardwise._params import parameters
 from shardwise._stage3 import store
@@ -147,19 +147,16 @@ def step_counts(
         _step(params, optimizer)
         with (
             _counting(Channel, list(_COLLECTIVES)) as collectives,
+            _counting(Control, ["exchange"]) as exchanges,
             _counting(Tensor, _HOST_READS) as reads,
         ):
             _step(params, optimizer)
-        control = Group.resolve(None).control
         optimizer.close()
-    messages, sent = [], []
+    messages, sent = [len(args[1]) for _, args in exchanges], []
     for name, args in collectives:
         size = sum(tensor.nbytes for tensor in tree_leaves(args[_COLLECTIVES[name]]))
-        if args[0] is control:
-            messages.append(size)
-        else:
-            # A ring sends all but this rank's share of a tensor, and for an all-reduce twice.
-            sent.append(size * (1 + (name == "all_reduce")) * (ranks - 1) / ranks)
+        # A ring sends all but this rank's share of a tensor, and for an all-reduce twice.
+        sent.append(size * (1 + (name == "all_reduce")) * (ranks - 1) / ranks)
     count = sum(param.numel() for param in params)
     return StepCounts(len(messages), sum(messages), len(sent), sum(sent) / count, len(reads))
 

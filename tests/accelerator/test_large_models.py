@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import shardwise
+from shardwise._comm.network import Endpoint
 from tests.accelerator.support import device, is_simulated
 from tests.core.pair import Pair
 from tests.large_models.support import Net, loss_with, short_votes, whole_weights
@@ -112,30 +113,33 @@ def _from_the_cpu(how):
     else:
         with shardwise.init_sharded():
             model = Net()
-        model.to(device())
+            model.register_buffer("mask", torch.ones(2))
+        if how == "to":
+            model.to(device())
+        assert {each.device for each in (*model.parameters(), model.mask)} == {device()}
     assert len(whole_weights(model)) <= 1
     assert_close(model.head.weight + 0, Net().head.weight.to(device()))
     Pair(model=model, options={"stage": 3, "module": model}).train()
 
 
-@pytest.mark.parametrize("how", ["device", "to"])
+@pytest.mark.parametrize("how", ["device", "to", "by itself"])
 def test_a_model_that_is_sharded_on_the_cpu_moves_to_its_device(ranks, how):
     ranks.run(_from_the_cpu, how)
 
 
-def _without_gloo():
+def _unconnected():
     model, group = Net().to(device()), dist.new_group()
     loss = loss_with(layers=lambda step, rank: range(rank, 3))
     with (
-        mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route")),
+        mock.patch.object(Endpoint, "connect", side_effect=OSError("no route")),
         pytest.warns(UserWarning, match="GLOO_SOCKET_IFNAME"),
     ):
         options = {"stage": 3, "module": model, "process_group": group}
         Pair(model=model, loss=loss, options=options).train()
 
 
-def test_ranks_vote_on_the_device_if_gloo_cannot_connect(ranks):
-    ranks.run(_without_gloo)
+def test_ranks_vote_on_the_device_if_the_hosts_cannot_connect(ranks):
+    ranks.run(_unconnected)
 
 
 def _state_dict_kept_and_copied():

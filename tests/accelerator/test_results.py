@@ -13,6 +13,7 @@ from torch.distributed.algorithms import Join
 from torch.multiprocessing.reductions import reduce_tensor
 
 import shardwise
+from shardwise._comm.network import Endpoint
 from shardwise._grads import full_grad
 from shardwise._utils.devices import widest_float
 from tests.accelerator.support import device, is_simulated, loss_of, pair, steady_waits
@@ -349,10 +350,10 @@ def test_a_device_without_float64():
         pool.run(run_without_float64)
 
 
-def run_without_gloo():
+def run_unconnected():
     group = dist.new_group()
     with (
-        mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route")),
+        mock.patch.object(Endpoint, "connect", side_effect=OSError("no route")),
         pytest.warns(UserWarning, match="GLOO_SOCKET_IFNAME") as caught,
     ):
         ours = pair(optim.AdamW, options={"process_group": group})
@@ -361,8 +362,8 @@ def run_without_gloo():
     return len(caught), min(steady_waits(ours.optimizer.step)) > 0
 
 
-def test_hosts_that_cannot_connect_through_gloo_warn_once_and_train(ranks):
-    assert ranks.run(run_without_gloo) == [(1, True)] * 2
+def test_hosts_that_cannot_connect_warn_once_and_train(ranks):
+    assert ranks.run(run_unconnected) == [(1, True)] * 2
 
 
 def run_some_ranks():

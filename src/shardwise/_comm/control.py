@@ -124,7 +124,7 @@ class Control(ABC):
 
 
 def _bytes_of(tensor: Tensor) -> bytes:
-    assert tensor.is_cpu and tensor.is_contiguous()
+    assert tensor.device == CPU and tensor.is_contiguous()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 

@@ -16,6 +16,8 @@ def neighbours_of(rank: int, size: int) -> list[int]:
 
 @dataclass
 class _State:
+    """What this rank has said and heard about one key."""
+
     is_spread: bool = False
     is_released: bool = False
     # The neighbours that have said SIDE_RELEASED, and those that this rank has said it to.
