@@ -1,7 +1,6 @@
 """The `shardwise` command: parsing its arguments, and turning a report or failure into output."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -9,27 +8,36 @@ from typing import NoReturn
 
 from shardwise import __version__
 
-from . import _check, _export, _inspect, _plan
+from . import _check, _doctor, _export, _inspect, _plan
+from ._shared import FAILED, INTERRUPTED, MISUSED, fail, show
 
 __all__ = ["main"]
-_COMMANDS = {"inspect": _inspect, "export": _export, "plan": _plan, "check": _check}
-_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+_COMMANDS = {
+    "inspect": _inspect,
+    "export": _export,
+    "plan": _plan,
+    "check": _check,
+    "doctor": _doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):
     """A parser whose errors are one line, with no usage text."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(_MISUSED, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(MISUSED, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="shardwise",
-        description="Inspect and export checkpoints, plan memory, and check DeepSpeed configs.",
+        description="Inspect and export checkpoints, plan memory, and check configs and clusters.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"shardwise {__version__}")
+    # The deepspeed launcher and torch.distributed.launch put this before the command. It is
+    # ignored, since both also set LOCAL_RANK.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
@@ -38,11 +46,6 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
-
-
-def _fail(message: str, status: int = _FAILED) -> int:
-    print(f"shardwise: error: {' '.join(message.split())}", file=sys.stderr)
-    return status
 
 
 def _explain(error: Exception) -> str:
@@ -56,15 +59,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
-        report = _COMMANDS[arguments.command].run(arguments)
-        print(json.dumps(report.data, indent=2) if arguments.json else report.text, flush=True)
+        # A command gives a report to print, or its exit status if it has printed the report itself.
+        result = _COMMANDS[arguments.command].run(arguments)
+        return result if isinstance(result, int) else show(result, arguments.json)
     except BrokenPipeError:  # as under `| head`; Python flushes once more at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _FAILED
+        return FAILED
     except KeyboardInterrupt:
-        return _fail("interrupted", _INTERRUPTED)
+        return fail("interrupted", INTERRUPTED)
     except Exception as error:
         if os.environ.get("SHARDWISE_TRACEBACK"):
             raise
-        return _fail(_explain(error))
-    return _fail(report.failure) if report.failure else 0
+        return fail(_explain(error))

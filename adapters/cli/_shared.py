@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import math
 import re
 import sys
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 _BAR_DELAY_SECONDS = 0.5  # on quicker work, a bar would only flicker
 # A comma counts only between thousands: "7,5B" may mean 7.5 billion.
 _COUNT = re.compile(
@@ -30,6 +32,18 @@ class Report(NamedTuple):
     data: dict[str, Any]
     text: str
     failure: str | None = None
+
+
+def show(report: Report, is_json: bool) -> int:
+    """Print a report and any failure, and return the exit status."""
+    print(json.dumps(report.data, indent=2) if is_json else report.text, flush=True)
+    return fail(report.failure) if report.failure else 0
+
+
+def fail(message: str, status: int = FAILED) -> int:
+    """Print an error as one line, and return `status`."""
+    print(f"shardwise: error: {' '.join(message.split())}", file=sys.stderr, flush=True)
+    return status
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
