@@ -4,15 +4,15 @@ It needs Linux with `unshare`, `nsenter` and `ip`, and no privileges.
 """
 
 import copy
-import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
-_MODULE, _RESULT = "benchmarks.two_hosts", "result: "
+from benchmarks import namespaces
+
+_MODULE = "benchmarks.two_hosts"
 _ADDRESSES, _LINK = ("10.0.0.1", "10.0.0.2"), "link0"
 _STEPS, _SECONDS = 3, 240
 # A transport that is named is used between all the ranks, wherever they are.
@@ -21,35 +21,14 @@ _TRANSPORTS = {"shardwise, in one level": "point_to_point", "shardwise": "auto"}
 
 def link_bytes_a_parameter() -> dict[str, float]:
     """For each system, in one step and both directions. Raises unless all match the reference."""
-    # With a PID namespace, every process of the job ends with the first.
-    isolate = [
-        "unshare",
-        "--user",
-        "--map-root-user",
-        "--net",
-        "--pid",
-        "--kill-child",
-        "--mount-proc",
-    ]
-    finished = subprocess.run(
-        [*isolate, sys.executable, "-m", _MODULE, "hosts"],
-        cwd=Path(__file__).resolve().parents[1],
-        capture_output=True,
-        text=True,
-        timeout=_SECONDS,
-    )
-    if finished.returncode:
-        raise RuntimeError(f"The two-host job failed:\n{finished.stdout}{finished.stderr}")
-    return dict(json.loads(finished.stdout.partition(_RESULT)[2].splitlines()[0]))
+    return dict(namespaces.run_isolated(_MODULE, "hosts", seconds=_SECONDS))
 
 
 def _run_hosts() -> int:
-    second = subprocess.Popen(["unshare", "--net", "sleep", str(_SECONDS)])
-    while os.readlink(f"/proc/{second.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
-        time.sleep(0.01)
-    link = f"ip link add {_LINK} type veth peer name {_LINK} netns {second.pid}"
+    second = namespaces.new_host()
+    link = f"ip link add {_LINK} type veth peer name {_LINK} netns {second}"
     subprocess.run(link.split(), check=True)
-    entries = [], ["nsenter", f"--target={second.pid}", "--net"]
+    entries = [], namespaces.enter(second)
     for enter, address in zip(entries, _ADDRESSES, strict=True):
         for command in (
             f"addr add {address}/24 dev {_LINK}",
@@ -116,7 +95,7 @@ def _run_rank() -> None:
             list(model.parameters()), list(reference.parameters()), rtol=1e-5, atol=1e-6
         )
     if dist.get_rank() == 0:
-        print(_RESULT + json.dumps(results), flush=True)
+        namespaces.hand_back(results)
     dist.destroy_process_group()
 
 
