@@ -8,17 +8,22 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import latency as delayed
 from benchmarks import link as simulated
 from benchmarks import measure, phases, report, scale, two_hosts
 from benchmarks.models import Workload, gpt2_shapes, gpt_1_4b_shapes, llama_7b_shapes
-from benchmarks.systems import AT_STAGE_3, DDP, FSDP2_AT_3, OURS, OURS_AT_3, SYSTEMS
+from benchmarks.systems import AT_STAGE_3, DDP, FSDP2, FSDP2_AT_3, OURS, OURS_AT_3, SYSTEMS
 
 _SMALL_TENSORS = Workload(blocks=100, width=16)
 
 
-def _shown(timing: measure.Timing) -> str:
+def _ratio(timing: measure.Timing) -> str:
     low, high = timing.quartiles
-    return f"{timing.ratio:.2f} ({low:.2f} to {high:.2f}), {1000 * timing.seconds:.0f} ms"
+    return f"{timing.ratio:.2f} ({low:.2f} to {high:.2f})"
+
+
+def _shown(timing: measure.Timing) -> str:
+    return f"{_ratio(timing)}, {1000 * timing.seconds:.0f} ms"
 
 
 def _chosen(names: list[str], options: argparse.Namespace, baseline: str = DDP) -> list[str]:
@@ -153,6 +158,45 @@ def hosts(options: argparse.Namespace) -> None:
     )
 
 
+def latency(options: argparse.Namespace) -> None:
+    peer_of = {OURS: FSDP2, OURS_AT_3: FSDP2_AT_3}
+    names = _chosen([DDP, FSDP2, OURS, FSDP2_AT_3, OURS_AT_3], options)
+    costs, steps = delayed.run(options.hosts, names, options.rounds)
+    to_ddp = measure.timings(steps, names)
+    to_fsdp2 = {
+        name: _ratio(measure.timings(steps, [peer, name])[name])
+        for name, peer in peer_of.items()
+        if {name, peer} <= set(names)
+    }
+    report.table(
+        f"{options.hosts} hosts of one CPU rank, {1000 * delayed.DELAY:g} ms apart each way",
+        ["measured", "median (quartiles), ms"],
+        (
+            [name, "{1:.3f} ({0:.3f} to {2:.3f})".format(*(1000 * each for each in quartiles))]
+            for name, quartiles in costs.items()
+        ),
+    )
+    report.table(
+        f"A step of a GPT of {delayed.WORKLOAD.blocks} blocks of width {delayed.WORKLOAD.width}",
+        ["system", "train time", "to FSDP2 at that stage"],
+        (
+            [f"{OURS}, stage 2" if n == OURS else n, _shown(to_ddp[n]), to_fsdp2.get(n, "")]
+            for n in names
+        ),
+    )
+    model = delayed.Model.fit(costs, options.hosts)
+    report.table(
+        f"One control exchange on hosts of {delayed.RANKS_A_HOST} ranks, by a model",
+        ["ranks", "links in turn", "time, ms", "hops of gloo's ring", "its time, ms"],
+        (
+            [f"{ranks:,}", links, f"{1000 * tree:,.1f}", f"{hops:,}", f"{1000 * ring:,.1f}"]
+            for ranks in (64, 512, 4096)
+            for (links, tree), (hops, ring) in [(model.tree(ranks), model.ring(ranks))]
+        ),
+    )
+    print(f"\n{model.describe()}")
+
+
 def link(options: argparse.Namespace) -> None:
     is_gpu, failed = options.device == "cuda", []
     for job in simulated.GPU_JOBS if is_gpu else [simulated.TINY]:
@@ -187,10 +231,11 @@ def _on_link(result: simulated.Result, baseline: simulated.Result | None) -> lis
 
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], report.Panels | None]] = {
-    section.__name__: section for section in (peers, stage_3, bounds, growth, layout, hosts, link)
+    section.__name__: section
+    for section in (peers, stage_3, bounds, growth, layout, hosts, latency, link)
 }
-# The link needs a C++ compiler.
-BY_DEFAULT = [name for name in SECTIONS if name != "link"]
+# Those two need a compiler, and latency also /dev/net/tun.
+BY_DEFAULT = [name for name in SECTIONS if name not in ("latency", "link")]
 # The chart's rows, and their headings.
 CHARTED = {"peers": "Stages 1 and 2", "stage_3": "Stage 3"}
 
@@ -198,19 +243,22 @@ CHARTED = {"peers": "Stages 1 and 2", "stage_3": "Stage 3"}
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all but link"
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all but the last two"
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=20, help="timed steps of each system")
     parser.add_argument(
         "--only", default="", help="beside the baseline, only systems with this in their name"
     )
+    parser.add_argument("--hosts", type=int, default=2, help="for latency; each needs a core")
     parser.add_argument("--chart", type=Path, help="draw peers and stage_3 into this file")
     options = parser.parse_args()
     if unknown := set(options.sections) - SECTIONS.keys():
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
+    if not 2 <= options.hosts <= delayed.MOST_HOSTS:
+        parser.error(f"--hosts must be from 2 to {delayed.MOST_HOSTS}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and a build of torch for it")
     hardware = torch.cuda.get_device_name() if options.device == "cuda" else platform.machine()

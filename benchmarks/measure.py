@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -38,22 +39,26 @@ def times(
     device_type: str, workload: Workload, names: Sequence[str], rounds: int
 ) -> dict[str, Timing]:
     """A step takes as long as its slower rank. Raises if the systems' final losses differ."""
-    results = ranks.run(_time_steps, device_type, workload, names, rounds)
+    return timings(ranks.run(time_steps, device_type, workload, names, rounds), names)
+
+
+def timings(results: Sequence[Any], names: Sequence[str]) -> dict[str, Timing]:
+    """From each rank's `time_steps`, with ratios to the first of `names`."""
     losses = results[0]["losses"]
     if not all(
         math.isclose(losses[name], losses[names[0]], rel_tol=_LOSS_TOLERANCE) for name in names
     ):
         raise RuntimeError(f"The final losses differ: {losses}")
     seconds = {name: list(map(max, *(each["seconds"][name] for each in results))) for name in names}
-    timings = {}
+    found = {}
     for name in names:
         ratios = [own / first for own, first in zip(seconds[name], seconds[names[0]], strict=True)]
         low, middle, high = statistics.quantiles(ratios, n=4)
-        timings[name] = Timing(statistics.median(seconds[name]), middle, (low, high))
-    return timings
+        found[name] = Timing(statistics.median(seconds[name]), middle, (low, high))
+    return found
 
 
-def _time_steps(
+def time_steps(
     device: torch.device, workload: Workload, names: Sequence[str], rounds: int
 ) -> object:
     steps = {name: SYSTEMS[name](workload.model(device)) for name in names}

@@ -15,7 +15,7 @@ Step = Callable[[Tensor | None], Tensor]
 LR, CLIP = 1e-4, 1.0
 DDP, OURS = "DDP, unsharded", "shardwise"
 TORCH_ZERO, OURS_UNDER_DDP = "torch ZeroRedundancyOptimizer", "shardwise, stage 1 under DDP"
-OURS_WITHOUT_SHM = "shardwise, shared memory off"
+OURS_WITHOUT_SHM, FSDP2 = "shardwise, shared memory off", "FSDP2, not resharding after forward"
 FSDP2_AT_3, DEEPSPEED_AT_3, OURS_AT_3 = "FSDP2, stage 3", "DeepSpeed stage 3", "shardwise, stage 3"
 AT_STAGE_3 = (DEEPSPEED_AT_3, FSDP2_AT_3, OURS_AT_3)
 
@@ -117,7 +117,7 @@ SYSTEMS: dict[str, Callable[[nn.Module], Step]] = {
     TORCH_ZERO: _torch_zero,
     "fairscale OSS + ShardedDDP": _fairscale,
     "DeepSpeed stage 2": _deepspeed,
-    "FSDP2, not resharding after forward": _fsdp2,
+    FSDP2: _fsdp2,
     OURS_UNDER_DDP: _shardwise_under_ddp,
     OURS_WITHOUT_SHM: _shardwise_without_shm,
     OURS: _shardwise,
