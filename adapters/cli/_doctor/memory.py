@@ -3,23 +3,24 @@
 import ctypes
 import gc
 import re
+import time
 from pathlib import Path
 
 import torch
 
+# NCCL's watchdog keeps a finished collective's tensors until it next polls, ten times a second.
+_RELEASE_SECONDS = 0.3
+
 
 class PeakMemory:
-    """Measures how far memory rises above its level at construction."""
+    """Measures how far memory rises above its level at construction, which is collective.
+
+    What the last model left behind is freed first. Freed later, it would hide that much growth.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._baseline: int | None = None
-        gc.collect()  # the last model and its optimizer may be in reference cycles
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-            self._baseline = torch.cuda.memory_allocated(device)
-        elif _reset_resident_peak():
-            self._baseline = _resident("VmRSS")
+        self._baseline = _reset_device_peak(device) if device.type == "cuda" else _reset_host_peak()
 
     def growth(self) -> int | None:
         """Return the bytes, or None on a system that cannot tell."""
@@ -30,16 +31,32 @@ class PeakMemory:
         return max(0, _resident("VmHWM") - self._baseline)
 
 
-def _reset_resident_peak() -> bool:
-    """Restart the kernel's high-water mark. Only Linux with glibc can."""
+def _reset_device_peak(device: torch.device) -> int:
+    """Wait until the allocated bytes stop falling, restart their peak, and return them."""
+    torch.cuda.synchronize(device)
+    time.sleep(_RELEASE_SECONDS)
+    # Some, such as DDP's last buckets, stay until their process group's next collective.
+    torch.distributed.all_reduce(torch.zeros(1, device=device))
+    while True:
+        before = torch.cuda.memory_allocated(device)
+        time.sleep(_RELEASE_SECONDS)
+        gc.collect()
+        if torch.cuda.memory_allocated(device) >= before:
+            torch.cuda.reset_peak_memory_stats(device)
+            return torch.cuda.memory_allocated(device)
+
+
+def _reset_host_peak() -> int | None:
+    """Restart the kernel's high-water mark, and return it. Only Linux with glibc can."""
+    gc.collect()
+    gc.collect()  # for what the first one's finalizers have dropped
     try:
         # Or the next model would reuse the heap that the last one freed, and seem to need nothing.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-        _resident("VmHWM")
+        return _resident("VmHWM")
     except (AttributeError, KeyError, OSError):
-        return False
-    return True
+        return None
 
 
 def _resident(field: str) -> int:

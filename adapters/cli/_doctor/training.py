@@ -143,9 +143,10 @@ class Comparison:
 
     def __init__(self, ranks: Ranks, device: torch.device, findings: Findings) -> None:
         self._ranks, self._device, self._findings = ranks, device, findings
-        # Imported before memory is measured, so that no setting is charged for them.
+        # Before memory is measured, so that no setting is charged for code or cuBLAS's workspaces.
         for module in ("torch._dynamo", "torch.distributed.fsdp"):
             importlib.import_module(module)
+        _Block(8).to(device)(torch.ones(8, 8, device=device)).sum().backward()
         torch.set_float32_matmul_precision("highest")  # TF32 would magnify rounding
         size = _SIZES[device.type]
         torch.manual_seed(0)
