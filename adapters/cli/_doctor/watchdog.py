@@ -5,8 +5,8 @@ the other ranks only through the c10d store:
 
 1. The first rank to see trouble posts an alarm, which the others poll for.
 2. Each rank answers with its position. One that does not answer is dead, frozen or cut off.
-3. Rank 0 prints the table and posts the verdict. No rank exits before that, since a launcher
-   kills all ranks once one has failed. If no verdict comes, the last rank prints the table.
+3. Rank 0 prints the table and posts the verdict; or the last rank does, if rank 0 is silent. No
+   rank exits before that, since a launcher kills all ranks once one has failed.
 
 The store may be the very thing that has failed, so every call to it here has a time limit.
 """
@@ -21,7 +21,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import monotonic, sleep
@@ -130,7 +130,7 @@ class Watchdog:
                 count = self._store.add("finished", 0)
         self._stop()
         report = self._findings.report()
-        self._publish(report, self._launch.size)
+        self._publish(report, range(self._launch.size))
         return FAILED if report.failure else 0
 
     def _start_thread(self, target: Callable[[], None]) -> None:
@@ -187,7 +187,7 @@ class Watchdog:
         _within(_GRACE_SECONDS, self._remove_scratch_folders)
         assert self._alarm is not None
         rows = _explain(self._alarm, self._answers, self._launch.size, self._advice)
-        self._publish(self._findings.report(rows), len(self._answers))
+        self._publish(self._findings.report(rows), [each.rank for each in self._answers])
         # Once more, since a main thread that was not stuck may have gone on to save.
         _within(_GRACE_SECONDS, self._remove_scratch_folders)
 
@@ -208,7 +208,7 @@ class Watchdog:
         for folder in self.scratch_folders:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _publish(self, report: Report, live_ranks: int) -> None:
+    def _publish(self, report: Report, live_ranks: Collection[int]) -> None:
         """Print the table on one rank, and hold the others back until that is done."""
         launch, verdicts = self._launch, []
         longest_wait = _ROLL_CALL_SECONDS + 2 * _GRACE_SECONDS
@@ -216,14 +216,15 @@ class Watchdog:
         def post_verdict() -> None:
             self._store.set("verdict", json.dumps(report.failure))
             # The store may end with this process.
-            any(self._store.add("left", 0) >= live_ranks - 1 for _ in _polls(_GRACE_SECONDS))
+            any(self._store.add("left", 0) >= len(live_ranks) - 1 for _ in _polls(_GRACE_SECONDS))
 
         def read_verdict() -> None:
             if any(self._store.check(["verdict"]) for _ in _polls(longest_wait)):
                 verdicts.append(json.loads(self._store.get("verdict")))
                 self._store.add("left", 1)
 
-        if launch.rank == 0:
+        is_last = launch.rank == launch.size - 1
+        if launch.rank == 0 or (is_last and 0 not in live_ranks):
             show(report, self._is_json)
             if self._store is not None:
                 _within(2 * _GRACE_SECONDS, post_verdict)
@@ -231,7 +232,7 @@ class Watchdog:
         if self._store is not None:
             _within(longest_wait + _GRACE_SECONDS, read_verdict)
         failure = verdicts[0] if verdicts else report.failure
-        if not verdicts and launch.rank == launch.size - 1:
+        if not verdicts and is_last:
             show(report, self._is_json)
         elif failure and launch.local_rank == 0:  # each host may have a log of its own
             fail(failure)
@@ -265,12 +266,8 @@ def _explain(alarm: _Alarm, answers: list[_Position], size: int, advice: str) ->
 def _main_thread_frames() -> str:
     """Describe the main thread's innermost calls, without the folders of their files."""
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    return " < ".join(
-        f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})"
-        for frame in [each for each in frames[::-1] if each.filename != threading.__file__][
-            :_FRAMES
-        ]
-    )
+    telling = [each for each in frames[::-1] if each.filename not in (__file__, threading.__file__)]
+    return " < ".join(f"{f.name} ({Path(f.filename).name}:{f.lineno})" for f in telling[:_FRAMES])
 
 
 def _polls(seconds: float) -> Iterator[None]:
