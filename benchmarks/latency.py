@@ -40,7 +40,8 @@ _STORE_PORT, _ECHO_PORT = 29500, 29501
 # Large packets and a long queue, so that the relay neither limits the ranks nor drops anything.
 _LINK_SETTINGS = "mtu 65000 txqueuelen 10000"
 _TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x0001, 0x1000
-_TIMED_CALLS = 200
+# Calls are timed in even batches: of two ranks that swap messages, each waits at every other call.
+_BATCHES, _CALLS_A_BATCH = 40, 10
 
 # By name, the three quartiles in seconds.
 Costs = dict[str, list[float]]
@@ -161,10 +162,11 @@ def _run_rank(rounds: int, names: Sequence[str]) -> None:
 
 def _quartiles(call: Callable[[], object]) -> list[float]:
     seconds = []
-    for _ in range(_TIMED_CALLS):
+    for _ in range(_BATCHES):
         start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
+        for _ in range(_CALLS_A_BATCH):
+            call()
+        seconds.append((time.perf_counter() - start) / _CALLS_A_BATCH)
     return statistics.quantiles(seconds, n=4)
 
 

@@ -36,7 +36,8 @@ _VARIABLES = (
 _ALONE = (
     "none, so one rank. For a cluster: torchrun --nproc-per-node=8 --no-python shardwise doctor"
 )
-_TIMED_CALLS = 21
+# Calls are timed in even batches: of two ranks that swap messages, each waits at every other call.
+_BATCHES, _CALLS_A_BATCH = 7, 4
 
 
 def describe_this_rank(findings: Findings, launch: Launch, device_type: str) -> None:
@@ -94,12 +95,13 @@ def time_exchange(ranks: Ranks, findings: Findings) -> None:
 
 
 def _median_seconds(call: Callable[[], None]) -> float:
-    """Time several calls. The median leaves out the first, which connects."""
+    """Time one call. The median leaves out the first batch, which connects."""
     seconds = []
-    for _ in range(_TIMED_CALLS):
+    for _ in range(_BATCHES):
         start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
+        for _ in range(_CALLS_A_BATCH):
+            call()
+        seconds.append((time.perf_counter() - start) / _CALLS_A_BATCH)
     return statistics.median(seconds)
 
 
