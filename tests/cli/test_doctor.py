@@ -121,6 +121,9 @@ def enter_host(rank, namespace):
     assert libc().setns(namespace, NEW_NETWORK) == libc().unshare(NEW_NAME) == 0
     socket.sethostname(f"host{rank}")
     ip(f"addr add 10.0.0.{1 + rank}/24 dev link0", "link set link0 up", "link set lo up")
+    # The kernel marks a link as running up to a second after both of its ends are up.
+    while b"state UP" not in subprocess.check_output(["ip", "link", "show", "link0"]):
+        time.sleep(0.02)
     os.environ.update(GLOO_SOCKET_IFNAME="link0", MASTER_ADDR="10.0.0.1")
 
 
