@@ -35,9 +35,8 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"shardwise {__version__}")
-    # The deepspeed launcher and torch.distributed.launch put this before the command. It is
-    # ignored, since both also set LOCAL_RANK.
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    # The deepspeed launcher puts this before the command. It also sets LOCAL_RANK, which is used.
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
