@@ -189,9 +189,9 @@ def latency(options: argparse.Namespace) -> None:
         f"One control exchange on hosts of {delayed.RANKS_A_HOST} ranks, by a model",
         ["ranks", "links in turn", "time, ms", "hops of gloo's ring", "its time, ms"],
         (
-            [f"{ranks:,}", links, f"{1000 * tree:,.1f}", f"{hops:,}", f"{1000 * ring:,.1f}"]
+            [f"{ranks:,}", links, f"{1000 * ours:,.1f}", f"{hops:,}", f"{1000 * ring:,.1f}"]
             for ranks in (64, 512, 4096)
-            for (links, tree), (hops, ring) in [(model.tree(ranks), model.ring(ranks))]
+            for (links, ours), (hops, ring) in [(model.doubling(ranks), model.ring(ranks))]
         ),
     )
     print(f"\n{model.describe()}")

@@ -24,13 +24,14 @@ import torch.distributed as dist
 
 from benchmarks import measure, namespaces
 from benchmarks.models import Workload
+from shardwise._comm.control import rounds_of
 from shardwise.integration import Ranks
 
 # One way, in seconds.
 DELAY = 0.001
 # Many small blocks, so that a message for each block shows beside the arithmetic.
 WORKLOAD = Workload(trains=True, blocks=24, width=128)
-RANKS_A_HOST, FAN_OUT = 8, 8
+RANKS_A_HOST = 8
 MOST_HOSTS = 254
 ROUND_TRIP, EXCHANGE = "a TCP round trip", "one control exchange"
 ALL_REDUCE, MESSAGE = "gloo's all-reduce of one number", "to send and receive on a Unix socket"
@@ -56,46 +57,38 @@ def run(hosts: int, names: Sequence[str], rounds: int) -> tuple[Costs, list[Any]
     return costs, steps
 
 
-def links_in_turn(hosts: int) -> int:
-    """The links that an exchange crosses one after another: 2 ceil(log8(hosts / 2)) + 1."""
-    depth = 0
-    while 2 * FAN_OUT**depth < hosts:
-        depth += 1
-    return 2 * depth + 1
-
-
 @dataclass(frozen=True)
 class Model:
-    """What an exchange would cost on many hosts, from the seconds of one link and one message."""
+    """What an exchange would cost on many hosts, from the seconds that were measured on a few."""
 
+    # Half a round trip; the work of one round of an exchange; and that of a bare local message.
     link: float
+    work: float
     message: float
 
     @classmethod
     def fit(cls, costs: Costs, hosts: int) -> "Model":
-        return cls(costs[EXCHANGE][1] / links_in_turn(hosts), costs[MESSAGE][1])
+        link, rounds = costs[ROUND_TRIP][1] / 2, len(rounds_of(0, hosts))
+        return cls(link, max(costs[EXCHANGE][1] / rounds - link, 0), costs[MESSAGE][1])
 
-    def tree(self, ranks: int) -> tuple[int, float]:
+    def doubling(self, ranks: int) -> tuple[int, float]:
         """The links that shardwise's exchange crosses in turn, and its seconds."""
-        links = links_in_turn(ranks // RANKS_A_HOST)
-        return links, links * self.link + (links + 1) * (FAN_OUT + RANKS_A_HOST) * self.message
+        rounds = rounds_of(0, ranks)
+        links = sum(each.partner >= RANKS_A_HOST for each in rounds)
+        return links, links * self.link + len(rounds) * self.work
 
     def ring(self, ranks: int) -> tuple[int, float]:
         """The hops of gloo's all-reduce, and its seconds."""
         hops = 2 * (ranks - 1)
-        links = hops // RANKS_A_HOST
-        return hops, links * self.link + (hops - links) * self.message
+        return hops, hops // RANKS_A_HOST * self.link + hops * self.message
 
     def describe(self) -> str:
         return (
-            f"A link costs {1000 * self.link:.2f} ms, the measured exchange over the links that it "
-            f"crossed, and a message {1e6 * self.message:.1f} microseconds.\n"
-            f"shardwise: the leaders of H hosts reduce and broadcast over a tree of fan-out "
-            f"{FAN_OUT}, whose two top nodes swap results.\nThat crosses 2 ceil(log{FAN_OUT}(H/2)) "
-            f"+ 1 links in turn, and each leader on the way handles {FAN_OUT} + {RANKS_A_HOST} "
-            "messages in turn.\n"
-            f"gloo: a ring of 2(N - 1) hops for N ranks, of which one in {RANKS_A_HOST} is a link "
-            "and the others are messages.\nNeither counts congestion or late ranks."
+            f"A link costs {1000 * self.link:.2f} ms, half the round trip. A round's work costs "
+            f"{1000 * self.work:.2f} ms, the rest of the measured exchange.\n"
+            f"shardwise: log2(N) rounds for N ranks, of which log2(N/{RANKS_A_HOST}) cross a link.\n"
+            f"gloo: a ring of 2(N - 1) hops of {1e6 * self.message:.1f} microseconds, of which one "
+            f"in {RANKS_A_HOST} crosses a link.\nNeither counts congestion or late ranks."
         )
 
 

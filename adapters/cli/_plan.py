@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardwise import estimate_memory
+from shardwise.integration import all_to_all_bytes
 
 from ._shared import Report, byte_size, counted, dtype_name, in_bytes, positive_count, table
 
@@ -40,6 +41,7 @@ _ROWS = {
     "total": "total on the device",
 }
 _RESERVED_SHARE = 0.25
+_GPUS_A_HOST = 8
 # The shape that is assumed for the gathered blocks. Llama's sizes are all close to it.
 _WIDTH_PER_LAYER, _VOCABULARY = 128, 128_000
 
@@ -165,8 +167,11 @@ def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
     reserve = round(gpu * _RESERVED_SHARE) if arguments.reserve is None else arguments.reserve
     whole = min(parameters, arguments.gathered or _typically_gathered(parameters))
     gathered = whole * arguments.dtype.itemsize
+    on_a_host = min(group_size or arguments.ranks, _GPUS_A_HOST)
+    nccl = all_to_all_bytes(on_a_host) if arguments.dtype.itemsize == 2 else 0
+    allowances = {2: nccl, 3: nccl + gathered}
     needs = {
-        name: sizes["total"] + reserve + (gathered if name.startswith("stage_3") else 0)
+        name: sizes["total"] + reserve + allowances.get(_SETTINGS[name][1].get("stage", 0), 0)
         for name, sizes in estimate.data["bytes"].items()
     }
     chosen = next((name for name, need in needs.items() if need <= gpu), None)
@@ -175,6 +180,7 @@ def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
         "bytes": gpu,
         "reserve": reserve,
         "gathered": gathered,
+        "nccl": nccl,
         "needs": needs,
         "recommended": chosen,
         "options": options,
@@ -185,6 +191,8 @@ def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
         f"Allowing {in_bytes(reserve)} for activations and buffers (--reserve), and at stage 3 "
         f"{in_bytes(gathered)} for gathered blocks (--gathered).",
     ]
+    if nccl:
+        lines.append(f"At stages 2 and 3, NCCL takes {in_bytes(nccl)} to send 16-bit gradients.")
     failure = None
     if chosen is None:
         is_hybrid = group_size not in (None, arguments.ranks)

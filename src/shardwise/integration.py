@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from shardwise._checkpoint.files import is_checkpoint, local_path, locate, write_atomically
+from shardwise._comm.group import all_to_all_bytes
 from shardwise._comm.store_barrier import Ranks
 from shardwise._comm.topology import subgroup
 from shardwise._fusion.step import Fusion
@@ -34,6 +35,7 @@ __all__ = [
     "Ranks",
     "add_tensor_attribute",
     "after_backward",
+    "all_to_all_bytes",
     "build_optimizer",
     "combine_norms",
     "is_checkpoint",

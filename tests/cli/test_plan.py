@@ -82,6 +82,15 @@ def test_the_lightest_setting_that_fits_is_recommended(cli, setting, gigabytes):
         assert fit["needs"][setting] == round(gigabytes * 1e9)
 
 
+@pytest.mark.parametrize(("ranks", "peers"), [(1, 0), (2, 1), (64, 7)])
+def test_nccls_buffers_count_where_16_bit_gradients_are_sent(cli, ranks, peers):
+    job = ("plan", "--params", "1B", "--ranks", ranks, "--dtype", "bf16", "--gpu", "80GB")
+    data = cli(*job, "--reserve", "1GB", "--json").data
+    needs, sizes = data["gpu"]["needs"], data["bytes"]
+    beyond = [needs[name] - sizes[name]["total"] - 10**9 for name in ("stage_1", "stage_2")]
+    assert beyond == [0, peers * 8 * 14 * 2**20]
+
+
 def test_no_setting_fits(cli):
     result = cli(*SMALL, "--gpu", "3.3GB", "--json", error="the least needs 3.4 GB")
     assert result.data["gpu"]["recommended"] is None

@@ -45,9 +45,14 @@ GroupOrMesh = dist.ProcessGroup | DeviceMesh | None
 _SMALL_BYTES = 256 << 10
 # For an all-to-all, NCCL allocates 14 MiB for each peer and each of its channels. It would take 32
 # channels on H100s, which makes 3.3 GB on each of 8 cards (NVIDIA/nccl#1685).
-ALL_TO_ALL_CHANNELS, BYTES_A_CHANNEL_AND_PEER = 8, 14 << 20
+ALL_TO_ALL_CHANNELS, _BYTES_A_CHANNEL_AND_PEER = 8, 14 << 20
 # Backends whose communicators we make ourselves, from the c10d store and with only their own ranks.
 _BUILT_FROM_A_STORE = {"gloo", "nccl"}
+
+
+def all_to_all_bytes(ranks: int) -> int:
+    """Estimate what NCCL allocates on each GPU to send 16-bit gradients among a host's `ranks`."""
+    return ALL_TO_ALL_CHANNELS * _BYTES_A_CHANNEL_AND_PEER * (ranks - 1)
 
 
 class OutOfStepError(RuntimeError):

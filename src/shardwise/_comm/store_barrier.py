@@ -32,7 +32,7 @@ class Network(NamedTuple):
     """How one rank reaches the others on the control channel."""
 
     host: str
-    # How many hosts the group spans, as NCCL counts them.
+    # How many hosts the group spans.
     hosts: int
     interface: str
     address: str

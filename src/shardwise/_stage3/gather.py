@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm.control import PeerError
@@ -187,6 +188,8 @@ class Gatherer:
     def _start_together(self, step: Step, buffers: list[GatherBuffer], is_prefetch: bool) -> bool:
         """Launch the all-gather, if the other ranks launch it too."""
         planner = self.planner
+        if self._group.size > 1 and not dist.is_initialized():  # which has ended the communicators
+            return False
         timeout = timeouts.NEGOTIATION if self.source.allows_remote_reads else None
         if (key := planner.take_entry()) is not None:
             negotiate_plan(self._group, key, timeout)
