@@ -10,6 +10,7 @@ import torch
 
 from shardwise import normalize_optimizer
 from tests.deepspeed_adapter import script
+from tests.support import forks
 from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model, square_loss
 
@@ -132,5 +133,5 @@ def normalize_deepspeed():
 
 
 def test_real_deepspeed():
-    with Pool(2) as pool:  # importing DeepSpeed patches torch
+    with Pool(2, server=forks.DEEPSPEED) as pool:  # importing DeepSpeed patches torch
         pool.run(normalize_deepspeed)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.checkpoint.runs import Run, assert_equal, flip_byte
+from tests.support import forks
 from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model, square_loss, this_rank
 
@@ -38,7 +39,7 @@ def save_with_deepspeed(folder):
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
-    with Pool(2) as pool:
+    with Pool(2, server=forks.DEEPSPEED) as pool:
         return folder, pool.run(save_with_deepspeed, folder)[0]
 
 

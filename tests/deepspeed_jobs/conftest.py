@@ -2,7 +2,18 @@ import pytest
 
 from shardwise.adapters import deepspeed
 from tests.deepspeed_adapter.script import REAL, load
+from tests.support import forks
 from tests.transformers_adapter.conftest import LaunchedPool
+
+INSTALLED = forks.Server(
+    forks.TORCH,
+    "shardwise.adapters.deepspeed:install",
+    "tests.deepspeed_jobs.jobs",
+    "transformers.models.llama.modeling_llama",
+    "datasets",
+    "tests.support.forks:remember_packages",
+    env={"HF_HUB_OFFLINE": "1"},
+)
 
 
 def import_the_real_one():
@@ -10,10 +21,10 @@ def import_the_real_one():
 
 
 class PoolAfter(LaunchedPool):
-    """Its ranks call `first` before they import anything else."""
+    """Its ranks call `first` before they import anything that `server` has not."""
 
-    def __init__(self, size, first):
-        super().__init__(size, slow_to_start=True)
+    def __init__(self, size, first, server):
+        super().__init__(size, server=server, slow_to_start=True)
         self._first = first
 
     def run(self, function, *args, **kwargs):
@@ -23,13 +34,13 @@ class PoolAfter(LaunchedPool):
 
 @pytest.fixture(scope="package")
 def ours():
-    with PoolAfter(2, deepspeed.install) as pool:
+    with PoolAfter(2, deepspeed.install, INSTALLED) as pool:
         yield pool
 
 
 @pytest.fixture(scope="package")
 def real():
-    with PoolAfter(2, import_the_real_one) as pool:
+    with PoolAfter(2, import_the_real_one, forks.ACCELERATE) as pool:
         yield pool
 
 

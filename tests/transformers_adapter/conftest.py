@@ -24,17 +24,17 @@ class LaunchedPool(Pool):
 
 @pytest.fixture(scope="package")
 def two():
-    with LaunchedPool(2, server=forks.TRANSFORMERS) as pool:
+    with LaunchedPool(2, server=forks.ACCELERATE) as pool:
         yield pool
 
 
 @pytest.fixture(scope="package")
 def three():
-    with LaunchedPool(3, server=forks.TRANSFORMERS) as pool:
+    with LaunchedPool(3, server=forks.ACCELERATE) as pool:
         yield pool
 
 
 @pytest.fixture(scope="package")
 def four():
-    with LaunchedPool(4, server=forks.TRANSFORMERS) as pool:
+    with LaunchedPool(4, server=forks.ACCELERATE) as pool:
         yield pool

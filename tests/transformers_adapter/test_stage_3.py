@@ -286,7 +286,7 @@ def test_the_example_fine_tunes_a_local_model_under_a_cap(tmp_path):
     flags = ("--model", source, "--output", output, "--cap-mb", 500, "--steps", 3, "--lr", 0.01)
     environment = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     script = ROOT / "examples" / "finetune_stage_3.py"
-    text = forked_ranks(script, *flags, env=environment, server=forks.TRANSFORMERS).stdout
+    text = forked_ranks(script, *flags, env=environment, server=forks.ACCELERATE).stdout
     before, after, reloaded = map(float, re.findall(r"held-out loss .*: (\S+)", text))
     assert before > after == reloaded
     assert "2 ranks, stage 3" in text

@@ -300,7 +300,7 @@ EXAMPLE = ROOT / "examples" / "transformers_trainer.py"
 
 def test_the_example_runs_under_torchrun(tmp_path):
     on_cpu = {"CUDA_VISIBLE_DEVICES": ""}
-    output = forked_ranks(EXAMPLE, tmp_path, env=on_cpu, server=forks.TRANSFORMERS).stdout
+    output = forked_ranks(EXAMPLE, tmp_path, env=on_cpu, server=forks.ACCELERATE).stdout
     assert "2 ranks" in output
     assert "%|" not in output
     assert saved_state(tmp_path / "checkpoint-20")[0]
