@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 import traceback
@@ -22,7 +21,7 @@ from tests.support import forks, simulated_device
 
 GROUP_TIMEOUT = timedelta(seconds=120)
 MOST_THREADS = 40
-MOST_NEW_BLOCKS = 50_000
+MOST_NEW_OBJECTS = 5_000
 _POOLS = weakref.WeakSet()
 
 
@@ -33,8 +32,20 @@ def _send(pipe, message):
     pipe.send_bytes(stream.getvalue())
 
 
-def _receive(pipe):
-    return torch.load(BytesIO(pipe.recv_bytes()), weights_only=False)
+def _open(message):
+    return torch.load(BytesIO(message), weights_only=False)
+
+
+def _call(message):
+    call = _open(message)  # which imports the test's module
+    # Each new optimizer searches the heap: hide what imports and caches have added to it.
+    if len(gc.get_objects()) > MOST_NEW_OBJECTS:
+        del call  # for a hidden model, it would search all that is hidden too
+        gc.collect()
+        gc.freeze()
+        call = _open(message)
+    function, args, kwargs = call
+    return function(*args, **kwargs)
 
 
 def _serve(rank, size, store_path, backend, pipe):
@@ -46,17 +57,11 @@ def _serve(rank, size, store_path, backend, pipe):
         simulated_device.install()
     store = dist.FileStore(store_path, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=GROUP_TIMEOUT)
-    frozen_blocks = 0
     while True:
         try:
-            function, args, kwargs = _receive(pipe)
-            # Each new optimizer searches the heap: hide what imports and caches have added to it.
-            if sys.getallocatedblocks() > frozen_blocks + MOST_NEW_BLOCKS:
-                gc.collect()
-                gc.freeze()
-                frozen_blocks = sys.getallocatedblocks()
+            message = pipe.recv_bytes()
             with warnings.catch_warnings():
-                _send(pipe, (True, function(*args, **kwargs)))
+                _send(pipe, (True, _call(message)))
         except EOFError:
             return
         except BaseException:
@@ -140,7 +145,7 @@ class Pool:
             for pipe in ready:
                 rank = waiting.pop(pipe)
                 try:
-                    succeeded, results[rank] = _receive(pipe)
+                    succeeded, results[rank] = _open(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
                     if rank in may_die:
                         continue
