@@ -1,5 +1,7 @@
 """The reference: one process runs the plain optimizer on the mean of all ranks' gradients."""
 
+from collections import OrderedDict
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -40,8 +42,30 @@ def reference_backward(model, step, loss=square_loss, ranks=None):
             (value / ranks).backward()
 
 
+def _is_plainly_close(actual, expected):
+    """torch's own comparison without its costly preparations, for what needs none of them."""
+    if type(actual) is type(expected) is list:
+        return len(actual) == len(expected) and all(map(_is_plainly_close, actual, expected))
+    if type(actual) in (dict, OrderedDict) and type(expected) in (dict, OrderedDict):
+        return actual.keys() == expected.keys() and all(
+            _is_plainly_close(actual[key], expected[key]) for key in actual
+        )
+    return (
+        all(
+            type(each) in (torch.Tensor, nn.Parameter)
+            and each.is_cpu
+            and each.layout == torch.strided
+            and each.dtype == torch.float32
+            for each in (actual, expected)
+        )
+        and actual.shape == expected.shape
+        and torch.allclose(actual, expected, rtol=RTOL, atol=ATOL)
+    )
+
+
 def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
+    if not _is_plainly_close(actual, expected):
+        torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL)
 
 
 def _from_all_ranks(value):
