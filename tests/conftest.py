@@ -1,6 +1,9 @@
 import gc
 import os
 
+# OpenMP's idle threads would spin on the cores that the ranks need. torch reads this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 
