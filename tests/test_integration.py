@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
 from shardwise import integration
-from tests.support.launch import ROOT, torchrun
+from tests.support.launch import ROOT, forked_ranks
 from tests.support.reference import assert_close, assert_matches, batch, make_model, this_rank
 
 EXAMPLE = ROOT / "examples" / "own_adapter.py"
@@ -46,7 +46,7 @@ def test_the_example_adapter_gives_ddps_weights_buffers_and_file(pool, tmp_path)
 
 
 def test_the_example_learns():
-    assert float(re.search(r"loss ([\d.]+)", torchrun(EXAMPLE).stdout)[1]) < 1
+    assert float(re.search(r"loss ([\d.]+)", forked_ranks(EXAMPLE).stdout)[1]) < 1
 
 
 def test_a_wrong_time_for_the_buffers_is_refused():

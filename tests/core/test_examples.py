@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 from shardwise.integration import open_checkpoint
-from tests.support.launch import forked_ranks, run, torchrun
+from tests.support.launch import forked_ranks, fresh_ranks, run
 
 README = Path(__file__).parents[2] / "README.md"
 
@@ -24,5 +24,5 @@ def test_zero_recipe():
 def test_the_readmes_script_runs_as_printed(tmp_path):
     script = re.search(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[1]
     (tmp_path / "train.py").write_text(f"import os; os.chdir({str(tmp_path)!r})\n{script}")
-    torchrun(tmp_path / "train.py")
+    fresh_ranks(tmp_path / "train.py")
     assert open_checkpoint(tmp_path / "runs/last").ranks == 2

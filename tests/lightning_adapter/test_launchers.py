@@ -30,7 +30,7 @@ def assert_is_ddps_with_half_the_state(result, pool):
 @pytest.fixture(scope="module")
 def from_functions(tmp_path_factory):
     folder = tmp_path_factory.mktemp("functions")
-    run([sys.executable, SCRIPTS / "forked_and_spawned.py", folder])
+    forked(SCRIPTS / "forked_and_spawned.py", folder, server=forks.LIGHTNING)
     return torch.load(folder / "results.pt")
 
 
