@@ -86,7 +86,7 @@ class Model:
         return (
             f"A link costs {1000 * self.link:.2f} ms, half the round trip. A round's work costs "
             f"{1000 * self.work:.2f} ms, the rest of the measured exchange.\n"
-            f"shardwise: log2(N) rounds for N ranks, of which log2(N/{RANKS_A_HOST}) cross a link.\n"
+            f"shardwise: log2(N) rounds for N ranks; log2(N/{RANKS_A_HOST}) cross a link.\n"
             f"gloo: a ring of 2(N - 1) hops of {1e6 * self.message:.1f} microseconds, of which one "
             f"in {RANKS_A_HOST} crosses a link.\nNeither counts congestion or late ranks."
         )

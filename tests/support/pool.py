@@ -50,8 +50,8 @@ def _call(message):
 
 def _serve(rank, size, store_path, backend, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    # NCCL takes two ranks on one card if it believes them to be on two hosts.
-    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1", NCCL_SOCKET_IFNAME="lo")
+    if "nccl" in backend:  # it takes two ranks on one card if it believes them to be on two hosts
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     if "simccl" in backend:
         simulated_device.install()
