@@ -1,5 +1,6 @@
 """Stage 3, offload and hybrid sharding on a device: their results, and races on the way."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -113,16 +114,35 @@ def _from_the_cpu(how):
     else:
         with shardwise.init_sharded():
             model = Net()
-            model.register_buffer("mask", torch.ones(2))
-        if how == "to":
-            model.to(device())
-        assert {each.device for each in (*model.parameters(), model.mask)} == {device()}
+        model.to(device())
     assert len(whole_weights(model)) <= 1
     assert_close(model.head.weight + 0, Net().head.weight.to(device()))
     Pair(model=model, options={"stage": 3, "module": model}).train()
 
 
-@pytest.mark.parametrize("how", ["device", "to", "by itself"])
+def _onto_its_own_device(options):
+    group, plain = dist.new_group(), Net()
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK=str(this_rank())),
+        shardwise.init_sharded(process_group=group, **options),
+    ):
+        model = Net()
+        model.register_buffer("mask", torch.ones(2))
+        view = model.first.weight.detach().t()
+    (own,) = {each.device for each in (*model.parameters(), model.mask)}
+    assert own.type == device().type and whole_weights(model) == []
+    del view
+    assert_close([(param + 0).cpu() for param in model.parameters()], list(plain.parameters()))
+    Pair(model=model, options={"stage": 3, "module": model, "process_group": group}).train()
+    return own.index
+
+
+@pytest.mark.parametrize("options", [{}, {"offload_parameters": True}], ids=str)
+def test_init_sharded_ends_on_the_ranks_device_with_a_plain_builds_values(ranks, options):
+    assert ranks.run(_onto_its_own_device, options) in ([0, 1], [0, 0])  # the latter on one card
+
+
+@pytest.mark.parametrize("how", ["device", "to"])
 def test_a_model_that_is_sharded_on_the_cpu_moves_to_its_device(ranks, how):
     ranks.run(_from_the_cpu, how)
 

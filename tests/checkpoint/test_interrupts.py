@@ -14,6 +14,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.sync import sync_ranks
 from shardwise._optim.inner import InnerOptimizer
 from tests.checkpoint.runs import Run, assert_equal, optimizer_for
+from tests.core.test_control import interrupted_in_a_receive
 from tests.support import launch
 from tests.support.reference import make_model, this_rank
 
@@ -137,8 +138,7 @@ def leave_a_meeting(path, stage):
     run = on_own_group(stage).train(range(2))
     before = run.weights()
     if this_rank() == 1:
-        stop = mock.patch("socket.socket.recv", side_effect=KeyboardInterrupt)
-        with stop, pytest.raises(KeyboardInterrupt):
+        with interrupted_in_a_receive(), pytest.raises(KeyboardInterrupt):
             sync_ranks(Group(run.optimizer.process_group), "training")
     run.save(path, extra={"rank": this_rank()})
     resumed = Run.build(seed=1)

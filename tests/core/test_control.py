@@ -66,6 +66,18 @@ def test_a_rank_has_log_n_partners_and_its_first_are_on_its_host(size):
     assert max(crossings) <= math.ceil(math.log2(size / 8)) + (size != 4096)
 
 
+def interrupted_in_a_receive():
+    """As by Ctrl-C, which only the main thread gets."""
+    real, main = network._Socket.recv_into, threading.current_thread()
+
+    def interrupted(link, buffer):
+        if threading.current_thread() is main:
+            raise KeyboardInterrupt
+        return real(link, buffer)
+
+    return mock.patch.object(network._Socket, "recv_into", interrupted)
+
+
 @pytest.mark.parametrize("how", ["timeout", "interrupt"])
 def test_a_rank_that_has_stopped_waiting_still_passes_messages_on(how):
     first, *others = connected(6)
@@ -73,17 +85,7 @@ def test_a_rank_that_has_stopped_waiting_still_passes_messages_on(how):
     if how == "timeout":
         assert not exchange(0) and first.awaited_rank == 1
     else:
-        real, main = network._Socket.recv_into, threading.current_thread()
-
-        def interrupted(link, buffer):
-            if threading.current_thread() is main:
-                raise KeyboardInterrupt
-            return real(link, buffer)
-
-        with (
-            mock.patch.object(network._Socket, "recv_into", interrupted),
-            pytest.raises(KeyboardInterrupt),
-        ):
+        with interrupted_in_a_receive(), pytest.raises(KeyboardInterrupt):
             exchange(None)
     results = on_each(lambda control: control.combined(b"%d" % control.rank, add), others)
     assert results == [b"012345"] * 5

@@ -88,3 +88,19 @@ def test_init_sharded_leaves_the_model_on_the_ranks_device(sets_device, options)
     report = null_gpu.run(follow_the_recipe, sets_device, options, races=True)
     assert report.results == [True, True] and report.races == []
     report.assert_no_deadlock()
+
+
+def choose_a_device_afterwards():
+    torch.cuda.set_device(0)
+    del os.environ["LOCAL_RANK"]
+    with shardwise.init_sharded():
+        model = Net(depth=2)
+    assert model.head.weight.is_cpu
+    model.to(device := torch.device("cuda", 2 * dist.get_rank()))
+    optimizer = shardwise.ShardedOptimizer(model.parameters(), AdamW, stage=3, module=model)
+    model(torch.ones(2, WIDTH, device=device)).backward()
+    optimizer.step()
+
+
+def test_a_script_that_shows_no_device_may_still_choose_any():
+    null_gpu.run(choose_a_device_afterwards, timeout=60).assert_no_deadlock()

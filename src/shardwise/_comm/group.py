@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from io import BytesIO
 from operator import add
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -41,6 +41,8 @@ from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, as_real
 
 GroupOrMesh = dist.ProcessGroup | DeviceMesh | None
+# On NCCL, each of these has a communicator of its own.
+Purpose = Literal["any", "all-to-all", "a guessed device"]
 # CPU tensors up to this size take the control channel, since latency counts more than bandwidth.
 _SMALL_BYTES = 256 << 10
 # For an all-to-all, NCCL allocates 14 MiB for each peer and each of its channels. It would take 32
@@ -131,14 +133,20 @@ class ScriptCollectives:
         self._start += self.count()
 
 
+class OwnDevice(NamedTuple):
+    """A rank's device. If the script has not shown which, a host's ranks take them in order."""
+
+    device: torch.device
+    is_known: bool
+
+
 @dataclass(eq=False)
 class _Channels:
     """The channels of one group. They last as long as its process group does."""
 
     collectives: ScriptCollectives
     control: Control | None = None
-    # By backend, and by whether it is for all-to-alls.
-    data: dict[tuple[str, bool], Channel] = field(default_factory=dict)
+    data: dict[tuple[str, Purpose], Channel] = field(default_factory=dict)
     is_abandoned: bool = False
     # How this rank calls the others, or else why it cannot.
     endpoint: network.Endpoint | None = None
@@ -146,7 +154,7 @@ class _Channels:
     # An unused part of the c10d store, and how many communicators have taken their keys from it.
     store: Any = None
     communicators: int = 0
-    own_device: torch.device | None = None
+    own_device: OwnDevice | None = None
     sync_state: SyncState = field(default_factory=SyncState)
     parts: dict[tuple[int, ...], "_Channels"] = field(default_factory=dict)
     # Kept, since destroying a communicator waits for what is still under way on it.
@@ -263,24 +271,31 @@ class Group:
         kind = next((kind for kind in kinds if kind != "cpu"), None)
         return torch.device(kind, torch.get_device_module(kind).current_device()) if kind else CPU
 
-    def own_device(self) -> torch.device:
+    def own_device(self) -> OwnDevice:
         """Return the device that this rank is to use. Collective the first time.
 
-        A script need not have set one, and the default is every rank's device 0. Then the ranks of
-        a host take its devices in order.
+        A script need not have set one, and the default is every rank's device 0. So the current
+        device counts only if it differs between the ranks of each host, and then LOCAL_RANK.
         """
         if self._channels.own_device is None:
-            device = getattr(self.process_group, "bound_device_id", None) or self.default_device()
-            visible = [value for name, value in os.environ.items() if "VISIBLE_DEVICES" in name]
-            everyone = self.all_gather_objects(((network.machine_identity(), visible), device))
-            here = [
-                rank for rank, (host, _) in enumerate(everyone) if host == everyone[self.rank][0]
-            ]
-            if device != CPU and len({everyone[rank][1] for rank in here}) < len(here):
-                count = torch.get_device_module(device).device_count()
-                device = torch.device(device.type, here.index(self.rank) % count)
-            self._channels.own_device = device
+            self._channels.own_device = self._find_own_device()
         return self._channels.own_device
+
+    def _find_own_device(self) -> OwnDevice:
+        current = getattr(self.process_group, "bound_device_id", None) or self.default_device()
+        if current == CPU:
+            return OwnDevice(CPU, is_known=True)
+        count = torch.get_device_module(current).device_count()
+        local_rank = os.environ.get("LOCAL_RANK", "")
+        indices = current.index, int(local_rank) % count if local_rank.isdigit() else 0
+        visible = sorted(pair for pair in os.environ.items() if "VISIBLE_DEVICES" in pair[0])
+        host = f"{network.machine_identity()} {visible}"
+        everyone = self.all_gather_objects((host, indices))
+        for way, index in enumerate(indices):
+            if len({(other, theirs[way]) for other, theirs in everyone}) == self.size:
+                return OwnDevice(torch.device(current.type, index), is_known=True)
+        before = sum(other == host for other, _ in everyone[: self.rank])
+        return OwnDevice(torch.device(current.type, before % count), is_known=False)
 
     def is_gloo_on_cpu(self, device: torch.device) -> bool:
         return device.type == "cpu" and self.backend(device) == "gloo"
@@ -389,18 +404,20 @@ class Group:
 
     # Data channels.
 
-    def data(self, device: torch.device, for_all_to_all: bool = False) -> Channel:
+    def data(self, device: torch.device, purpose: Purpose = "any") -> Channel:
         """Return the data channel for tensors on `device`. Collective the first time."""
         if not self.backend(device):  # a model may be sharded on the CPU, and then move
-            own = self.own_device()
-            return self.data(CPU) if own == CPU else StagedChannel(self.data(own))
+            own, is_known = self.own_device()
+            # On training's communicator, a wrong guess would have only some ranks connect anew.
+            through = self.data(own, "any" if is_known else "a guessed device")
+            return through if own == CPU else StagedChannel(through)
         backend, known = self._backends[device.type], self._channels.data
-        if (key := (backend, for_all_to_all and backend == "nccl")) not in known:
+        if (key := (backend, purpose if backend == "nccl" else "any")) not in known:
             with peer_errors():
                 known[key] = Channel(self._new_communicator(*key), device)
         return known[key]
 
-    def _new_communicator(self, backend: str, for_all_to_all: bool) -> Any:
+    def _new_communicator(self, backend: str, purpose: Purpose) -> Any:
         channels, timeout = self._channels, timedelta(seconds=self.timeout)
         if backend not in _BUILT_FROM_A_STORE:
             # `new_group` wants every rank of the job, so a group of some ranks has to serve itself.
@@ -413,7 +430,7 @@ class Group:
         store = _prefixed(f"communicator/{channels.communicators}", store)
         if backend == "gloo":
             return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
-        limit = ALL_TO_ALL_CHANNELS if for_all_to_all else None
+        limit = ALL_TO_ALL_CHANNELS if purpose == "all-to-all" else None
         return torch_private.new_nccl_backend(store, self.rank, self.global_ranks, timeout, limit)
 
     def blocking_channel(self, device: torch.device, nbytes: int) -> Channel | Control:

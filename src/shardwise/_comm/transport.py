@@ -227,7 +227,7 @@ class NativeTransport(Transport):
     def _for_all_to_all(self) -> Channel:
         """Return the channel for all-to-alls. On NCCL it is a communicator with fewer buffers."""
         if self._all_to_all_channel is None:
-            channel = self.group.data(self._device, for_all_to_all=True)
+            channel = self.group.data(self._device, "all-to-all")
             if channel is not self._channel:
                 with on_device(self._device):
                     sent, received = torch.zeros(2, self.group.size, device=self._device)

@@ -128,12 +128,20 @@ def init_sharded(**options: Any) -> Iterator[None]:
     store.commit_writes()
     if group.size > 1 and not group.backend(CPU):
         with named("init_sharded"):
-            store.move_from_cpu(device := group.own_device())
-        for tensor in (*store.replicated.values(), *buffers.values()):
-            # A quantised subclass moves by a `to` of its own, which the script must call.
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
-                tensor.data = tensor.data.to(device)
+            _move_to_own_device(store, buffers.values())
     _copy_from(0, store, store.replicated.values())
+
+
+def _move_to_own_device(store: WeightStore, buffers: Iterable[Tensor]) -> None:
+    """Move what was built on the CPU, if the script has shown its device. Collective."""
+    device, is_known = store.group.own_device()
+    if not is_known:
+        return
+    store.move_from_cpu(device)
+    for tensor in (*store.replicated.values(), *buffers):
+        # A quantised subclass moves by a `to` of its own, which the script must call.
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
+            tensor.data = tensor.data.to(device)
 
 
 @contextmanager
