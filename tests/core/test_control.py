@@ -68,14 +68,14 @@ def test_a_rank_has_log_n_partners_and_its_first_are_on_its_host(size):
 
 def interrupted_in_a_receive():
     """As by Ctrl-C, which only the main thread gets."""
-    real, main = network._Socket.recv_into, threading.current_thread()
+    real, main = network._Socket.recv, threading.current_thread()
 
-    def interrupted(link, buffer):
+    def interrupted(link, count):
         if threading.current_thread() is main:
             raise KeyboardInterrupt
-        return real(link, buffer)
+        return real(link, count)
 
-    return mock.patch.object(network._Socket, "recv_into", interrupted)
+    return mock.patch.object(network._Socket, "recv", interrupted)
 
 
 @pytest.mark.parametrize("how", ["timeout", "interrupt"])

@@ -9,7 +9,6 @@ import pickle
 import socket
 import struct
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -34,6 +33,7 @@ Combine = Callable[[bytes, bytes], bytes]
 _LENGTH = struct.Struct("<Q")
 # Any socket buffers this much, so two ranks can send it to each other at once.
 _BUFFERED_BYTES = 32 << 10
+_RECEIVED_AT_ONCE = 64 << 10
 
 
 class PeerError(RuntimeError):
@@ -184,17 +184,18 @@ class SocketControl(Control):
     def __init__(
         self, rank: int, size: int, links: Mapping[int, socket.socket], timeout: float
     ) -> None:
-        """`links` has a connected socket for each partner. No wait lasts beyond `timeout`."""
+        """`links` has a connected socket for each partner. `timeout` limits any wait."""
         super().__init__(rank, size)
         self._links, self._timeout, self._rounds = links, timeout, rounds_of(rank, size)
         self._queue: deque[Exchange] = deque()
         self._changed = threading.Condition()
         self._has_thread = False
         self._failure: str | None = None
-        # How far the oldest exchange has come: its round, and that round's two messages.
+        # How far the oldest exchange has come: its round, and the rest of that round's message.
         self._round = 0
         self._unsent: memoryview | None = None
-        self._incoming, self._filled = bytearray(_LENGTH.size), 0
+        # By partner. A partner that is ahead may have sent its next message too.
+        self._received = {partner: bytearray() for partner in links}
 
     def exchange(self, value: bytes, combine: Combine) -> Exchange:
         self._queue.append(exchange := super().exchange(value, combine))
@@ -206,13 +207,12 @@ class SocketControl(Control):
 
     def wait_for(self, exchange: Exchange, timeout: float | None) -> bool:
         seconds = self._timeout if timeout is None else timeout
-        deadline = time.monotonic() + seconds
         if self._has_thread:
             with self._changed:
                 self._changed.wait_for(lambda: exchange.is_over or not self._has_thread, seconds)
         if not self._has_thread:
             try:
-                while not (exchange.is_over or self._failure) and self._advance(deadline):
+                while not (exchange.is_over or self._failure) and self._advance(seconds):
                     pass
             finally:
                 if not (exchange.is_over or self._failure):
@@ -231,16 +231,16 @@ class SocketControl(Control):
                 self._changed.notify_all()
                 if not self._has_thread:
                     return
-            self._advance(time.monotonic() + self._timeout)
+            self._advance(self._timeout)
 
-    def _advance(self, deadline: float) -> bool:
-        """Go on with the oldest exchange. Returns whether it is over."""
+    def _advance(self, seconds: float) -> bool:
+        """Go on with the oldest exchange, up to a silence of `seconds`. Tells if it is over."""
         exchange = self._queue[0]
         try:
             while self._round < len(self._rounds):
-                self._run_round(exchange, self._rounds[self._round], deadline)
+                self._run_round(exchange, self._rounds[self._round], seconds)
         except (TimeoutError, BlockingIOError) as error:
-            if isinstance(error, TimeoutError) and error.errno:  # TCP's own, and not the deadline
+            if isinstance(error, TimeoutError) and error.errno:  # TCP's own, and not ours
                 self._fail(f"the connection to rank {self.awaited_rank} timed out")
             return False
         except OSError:
@@ -253,35 +253,33 @@ class SocketControl(Control):
         self._queue.popleft()
         return True
 
-    def _run_round(self, exchange: Exchange, current: Round, deadline: float) -> None:
+    def _run_round(self, exchange: Exchange, current: Round, seconds: float) -> None:
         """Complete a round. After an exception, the next call goes on where this one stopped."""
         link, is_lower = self._links[current.partner], self.rank < current.partner
+        if link.gettimeout() != seconds:
+            link.settimeout(seconds)
+        result, received, end = exchange.value, self._received[current.partner], 0
         if self._unsent is None:
-            value = exchange.value
-            self._unsent = memoryview(_LENGTH.pack(len(value)) + value if current.sends else b"")
+            self._unsent = memoryview(_LENGTH.pack(len(result)) + result if current.sends else b"")
         # Two ranks that both sent a long message first would wait for each other.
         if is_lower or current.receives != "part" or len(self._unsent) <= _BUFFERED_BYTES:
-            self._send(link, deadline)
-        while current.receives and self._filled < len(self._incoming):
-            _limit(link, deadline)
-            if not (count := link.recv_into(memoryview(self._incoming)[self._filled :])):
+            self._send(link)
+        while current.receives and len(received) < (end := _end_of_message(received)):
+            if not (data := link.recv(_RECEIVED_AT_ONCE)):
                 raise ConnectionResetError
-            self._filled += count
-            if self._filled == _LENGTH.size == len(self._incoming):
-                self._incoming += bytes(_LENGTH.unpack(self._incoming)[0])
-        self._send(link, deadline)
-        result, theirs = exchange.value, bytes(memoryview(self._incoming)[_LENGTH.size :])
+            received += data
+        self._send(link)
+        theirs = bytes(received[_LENGTH.size : end])
         if current.receives == "part":
             result = exchange.combine(*((result, theirs) if is_lower else (theirs, result)))
         elif current.receives:
             result = theirs
-        incoming = bytearray(_LENGTH.size)
-        exchange.value, self._unsent, self._incoming, self._filled = result, None, incoming, 0
-        self._round += 1
+        # With no call in between, where Python could raise a KeyboardInterrupt.
+        del received[:end]
+        exchange.value, self._unsent, self._round = result, None, self._round + 1
 
-    def _send(self, link: socket.socket, deadline: float) -> None:
+    def _send(self, link: socket.socket) -> None:
         while self._unsent:
-            _limit(link, deadline)
             self._unsent = self._unsent[link.send(self._unsent) :]
 
     def _fail(self, reason: str) -> None:
@@ -295,8 +293,9 @@ class SocketControl(Control):
                 link.shutdown(socket.SHUT_RDWR)
 
 
-def _limit(link: socket.socket, deadline: float) -> None:
-    link.settimeout(max(deadline - time.monotonic(), 0))
+def _end_of_message(received: bytearray) -> int:
+    """Return the length of the first message, or while that is unknown, of its prefix."""
+    return _LENGTH.size + (len(received) >= _LENGTH.size and int(_LENGTH.unpack_from(received)[0]))
 
 
 class FakeControl(Control):
