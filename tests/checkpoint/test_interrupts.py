@@ -1,5 +1,6 @@
 """After an exception, a save writes the state of one moment or refuses."""
 
+import itertools
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwise import CheckpointError, load_checkpoint, save_checkpoint
 from shardwise._checkpoint import load
+from shardwise._comm.cpu import HostLinks
 from shardwise._comm.group import Group
 from shardwise._comm.sync import sync_ranks
 from shardwise._optim.inner import InnerOptimizer
@@ -149,3 +151,35 @@ def leave_a_meeting(path, stage):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_save_works_after_one_rank_has_left_an_exchange(pool2, tmp_path, stage):
     pool2.run(leave_a_meeting, tmp_path, stage)
+
+
+def leave_a_plan(path, place):
+    """Rank 0 is interrupted as its second layer begins, and rank 1 there too, or in its gather."""
+    run = on_own_group(3).train(range(4))
+    before, calls = run.weights(), itertools.count()
+    layers = [module for module in run.model.modules() if isinstance(module, torch.nn.Linear)]
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def receive(*args):
+        return interrupt() if next(calls) == 1 else real(*args)
+
+    real = HostLinks._receive
+    with (
+        mock.patch.object(HostLinks, "_receive", receive)
+        if place == "gather" and this_rank()
+        else layers[1].register_forward_pre_hook(interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run.train(range(4, 5))
+    assert Group(run.optimizer.process_group).sync_state.planner.owed
+    run.save(path)
+    resumed = Run.build(seed=1)
+    resumed.load(path)
+    assert_equal(resumed.weights(), before)
+
+
+@pytest.mark.parametrize("place", ["layer", "gather"])
+def test_a_save_works_after_an_interrupt_in_a_replayed_pass(pool2, tmp_path, place):
+    pool2.run(leave_a_plan, tmp_path, place)

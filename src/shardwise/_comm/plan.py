@@ -245,7 +245,7 @@ class Planner:
                 self._pass.is_replaying = False
 
     def abandon(self) -> None:
-        """Forget the running pass, after a failure of the data channels."""
+        """Forget the running pass, after a failure or an interrupt in a channel."""
         self.owed.clear()
         self._pass = None
         self.end()

@@ -67,6 +67,7 @@ class Ranks:
         """Return once all ranks have come, or raise. For calls that scripts put under `if rank`."""
         self._store_prefixes = None
         if (call := store_barrier(self._group, self.operation, timeout)).is_flagged:
+            self._group.sync_state.planner.abandon()  # which the ranks can no longer finish
             self._use_store(call.token)
         return self
 

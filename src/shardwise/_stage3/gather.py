@@ -141,8 +141,14 @@ class Gatherer:
     @contextmanager
     def _on_own_stream(self, device: torch.device) -> Iterator[Router]:
         router, stream = self._routers[device]
-        with on_device(device), torch.get_device_module(device).stream(stream), torch.no_grad():
-            yield router
+        try:
+            with on_device(device), torch.get_device_module(device).stream(stream), torch.no_grad():
+                yield router
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            # The transport is half-way, so a save must not begin by launching the rest of the plan.
+            if self._group.size > 1:
+                self._group.control.unfinished.add(type(interrupt))
+            raise
 
     def step(self, kind: int, number: int) -> Step:
         return Step(self.source.key, kind, number)

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -221,11 +222,12 @@ def is_in_backward() -> bool:
 
 def will_get_gradient(param: Tensor) -> bool:
     """Tell whether the running backward pass reaches a leaf. Nested passes do not count."""
-    with without_torch_function(), torch.enable_grad():
-        if not (param.requires_grad and param.is_leaf):
-            return False
-        node = torch.autograd.graph.get_gradient_edge(param).node
-    return bool(torch._C._will_engine_execute_node(node))
+    # Finding the leaf's node takes a view, which a subclass need not have.
+    with suppress(RuntimeError), without_torch_function(), torch.enable_grad():
+        if param.requires_grad:
+            node = torch.autograd.graph.get_gradient_edge(param).node
+            return bool(torch._C._will_engine_execute_node(node))
+    return False
 
 
 def is_accumulating_gradient() -> bool:
@@ -365,7 +367,7 @@ def new_nccl_backend(
     names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
     holder = next((each for each in names if isinstance(each, _Communicators)), _Communicators())
     names[holder] = "shardwise"
-    holder.backends.append(backend)
+    holder.backends.append(weakref.ref(backend))
     return backend
 
 
@@ -376,21 +378,24 @@ class _Communicators:
     """
 
     def __init__(self) -> None:
-        self.backends: list[Any] = []
+        self.backends: list[weakref.ref[Any]] = []
+
+    def _take_backends(self) -> list[Any]:
+        backends, self.backends = self.backends, []
+        return [backend for each in reversed(backends) if (backend := each()) is not None]
 
     def shutdown(self) -> None:
-        while self.backends:
-            backend = self.backends.pop()
+        for backend in self._take_backends():
             (getattr(backend, "shutdown", None) or backend._shutdown)()
 
     def abort(self) -> None:
-        while self.backends:
-            self.backends.pop().abort()
+        for backend in self._take_backends():
+            backend.abort()
 
-    def _get_backend(self, device: torch.device) -> "_Communicators":
-        """torch 2.6 asks for the backend, and ends it only if it is NCCL's. So it is ended here."""
-        self.shutdown()
-        return self
+    def _get_backend(self, device: torch.device) -> Any:
+        if not hasattr(dist.ProcessGroup, "shutdown"):  # torch 2.6 asks this as it ends a group
+            self.shutdown()
+        raise RuntimeError(f"No backend type associated with device type {device.type}")
 
 
 def step_without_hooks(optimizer: Optimizer, **kwargs: Any) -> None:
