@@ -4,7 +4,7 @@ The process group (wire.cpp) acts as if the other ranks were copies of this one,
 Each collective occupies a stream of its own for as long as a ring would need on the link, plus 20
 microseconds. So overlap, host stalls and bytes sent all show in the step time; the SMs that NCCL
 would take do not. The weights that come out mean nothing. Steps run back to back, with no wait for
-the device between them. Messages on gloo take no time, and are not counted.
+the device between them. Control messages and those on gloo take no time, and are not counted.
 
 On a CPU only the counts mean something.
 """
@@ -35,6 +35,7 @@ from benchmarks import scale, systems
 from benchmarks.models import GPT
 from benchmarks.ranks import WARM_UP_ROUNDS
 from benchmarks.systems import CLIP, DDP, DEEPSPEED_AT_3, FSDP2_AT_3, LR, OURS_AT_3, SYSTEMS, Step
+from shardwise._comm.group import Group
 
 RANKS = 8
 # In GB/s: NVLink's bus bandwidth, and a 400 Gb network's.
@@ -268,6 +269,7 @@ def _join(wire: Any, device_type: str) -> None:
     dist.Backend.register_backend("wire", partial(backend, False), devices=[device_type])
     dist.Backend.register_backend("host_wire", partial(backend, True), devices=["cpu"])
     original = dist.new_group
+    mock.patch.object(Group, "is_fake", True).start()  # there are no other hosts to connect to
     vars(dist).update(ProcessGroupGloo=partial(backend, True), new_group=new_group)
     dist.init_process_group("wire", store=dist.HashStore(), rank=0, world_size=RANKS)
 

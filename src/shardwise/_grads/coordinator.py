@@ -318,7 +318,7 @@ class Coordinator:
                 due = due_in_replicas(reducers, after_backward=False).checksum
             planner, report, reached = self.group.sync_state.planner, None, None
             has_weights = any(each.has_weights() for each in planner.gatherers.values())
-            if call and hooked and has_weights and self.group.endpoint:
+            if call and hooked and has_weights:
                 report = self._report = planner.report(
                     fingerprint(["reduction", call.optimizer_id])
                 )

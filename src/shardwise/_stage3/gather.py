@@ -154,12 +154,9 @@ class Gatherer:
         return Step(self.source.key, kind, number)
 
     def expect_pass(self, facts: object, after: int = 0) -> bool:
-        """Announce a pass of the kind that `facts` describe. If True, the caller must `end_pass`.
-
-        Without remote reads, every gather is negotiated.
-        """
+        """Announce a pass of the kind that `facts` tell. If True, the caller must `end_pass`."""
         key = fingerprint([self.source.key, facts])
-        return self.source.allows_remote_reads and self.planner.expect(key, after)
+        return self._group.size > 1 and self.planner.expect(key, after)
 
     def end_pass(self) -> None:
         """End the pass that `expect_pass` announced, unless a reduction has taken its place."""
@@ -207,8 +204,9 @@ class Gatherer:
             return True
         planner.has_strayed |= step.kind == FORWARD
         # To negotiate, this rank must first launch the rest of the plan.
-        sync_point = planner.can_settle() and negotiate_gather(self._group, step, timeout)
-        if not sync_point:
+        if self.source.allows_remote_reads and not planner.can_settle():
+            return False
+        if (sync_point := negotiate_gather(self._group, step, timeout)) is None:
             return False
         if sync_point.is_aligned:
             self.all_gather(buffers)
