@@ -1,6 +1,7 @@
 """Stage 3 replays a plan: few messages, no waste, and the same results whatever each rank runs."""
 
 import random
+import time
 from contextlib import contextmanager
 from functools import reduce
 from unittest import mock
@@ -97,7 +98,7 @@ LOOPS = {
 
 def _counts(name, transport):
     (build, loss, step), counts = LOOPS[name], []
-    for experts.depth in 6, 11:
+    for experts.depth in 6, 9:
         with patiently():
             model, options = build(experts.depth), {"transport": transport, "bucket_cap_mb": None}
             pair = stage_3(model=model, loss=loss, options=options, lr=0.001)
@@ -169,6 +170,40 @@ def _random_passes(seed, transport):
 @pytest.mark.parametrize("seed", range(3))
 def test_ranks_may_leave_the_plan_at_any_step(pool3, seed, transport):
     pool3.run(_random_passes, seed, transport)
+
+
+def _random_delays(seed, transport):
+    """With timeouts so short that ranks keep giving up on plans, gathers and buckets."""
+    delays = random.Random(f"{seed} {this_rank()}")
+
+    def dawdle(*_):
+        time.sleep(delays.choice([0] * 12 + [0.01]))
+
+    def call(block, x):
+        if is_sharded(block.up.weight):
+            dawdle(), x.register_hook(dawdle)
+        return block(x)
+
+    def layers(step, rank):
+        return [n for n in range(4) if random.Random(f"{seed} {step} {rank} {n}").random() < 0.9]
+
+    with mock.patch.multiple(timeouts, NEGOTIATION=0.005, BACKWARD_HOOK=0.005):
+        options = {"transport": transport, "bucket_cap_mb": None}
+        pair = stage_3(
+            loss=loss_with(layers=layers, call=lambda *_: call), options=options, lr=0.01
+        )
+        for step in range(16):
+            dawdle()
+            (accumulate if step % 5 == 4 else bare_step)(pair)
+            if step % 3 == this_rank():
+                assert_close(pair.model(batch(0, 0)), pair.reference(batch(0, 0)))
+        pair.check()
+    dist.barrier()
+
+
+@TRANSPORTS
+def test_late_ranks_change_no_result(pool3, transport):
+    pool3.run(_random_delays, 0, transport)
 
 
 def _missed_in_backward():

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import gc
+import importlib
 import multiprocessing
 import os
-import pkgutil
 import socket
 import traceback
 from multiprocessing import connection, forkserver
@@ -22,9 +22,10 @@ def _serve(names, env, listener, alive):
     os.environ.update(env)
     for name in names:
         with contextlib.suppress(ImportError):  # the test that needs it will say so
-            found = pkgutil.resolve_name(name)
-            if ":" in name:
-                found()
+            module, _, function = name.partition(":")
+            found = importlib.import_module(module)
+            if function:
+                getattr(found, function)()
     gc.freeze()  # a collection would search all that is imported, and copy its pages
     forkserver.main(listener.detach(), alive.fileno(), [])
 

@@ -49,7 +49,6 @@ DIRECTORY = "/dev/shm"
 _MOST_RANKS = 64
 _NUMBER = struct.Struct("q")
 _CREDENTIALS = struct.Struct("3i")
-_open_links: "weakref.WeakSet[HostLinks]" = weakref.WeakSet()
 
 
 class SharedMemoryTransport(Transport):
@@ -177,7 +176,6 @@ class HostLinks:
     def __init__(self, group: Group, peers: dict[int, socket.socket], closing: ExitStack) -> None:
         self._rank, self._timeout, self.peers = group.rank, group.timeout, peers
         self.close = weakref.finalize(self, closing.close)
-        _open_links.add(self)
 
     def exchange(self, message: bytes, read: Callable[[list[bytes]], None]) -> Wait:
         """Send to all peers. The `Wait` gives `read` every rank's message, in rank order."""
@@ -214,16 +212,6 @@ class HostLinks:
         return True
 
 
-def _close_inherited_links() -> None:
-    # A data loader's worker that kept a socket open would hide its parent's death.
-    for links in list(_open_links):
-        links.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_links)
-
-
 def connect(group: Group) -> HostLinks:
     """Open a socket between each two ranks. Collective; all ranks succeed or raise together."""
     if group.size > _MOST_RANKS:
@@ -257,7 +245,7 @@ def connect(group: Group) -> HostLinks:
                     raise PermissionError
                 peers[lower].send(_NUMBER.pack(group.rank))
             while len(peers) < group.size - 1:
-                link = on_failure.enter_context(listener.accept()[0])
+                link = on_failure.enter_context(network.tracked(listener.accept()[0]))
                 link.settimeout(timeouts.LOCAL_CONNECT)
                 if _is_same_user(link):
                     peers[_NUMBER.unpack(link.recv(_NUMBER.size))[0]] = link
@@ -294,7 +282,7 @@ def _failing_together(group: Group, reason: str) -> Iterator[None]:
 
 
 def _new_socket() -> socket.socket:
-    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link = network.tracked(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
     link.settimeout(timeouts.LOCAL_CONNECT)
     return link
 
