@@ -45,7 +45,7 @@ class Server:
         else:
             request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
         respond("403 Forbidden", [("Content-Length", str(len(_REFUSAL)))])
-        return [_REFUSAL]
+        return [] if request["REQUEST_METHOD"] == "HEAD" else [_REFUSAL]
 
     def reset(self):
         self.bucket = f"bucket-{next(self._buckets)}"
