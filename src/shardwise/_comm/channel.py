@@ -2,7 +2,6 @@
 
 import _thread
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -71,18 +70,6 @@ class _Work:
             self._ended.set()
 
 
-class _Polled(_Work):
-    """Work whose wait may be given up for good, so it polls and leaves no thread inside gloo."""
-
-    def __call__(self, timeout: float | None) -> bool:
-        start = time.monotonic()
-        while timeout is not None and not all(w.get_future().done() for w in self._handles):
-            if (waited := time.monotonic() - start) >= timeout:
-                return False
-            time.sleep(min(waited / 8, 0.005))
-        return super().__call__(None)
-
-
 class Channel:
     """One communicator. Each method launches a collective and returns its `Wait`."""
 
@@ -94,7 +81,7 @@ class Channel:
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> Wait:
         options: Any = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
-        return _Polled(partial(self._backend.allreduce, [as_real(tensor)], options))
+        return _Work(partial(self._backend.allreduce, [as_real(tensor)], options))
 
     def all_gather(self, full: Tensor, own: Tensor) -> Wait:
         launch = torch_private.all_gather_flat(self._backend)
