@@ -14,8 +14,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from io import BytesIO
 from operator import add
-from typing import Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -87,7 +88,11 @@ class Control(ABC):
 
     def combined_objects(self, value: T, combine: Callable[[T, T], T]) -> T:
         """Make an exchange of picklable values, and return its result."""
-        return cast(T, pickle.loads(self.combined(pickle.dumps(value), on_pickles(combine))))
+
+        def on_pickles(lower: bytes, upper: bytes) -> bytes:
+            return pickle.dumps(combine(pickle.loads(lower), pickle.loads(upper)))
+
+        return cast(T, pickle.loads(self.combined(pickle.dumps(value), on_pickles)))
 
     @property
     def awaited_rank(self) -> int | None:
@@ -128,8 +133,10 @@ def _bytes_of(tensor: Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
-def on_pickles(combine: Callable[[T, T], T]) -> Combine:
-    return lambda lower, upper: pickle.dumps(combine(pickle.loads(lower), pickle.loads(upper)))
+def unpickle_each(data: bytes, count: int) -> list[Any]:
+    """Return the values of that many pickles, which an exchange has joined."""
+    stream = BytesIO(data)
+    return [pickle.load(stream) for _ in range(count)]
 
 
 def reduce_arrays(lower: bytes, upper: bytes, dtype: npt.DTypeLike, op: ReduceOp) -> bytes:

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from io import BytesIO
 from operator import add
 from typing import Any, Literal, NamedTuple
 
@@ -35,6 +34,7 @@ from shardwise._comm.control import (
     SocketControl,
     Wait,
     rounds_of,
+    unpickle_each,
 )
 from shardwise._comm.plan import Planner
 from shardwise._utils import torch_private
@@ -380,8 +380,7 @@ class Group:
 
     def all_gather_objects(self, value: Any) -> list[Any]:
         """All-gather a picklable value, where all ranks are known to call this."""
-        stream = BytesIO(self.control.combined(pickle.dumps(value), add))
-        return [pickle.load(stream) for _ in range(self.size)]
+        return unpickle_each(self.control.combined(pickle.dumps(value), add), self.size)
 
     @property
     def sync_state(self) -> SyncState:

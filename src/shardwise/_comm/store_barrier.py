@@ -10,7 +10,7 @@ on the control channel. If so, the rest of the call communicates through the sto
 import copy
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from operator import add
@@ -20,7 +20,7 @@ import torch
 
 from shardwise._comm import network, rendezvous
 from shardwise._comm.channel import peer_errors
-from shardwise._comm.control import on_pickles
+from shardwise._comm.control import Combine, unpickle_each
 from shardwise._comm.group import Group, GroupOrMesh, named
 from shardwise._comm.sync import comparing, sync_ranks
 from shardwise._utils import timeouts
@@ -91,29 +91,35 @@ class Ranks:
         return Network(network.host_name(), hosts, *interface)
 
     def gather(self, value: T) -> list[T]:
-        return self._combined("a gather", [value], add)
+        if self.size == 1:
+            return [value]
+        return unpickle_each(self._combined("a gather", pickle.dumps(value), add), self.size)
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        sent = self._combined("a broadcast", [value] if self.rank == source else [], add)
-        return value if self.rank == source else sent[0]
+        if self.size == 1:
+            return value
+        sent = self._combined(
+            "a broadcast", pickle.dumps(value) if self.rank == source else b"", add
+        )
+        return value if self.rank == source else cast(T, pickle.loads(sent))
 
-    def _combined(self, topic: str, value: T, combine: Callable[[T, T], T]) -> T:
+    def _combined(self, topic: str, value: bytes, combine: Combine) -> bytes:
         """Combine all ranks' values in the order of the ranks."""
         if self.size == 1:
             return value
         with named(self.operation):
             if self._store_prefixes is None:
                 sync_ranks(self._group, topic)
-                return self._group.control.combined_objects(value, combine)
+                return self._group.control.combined(value, combine)
             place = self._store, self.rank, self.size, next(self._store_prefixes), self._timeout
             with peer_errors():
-                result = rendezvous.exchange(*place, pickle.dumps(value), on_pickles(combine))
+                result = rendezvous.exchange(*place, value, combine)
         if result is None:
             raise self._error(
                 f"{self.operation} waited {self._timeout:g} s, the process group's timeout, for "
                 "the other ranks. A rank has died, or the disk is slower than that."
             )
-        return cast(T, pickle.loads(result))
+        return result
 
     @contextmanager
     def comparing(self, what: str) -> Iterator[list[str]]:
@@ -134,7 +140,8 @@ class Ranks:
             raise self._error(f"{self.operation} failed on {failure}")
 
     def _first_failure(self, own: str) -> str:
-        return self._combined("a gather", own, lambda lower, upper: lower or upper)
+        first = self._combined("a gather", pickle.dumps(own) if own else b"", lambda a, b: a or b)
+        return str(pickle.loads(first)) if first else ""
 
 
 def for_a_thread(ranks: Ranks, name: str) -> Ranks:
