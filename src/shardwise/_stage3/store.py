@@ -100,19 +100,17 @@ class WeightStore:
         """
         self.reshard_idle()
         on_cpu = [weight for weight in self.weights.values() if weight.device == CPU]
-        in_use = gather_objects(self.group, {w.number for w in on_cpu if w in self.tracked})
+        own = {weight.number for weight in on_cpu if weight in self.tracked}
+        in_use = set.union(*gather_objects(self.group, own))
         self.gatherer.router(device)
         for weight in on_cpu:
             shard = weight.shard
-            is_alone = shard is not None and len(shard.layout.specs) == 1
-            if shard is None or not is_alone or any(weight.number in each for each in in_use):
+            if shard is None or len(shard.layout.specs) > 1 or weight.number in in_use:
                 self.convert(weight, device)
                 continue
             with self._changing_shards(device, on_host=False), torch.inference_mode(False):
-                shard.flat, shard.device = (
-                    self._new_flat(shard.flat, device).copy_(shard.flat),
-                    device,
-                )
+                shard.flat = self._new_flat(shard.flat, device).copy_(shard.flat)
+                shard.device = device
                 weight.follow_shard_to(device)
                 self.gatherer.pieces[weight.number] = weight.piece[1]
 
