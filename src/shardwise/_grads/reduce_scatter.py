@@ -36,8 +36,8 @@ Flags = npt.NDArray[np.bool_]
 # The rows of a summary, which has a column for each parameter; _READY_AT uses one for each bucket.
 _SENT, _UNSENT, _SPARSE, _READY_AT = range(4)
 _NEVER = np.iinfo(np.int32).max
-# Where only the model's own collectives call for sync points, a pass makes at most this many. The
-# gradients that wait for the next are that share of the model's.
+# Where only the model's own collectives call for sync points, aligned ranks make at most this many
+# in a pass. The gradients that wait for the next are that share of the model's.
 _MOST_SYNC_POINTS = 16
 # To launch buckets before their gradients are in leaves those to be held until backward ends.
 _MOST_HELD_BYTES = 256 << 20
