@@ -22,6 +22,7 @@ from shardwise.integration import is_sharded
 from tests.core.pair import Pair
 from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, stage_3
 from tests.large_models.test_training import Outside
+from tests.support import launch
 from tests.support.reference import assert_close, batch, square_loss, this_rank
 
 # Through shared memory there is no prefetching.
@@ -309,6 +310,24 @@ def _closed_on_one_rank():
 
 def test_a_plan_ends_when_one_rank_unshards_a_block(pool2):
     pool2.run(_closed_on_one_rank)
+
+
+USED_AFTER_THE_END = """
+import torch, torch.distributed as dist
+from tests.large_models.support import stage_3
+from tests.support.reference import assert_close, batch
+dist.init_process_group("gloo")
+pair = stage_3(options={"transport": "native"}).train(4)
+dist.destroy_process_group()
+assert_close(pair.model(batch(0, 0)), pair.reference(batch(0, 0)))
+assert_close(pair.model.state_dict(), pair.reference.state_dict())
+print("evaluated")
+"""
+
+
+def test_a_model_with_a_plan_still_runs_once_the_process_group_has_ended(tmp_path):
+    (script := tmp_path / "script.py").write_text(USED_AFTER_THE_END)
+    assert launch.fresh_ranks(script, timeout=120).stdout.count("evaluated") == 2
 
 
 def merged(kind, *records):
