@@ -44,7 +44,7 @@ def changes():
         name
         for name, key in KERNELS.items()
         for line in torch._C._dispatch_dump(name).splitlines()
-        if line.startswith(f"{key}:") and "overrides.py" in line
+        if line.startswith(f"{key}:") and "fallthrough" not in line
     }
     body = [cell.cell_contents for cell in clip_grad_norm_.__closure__]
     others = {
