@@ -174,11 +174,12 @@ class Coordinator:
         if backward.reduction is None:
             sync_point = self._complete(backward.call, backward.sync_point)
             with self.exchanging(Operation.BACKWARD):
-                backward.reduction = self._start_reduction(sync_point)
-            backward.reduction.timeout = backward.timeout
+                backward.reduction = self._start_reduction(sync_point, timeout=backward.timeout)
         return backward.reduction
 
-    def _start_reduction(self, sync_point: SyncPoint, joined: bool = False) -> Reduction:
+    def _start_reduction(
+        self, sync_point: SyncPoint, joined: bool = False, timeout: float | None = None
+    ) -> Reduction:
         first = _first_call(sync_point)
         assert first is not None
         has_gathers = bool(sync_point.highest("has_weights"))
@@ -194,6 +195,7 @@ class Coordinator:
             self._participants(sync_point, joined),
             Conditions(has_gathers, has_collectives, self._uneven(sync_point)),
             self._agree_on_plan(sync_point) if has_gathers else None,
+            timeout,
         )
 
     def _agree_on_plan(self, sync_point: SyncPoint) -> Plan:

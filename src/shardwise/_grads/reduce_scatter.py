@@ -128,6 +128,7 @@ class Reduction:
         participants: Participants,
         conditions: Conditions,
         plan: Plan | None,
+        timeout: float | None,
     ) -> None:
         """Begin the reduction that the ranks have agreed on. `first` is the call that began it."""
         self._group, self.reducers, self.participants = group, dict(reducers), participants
@@ -162,7 +163,7 @@ class Reduction:
         # A launch that was put aside, because another rank did not come in time.
         self._stalled: Waits | None = None
         # How long a hook waits for another rank. None where a wait does not block the host.
-        self.timeout: float | None = None
+        self._timeout = timeout
         if plan is not None:
             self._planner.begin(plan, group.script_collectives.count, sender=self)
 
@@ -217,7 +218,7 @@ class Reduction:
     def _launch_or_stall(self, key: BucketKey) -> None:
         waits = self._launch(*key)
         for wait in waits:
-            if not wait(self.timeout):
+            if not wait(self._timeout):
                 self._stalled = chain([wait], waits)
                 return
 
@@ -229,7 +230,7 @@ class Reduction:
         fields = {"ready": ready, "is_last": is_last}
         sync_point = SyncPoint(self._group, "backward", fields, is_counted=False, is_in_pass=True)
         timeout = None if is_last else timeouts.BACKWARD_HOOK
-        if not sync_point.wait(timeout, waits_for_late=self.timeout is None):
+        if not sync_point.wait(timeout, waits_for_late=self._timeout is None):
             return False
         is_safe = sync_point.is_aligned or not self._conditions.has_collectives
         if not (is_safe or sync_point.lowest("is_last")):
