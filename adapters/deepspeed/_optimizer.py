@@ -26,6 +26,7 @@ class EngineOptimizer(ShardedOptimizer):
     scaling: BackwardScaling
     clip_grad: float
     check_grad_overflow: bool
+    _has_local_state = True
     overflow = False
     global_grad_norm: Tensor | None = None
     parameter_offload = property(lambda _: NoHooks())

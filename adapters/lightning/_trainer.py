@@ -1,7 +1,7 @@
 """The Trainer's strategy, for either distribution's `DDPStrategy`."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 else:
     Base = object
 
-# How long a rank that has raised waits for the others to save a checkpoint with it.
+# How long a rank that has raised waits for the others to save a checkpoint with it, where no
+# sharded optimizer lets it ask whether they will.
 SECONDS_AFTER_EXCEPTION = 30.0
 # Kept on the user's optimizer, which `configure_optimizers` may return again to another Trainer.
 _SUCCESSOR = "_sharded_by_trainer"
@@ -164,16 +165,15 @@ class TrainerSharding(Sharding, Base):
         if isinstance(self.model, Replica):
             self.model.averaging.close()
             self.model = self.lightning_module
-        module = self.lightning_module
-        if self.stage != 3 or module is None or not module.trainer.interrupted:
+        # This rank may be alone by now, so nothing here may need another.
+        with ExitStack() as stack:
+            module, optimizers = self.lightning_module, self._optimizers
+            stack.callback(setattr, self, "_optimizers", optimizers)
+            self._optimizers = [getattr(each, "local_optimizer", each) for each in optimizers]
+            if self.stage == 3 and module is not None and module.trainer.interrupted:
+                vars(module)["cpu"] = lambda: module  # which would gather the full model
+                stack.callback(vars(module).pop, "cpu")
             super().teardown()
-            return
-        # This rank may be alone, and would then move the full model to its CPU.
-        vars(module)["cpu"] = lambda: module
-        try:
-            super().teardown()
-        finally:
-            del vars(module)["cpu"]
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The model's entries for a checkpoint.
@@ -183,7 +183,9 @@ class TrainerSharding(Sharding, Base):
         assert self.lightning_module is not None
         if self.lightning_module.trainer.interrupted:
             operation = "Saving a checkpoint after an exception"
-            Ranks(operation, self._process_group).rendezvous(SECONDS_AFTER_EXCEPTION)
+            can_ask = any(isinstance(each, ShardedOptimizer) for each in self.optimizers)
+            timeout = None if can_ask else SECONDS_AFTER_EXCEPTION
+            Ranks(operation, self._process_group).rendezvous(timeout)
         if self.stage == 3:
             module = self.lightning_module
             return _weights.entries_to_save(module, self.sharded_checkpoint, self.is_global_zero)

@@ -21,7 +21,7 @@ from ._prepared import PreparedOptimizer
 
 
 class ShardedAccelerator(Accelerator):  # type: ignore[misc]
-    """Takes `Accelerator`'s arguments. Every rank must call `prepare` and `save_state`.
+    """Takes `Accelerator`'s arguments. Every rank must call `prepare`.
 
     Args:
         sharding: Options of `shardwise.ShardedOptimizer`. By default DDP stays and the state is
@@ -198,7 +198,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for optimizer in self._optimizers:
-                stack.enter_context(optimizer.saving("save_state", self._writes_files))
+                stack.enter_context(optimizer.saving(self._writes_files))
             return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:

@@ -8,7 +8,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch.optim import Optimizer
 
 from shardwise import MemoryReport, ShardedOptimizer
-from shardwise.integration import Ranks, resolve_set_to_none
+from shardwise.integration import Controls, resolve_set_to_none
 
 
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
@@ -45,16 +45,11 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         return self.optimizer.state_dict() if self._being_saved is None else self._being_saved
 
     @contextmanager
-    def saving(self, operation: str, writes: bool) -> Iterator[None]:
-        """Collective. Inside, `state_dict()` is the full state on ranks that write, else empty."""
-        ranks = Ranks(operation, self.optimizer.process_group).rendezvous()
-        writers = [rank for rank, flag in enumerate(ranks.gather(writes)) if flag]
-        saved: dict[str, Any] = {}
-        for rank in writers:
-            self.optimizer.consolidate_state_dict(to=rank)
-            if rank == ranks.rank:
-                saved = self.optimizer.state_dict()
-        self._being_saved = saved
+    def saving(self, writes: bool) -> Iterator[None]:
+        """Inside, `state_dict()` is the full state on ranks that write, and else empty."""
+        if not writes:
+            Controls(self.optimizer).join_state_dict()
+        self._being_saved = self.optimizer.state_dict() if writes else {}
         try:
             yield
         finally:

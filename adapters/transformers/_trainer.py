@@ -82,10 +82,9 @@ class ShardedTrainer(Trainer):
             super()._load_best_model()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        # Every rank comes here for each checkpoint, which is not so for any callback.
         if not isinstance(self.optimizer, PreparedOptimizer):
             return super()._save_optimizer_and_scheduler(output_dir)
-        with self.optimizer.saving("Saving a checkpoint", self.args.should_save):
+        with self.optimizer.saving(self.args.should_save):
             return super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

@@ -19,8 +19,9 @@ def peak_bytes(device):
 
 def state_bytes(optimizer):
     """The size of the state tensors that this rank holds."""
-    # torch's and fairscale's sharded optimizers keep theirs in an inner optimizer.
-    states = getattr(optimizer, "optim", optimizer).state.values()
+    # Sharded optimizers keep theirs in an inner one, which torch's and fairscale's call `optim`.
+    inner = getattr(optimizer, "local_optimizer", None) or getattr(optimizer, "optim", optimizer)
+    states = inner.state.values()
     return sum(
         value.nbytes for state in states for value in state.values() if torch.is_tensor(value)
     )

@@ -12,12 +12,13 @@ import shardwise
 from shardwise._comm.network import Endpoint
 from tests.accelerator.support import device, is_simulated
 from tests.core.pair import Pair
-from tests.large_models.support import Net, loss_with, short_votes, whole_weights
+from tests.large_models.support import Net, loss_with, whole_weights
 from tests.large_models.test_aliases import WritesLater
 from tests.large_models.test_offload import SETTINGS as OFFLOADS
 from tests.large_models.test_offload import same_as_resident
 from tests.large_models.test_weights import reloaded
 from tests.support import simulated_device
+from tests.support.graces import graces
 from tests.support.reference import assert_close, batch, this_rank
 
 SETTINGS = {
@@ -48,7 +49,7 @@ def _train_read_and_resume(setting, folder):
         pair.optimizer.state_dict()["state"],
         tree_map_only(torch.Tensor, torch.Tensor.cpu, expected),
     )
-    with short_votes():
+    with graces(0.05):
         if this_rank() == 1:
             saved = pair.model.state_dict()
             assert_close(saved["head.weight"].cpu(), pair.reference.head.weight.cpu())
@@ -64,7 +65,10 @@ def _train_read_and_resume(setting, folder):
         model.first.weight.data.mul_(0.5)
     pair.train(2)
     state = [
-        value for entry in pair.optimizer.state.values() for value in entry.values() if value.dim()
+        value
+        for entry in pair.optimizer.local_optimizer.state.values()
+        for value in entry.values()
+        if value.dim()
     ]
     assert {each.is_cpu for each in state} == {"offloaded" in setting}
     return _races() - before
@@ -202,3 +206,40 @@ def _lost_write(folder):
 def test_a_lost_write_is_found_before_a_save_at_the_latest(ranks, tmp_path):
     ranks.run(_lost_write, tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+
+
+def _state_moves_and_edits(setting):
+    before, pair = _races(), large_pair(setting).train(2)
+    for turn in range(2):
+        if turn == this_rank():
+            with graces(0.01):
+                _move_and_edit(pair)
+        dist.barrier()
+    pair.train(1)
+    _move_and_edit(pair)
+    pair.train(1)
+    return _races() - before
+
+
+def _move_and_edit(pair):
+    seen = []
+    for model, optimizer in pair.sides:
+        for place in "cpu", device():
+            for state in optimizer.state.values():
+                state.update((k, v.to(place)) for k, v in list(state.items()) if k != "step")
+            assert {s["exp_avg"].is_cpu for s in optimizer.state.values()} == {place == "cpu"}
+            if optimizer is pair.optimizer:
+                is_offloaded = optimizer.memory_report().host.state > 0
+                pieces = optimizer.local_optimizer.state.values()
+                assert {s["exp_avg"].is_cpu for s in pieces} == {place == "cpu" or is_offloaded}
+        state = optimizer.state[weight := model.head.weight]
+        state["exp_avg"].mul_(0.5).add_(torch.ones_like(weight), alpha=0.01)[0].zero_()
+        state["exp_avg_sq"] = state["exp_avg_sq"] * 2
+        state["step"] = torch.tensor(5.0)
+        seen.append([state[key].clone() for key in sorted(state)])
+    assert_close(*seen)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_the_state_moves_between_devices_and_takes_edits(ranks, setting):
+    assert ranks.run(_state_moves_and_edits, setting) == [0, 0]

@@ -23,7 +23,6 @@ from tests.core.test_optimizers import Lamb
 from tests.core.test_parameters import Branches
 from tests.core.test_precision import run_fused_scaler, run_scaler
 from tests.support import simulated_device
-from tests.support.company import patient
 from tests.support.pool import Pool
 from tests.support.reference import (
     assert_close,
@@ -479,7 +478,6 @@ def loop_with_the_rest_of_the_model():
     return step, [*vectors, *model.buffers()]
 
 
-@patient()
 def run_rest_of_the_model():
     step, rest = loop_with_the_rest_of_the_model()
     for _ in range(5):

@@ -62,7 +62,7 @@ def save(path, rank, ranks, store, moment, async_save):
         if async_save:
             saving.result()
     except RuntimeError as error:
-        sys.exit(3 if "save_checkpoint failed: another rank died" in str(error) else str(error))
+        sys.exit(3 if "was killed" in str(error) else str(error))
 
 
 def loaded_step(path):

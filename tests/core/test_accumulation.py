@@ -247,9 +247,12 @@ def run_logging(order, quiet):
         pair.zero_grad()
         with pair.optimizer.no_sync() if quiet else nullcontext():
             pair.backward()
+        params = list(pair.reference.parameters())
+        own = torch.autograd.grad(pair.loss(pair.reference, pair.steps, this_rank()), params)
         if this_rank() == 0:
-            for ours, theirs in zip(*(model.parameters() for model, _ in pair.sides), strict=True):
-                assert_close(ours.grad.norm(order), theirs.grad.norm(order))
+            expected = own if quiet else [param.grad for param in params]
+            for ours, theirs in zip(pair.model.parameters(), expected, strict=True):
+                assert_close(ours.grad.norm(order), theirs.norm(order))
         pair.clip(0.1)
         pair.step()
     pair.check()

@@ -11,9 +11,10 @@ from torch import nn, optim
 import shardwise
 from shardwise._comm.channel import Channel
 from shardwise._comm.network import Endpoint
-from shardwise._utils import timeouts, torch_private
+from shardwise._utils import torch_private
 from tests.core.pair import Pair
 from tests.core.test_optimizers import TRANSPORTS, Lamb
+from tests.support.graces import graces
 from tests.support.reference import batch, square_loss, this_rank
 
 
@@ -42,7 +43,7 @@ def run_model_with_collectives(transport, case, device="cpu", **options):
             hidden = net[1 + rank % 2](hidden)
         return (hidden - 1).square().mean()
 
-    with mock.patch.object(timeouts, "BACKWARD_HOOK", 0.05):
+    with graces(0.05):
         options.update(transport=transport, bucket_cap_mb=1e-5)
         pair = Pair(model=model, loss=loss, options=options)
         pair.train(between=lambda: pair.clip(0.1))

@@ -6,7 +6,6 @@ import random
 import threading
 import warnings
 from collections import defaultdict
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,9 +16,9 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
-from shardwise._utils import timeouts
 from shardwise.adapters.deepspeed._muon import Muon
 from tests.core.pair import Pair
+from tests.support.graces import graces
 from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
 
@@ -61,7 +60,7 @@ def named_groups(model):
 def run_by_name():
     pair = Pair(ByName, groups=named_groups).train()
     for readers in (range(world_size()), [1]):
-        with mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.05):
+        with graces(0.05):
             if this_rank() in readers:
                 ours, theirs = pair.optimizer.state_dict(), pair.plain.state_dict()
                 assert_close(ours["state"], theirs["state"])
@@ -366,7 +365,7 @@ def run_edit(how):
         zero_moments(entries if how == "kept" else ours.local_optimizer.state)
         zero_moments(pair.plain.state)
     dist.barrier()
-    with mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02):
+    with graces(0.02):
         if this_rank() == 0:
             assert_close(ours.state_dict()["state"], pair.plain.state_dict()["state"])
     pair.train(2).check_state()
@@ -375,22 +374,6 @@ def run_edit(how):
 @pytest.mark.parametrize("how", ["inner", "kept", "one", "replace", "replace the inner"])
 def test_edits_to_the_state_count_and_show(pool3, how):
     pool3.run(run_edit, how)
-
-
-def run_missing_state():
-    pair, lacking = Pair(optim.Adam).train(1), 0
-    for param in pair.model.parameters():
-        if param not in pair.optimizer.state:
-            lacking += 1
-            with pytest.raises(KeyError, match="full_state"):
-                pair.optimizer.state[param]["exp_avg"]
-    assert all(type(entry) is dict for entry in copy.deepcopy(pair.optimizer.state).values())
-    pair.train(1).check_state()
-    return lacking
-
-
-def test_state_that_this_rank_lacks_names_full_state(pool3):
-    assert sum(pool3.run(run_missing_state))
 
 
 def run_subgroup(under_ddp):

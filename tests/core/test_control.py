@@ -94,10 +94,11 @@ def test_a_rank_that_has_stopped_waiting_still_passes_messages_on(how):
 
 def test_every_rank_hears_of_one_that_is_gone():
     *living, dead = connected(8)
-    dead.close()
+    for link in dead._links.values():
+        link.close()
 
     def fails(control):
-        with pytest.raises(PeerError, match=r"rank \d is gone"):
+        with pytest.raises(PeerError, match="rank 7 has exited, or was killed"):
             control.combined(b"", add)
 
     on_each(fails, living)

@@ -9,7 +9,6 @@ from torch import optim
 from torch.optim import lr_scheduler
 
 from tests.core.pair import Pair
-from tests.support.company import patient
 from tests.support.reference import make_model
 
 SCHEDULERS = {
@@ -132,7 +131,6 @@ def test_state_that_the_user_clears_starts_again(pool2):
     pool2.run(run_state_reset)
 
 
-@patient()
 def run_full_values():
     pair = Pair(optim.Adam).train(2)
     ours, theirs = pair.model[0].weight, pair.reference[0].weight

@@ -13,7 +13,6 @@ from torch import nn
 from shardwise._grads import full_grad
 from shardwise._grads.full_grad import GradientReader
 from tests.core.pair import Pair
-from tests.support.company import patient
 from tests.support.reference import (
     assert_close,
     reference_backward,
@@ -99,7 +98,6 @@ def test_gradients_survive_a_conversion_of_the_model(pool2):
     pool2.run(run_conversion_with_gradients)
 
 
-@patient()
 def run_fast_paths():
     pair, scaler = Pair(), torch.amp.GradScaler("cpu")
     scaler.scale(square_loss(pair.model, 1, this_rank())).backward()

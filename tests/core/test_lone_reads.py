@@ -9,8 +9,10 @@ import threading
 import time
 import warnings
 import weakref
+from datetime import timedelta
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,17 +23,11 @@ from shardwise._grads import full_grad
 from shardwise._optim.state import ShardedState
 from shardwise._unshard import server
 from shardwise._unshard.message import Message, open_message
-from shardwise._utils import timeouts
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
-from tests.support.company import patient
-from tests.support.launch import forked, free_port, fresh_ranks
+from tests.support.graces import graces
 from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
-
-
-def impatient():
-    return mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02)
 
 
 def check_everything(pair):
@@ -50,7 +46,7 @@ def read_throughout(pair, readers, meanwhile):
             check_everything(pair)
         meanwhile()
 
-    with impatient():
+    with graces(0.02):
         for _ in range(2):
             for stage in (
                 pair.zero_grad,
@@ -93,7 +89,6 @@ def run_together():
     pair = Pair(optim.Adam, options={"process_group": dist.new_group()}).train(1)
     with (
         mock.patch.object(full_grad, "NEGOTIATE_FROM_BYTES", 0),
-        patient(),
         mock.patch.object(
             server.ShardServer, "read_from", side_effect=AssertionError("read alone")
         ),
@@ -116,8 +111,11 @@ def run_masters():
     pair.model[0].weight.data[::2] = 3
     pair.optimizer.consolidate_state_dict(to=-1)
     gathered = copy.deepcopy(pair.optimizer.state_dict())
-    assert len(pair.optimizer.state) and (gathered["state"][0]["master_weight"][::2] == 3).all()
-    with impatient():
+    assert (
+        len(pair.optimizer.local_optimizer.state)
+        and (gathered["state"][0]["master_weight"][::2] == 3).all()
+    )
+    with graces(0.02):
         if this_rank() == 1:
             torch.testing.assert_close(pair.optimizer.state_dict(), gathered, rtol=0, atol=0)
     dist.barrier()
@@ -137,7 +135,7 @@ def run_behind():
     pair, earlier = loaded_pair()
     time.sleep(0.3 * this_rank())
     pair.optimizer.load_state_dict(earlier)
-    with impatient():
+    with graces(0.02):
         if this_rank() == 0:
             assert_close(pair.optimizer.state_dict()["state"], earlier["state"])
     dist.barrier()
@@ -147,6 +145,7 @@ def test_a_rank_that_is_behind_answers_once_it_has_caught_up(pool):
     pool.run(run_behind)
 
 
+@graces(0.02)
 def run_past(change):
     pair, earlier = loaded_pair()
     weight = pair.model[0].weight
@@ -159,36 +158,33 @@ def run_past(change):
         changes[change]()
     dist.barrier()
     if not this_rank():
-        with impatient(), pytest.raises(RuntimeError, match=r"changed it since.*barrier.*consolid"):
-            pair.optimizer.state_dict()
+        check_everything(pair)
         changes[change]()
-        assert len(pair.optimizer.full_state(weight)) == 3
     dist.barrier()
 
 
 @pytest.mark.parametrize("change", ["load", "state", "weight"])
-def test_a_rank_that_is_past_refuses(pool2, change):
+def test_a_rank_that_has_gone_on_serves_the_old_values(pool2, change):
     pool2.run(run_past, change)
 
 
 def run_changed_while_answering():
-    original, has_begun, has_loaded = ShardedState._answer, threading.Event(), threading.Event()
+    original, has_begun, has_loaded = ShardedState.answer, threading.Event(), threading.Event()
 
     def slow(self, index):
         found = original(self, index)
         has_begun.set()
-        has_loaded.wait(30)
+        assert this_rank() == 0 or has_loaded.wait(30)
         return found
 
-    with mock.patch.object(ShardedState, "_answer", slow), impatient():
+    with mock.patch.object(ShardedState, "answer", slow), graces(0.02):
         pair, earlier = loaded_pair()
         if this_rank():
             assert has_begun.wait(30)
             pair.optimizer.load_state_dict(earlier)
             has_loaded.set()
         else:
-            with pytest.raises(RuntimeError, match="changed it since"):
-                pair.optimizer.state_dict()
+            check_everything(pair)
     dist.barrier()
 
 
@@ -196,27 +192,31 @@ def test_a_change_in_the_middle_of_an_answer_gives_no_mixture(pool2):
     pool2.run(run_changed_while_answering)
 
 
+def stop(pid):
+    (process := psutil.Process(pid)).suspend()
+    assert any(
+        all(psutil.Process(each.id).status() == "stopped" for each in process.threads())
+        for _ in polls(60)
+    )
+
+
 def run_silent():
-    pair = Pair(optim.Adam).train(1)
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    pair = Pair(optim.Adam, options={"process_group": group}).train(1)
     dist.all_gather_object(pids := [None] * 2, os.getpid())
     if this_rank() == 0:
-        os.kill(pids[1], signal.SIGSTOP)
+        stop(pids[1])
         try:
-            with (
-                impatient(),
-                mock.patch.object(timeouts, "REMOTE_SILENCE", 0.3),
-                pytest.raises(
-                    RuntimeError, match=r"rank 1 has not answered.*consolidate_state_dict"
-                ),
-            ):
+            with graces(0), pytest.raises(RuntimeError, match="rank 1 has not answered for 3 s"):
                 pair.optimizer.state_dict()
         finally:
             os.kill(pids[1], signal.SIGCONT)
         check_everything(pair)
+    dist.barrier()
     pair.train(1)
 
 
-def test_a_silent_rank_gives_an_error_and_the_job_goes_on(pool2):
+def test_a_rank_that_is_silent_past_the_groups_timeout_gives_an_error(pool2):
     pool2.run(run_silent)
 
 
@@ -226,7 +226,7 @@ def run_dead():
         os._exit(1)
     with pytest.raises(RuntimeError):
         dist.barrier()
-    with impatient(), pytest.raises(RuntimeError, match=r"rank 1 has ended, died.*barrier"):
+    with graces(0.02), pytest.raises(RuntimeError, match="rank 1 has exited, or was killed"):
         pair.optimizer.state_dict()
     return "reported"
 
@@ -238,13 +238,13 @@ def test_a_dead_rank_is_reported():
 
 def run_dropped():
     pair = Pair(optim.Adam).train(1)
-    moment = weakref.ref(next(iter(pair.optimizer.state.values()))["exp_avg"])
+    moment = weakref.ref(next(iter(pair.optimizer.local_optimizer.state.values()))["exp_avg"])
     if this_rank():
         del pair
         gc.collect()
     dist.barrier()
     if this_rank() == 0:
-        with impatient():
+        with graces(0.02):
             check_everything(pair)
         del pair
         gc.collect()
@@ -257,7 +257,7 @@ def test_a_dropped_optimizer_is_served_until_every_rank_has_dropped_it(pool):
 
 def run_nothing_is_unpickled():
     pair = Pair(optim.Adam).train(1)
-    with impatient(), mock.patch.object(server, "open_message", wraps=open_message) as opened:
+    with graces(0.02), mock.patch.object(server, "open_message", wraps=open_message) as opened:
         with mock.patch.object(pickle, "loads", side_effect=AssertionError("unpickled")):
             if this_rank() == 0:
                 check_everything(pair)
@@ -301,60 +301,3 @@ def test_a_parcel_keeps_any_layout_and_dtype():
     )
     assert len(received) == parcel.total_bytes
     torch.testing.assert_close(open_message(received, parcel.outline_bytes), {**value, "count": 3})
-
-
-# Real launches. Where a rank must not linger, its limit is far beyond the launch's own.
-SCRIPT = """
-import os, sys, time, torch, torch.distributed as dist, shardwise
-from shardwise._unshard import server
-from shardwise._utils import timeouts
-from tests.core.pair import Pair
-from tests.core.test_lone_reads import check_everything
-
-def main(rank, ending):
-    timeouts.REMOTE_SILENCE = 0.5 if ending == "late" else 3600
-    dist.init_process_group("gloo", rank=rank, world_size=2)
-    pair = Pair(torch.optim.Adam).train(2)
-    if os.fork() == 0:
-        server._end()
-        os._exit(0)
-    os.wait()
-    if ending == "raises":
-        assert rank == 0, "the script's own fault"
-        dist.barrier()
-    if ending == "uneven" and rank == 0:
-        pair.train(1)
-    dist.destroy_process_group()
-    if rank == 0:
-        time.sleep(3 if ending == "late" else 0.5)
-        check_everything(pair)
-        print("read alone", flush=True)
-
-if __name__ == "__main__":
-    if "RANK" in os.environ:
-        main(int(os.environ["RANK"]), sys.argv[1])
-    else:
-        torch.multiprocessing.start_processes(main, sys.argv[1:2], 2, start_method=sys.argv[2])
-"""
-
-
-@pytest.mark.parametrize(
-    ("ending", "launcher", "expected"),
-    [
-        ("reads", "torchrun", "read alone"),
-        ("reads", "fork", "read alone"),
-        ("late", "torchrun", "end the script with torch.distributed.barrier()"),
-        ("raises", "torchrun", "the script's own fault"),
-        ("raises", "spawn", "Error"),
-        ("uneven", "fork", "backward failed: another rank died"),
-    ],
-)
-def test_the_end_of_the_script(tmp_path, ending, launcher, expected):
-    (script := tmp_path / "script.py").write_text(SCRIPT)
-    if launcher == "torchrun":
-        done = fresh_ranks(script, ending, check=False, timeout=100)
-    else:
-        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        done = forked(script, ending, launcher, env=address, check=False, timeout=100)
-    assert expected in done.stdout and "terminate called" not in done.stdout
-    assert (done.returncode == 0) == (ending == "reads"), done.stdout

@@ -19,7 +19,8 @@ from tests.support.pool import Pool
 CORE = Path(shardwise.__file__).parent
 FEATURES_THAT_ARE_OFF = re.compile(
     r"_checkpoint|_fusion|full_grad|out_of_step|replica_sync|ignored|offload|overlap|in_flight|"
-    r"side_stream|store_barrier|server|message|sequences|bnb_settings|join|state_dict|aliases"
+    r"side_stream|store_barrier|late_ranks|changes|unsharded_state|local_grad|"
+    r"server|message|sequences|bnb_settings|join|state_dict|aliases"
 )
 
 
@@ -75,7 +76,7 @@ def test_a_steady_step_enters_few_files(ranks, stage, most, dtype):
 
 
 def with_long_timeouts(function, *args):
-    with mock.patch.multiple("shardwise._utils.timeouts", BACKWARD_HOOK=100, NEGOTIATION=100):
+    with mock.patch.multiple("shardwise._utils.timeouts", ASK=100):
         return function(*args)
 
 

@@ -18,7 +18,8 @@ from shardwise._utils import timeouts
 from shardwise.integration import Ranks
 from tests.core.pair import Pair
 from tests.core.test_hosts import on_hosts
-from tests.core.test_lone_reads import check_everything, impatient
+from tests.core.test_lone_reads import check_everything
+from tests.support.graces import graces
 from tests.support.launch import forked
 from tests.support.null_gpu.namespaces import ADDRESSES, LINK, Namespaces
 from tests.support.pool import Pool
@@ -58,7 +59,7 @@ def be_host(host, holders, store_path, variables):
         found = Ranks("a test").network()
     assert (found.hosts, found.interface, found.address) == (2, LINK, ADDRESSES[host])
     print(f"host {host}: {found.chosen_by}", flush=True)
-    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LINK), impatient():
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LINK), graces(0.02):
         pair = Pair(torch.optim.Adam).train(1)
         if host == 0:
             check_everything(pair)
@@ -153,7 +154,7 @@ def run_wrong_secret():
     other = ours._endpoint._replace(secret=b"x" * 16)
     with other.connect(ours._addresses[1 - this_rank()], 60) as link:
         try:
-            link.sendall(server._REQUEST.pack(source.key, 0, source._version.count))
+            link.sendall(server._pack(source.key, source.version, server.Request(0)))
             answer = link.recv(1)
         except ConnectionError:
             answer = b""
@@ -166,7 +167,7 @@ def test_the_shard_server_answers_no_caller_without_the_secret(pool2):
 
 
 def run_few_connections():
-    with mock.patch.object(server, "_MOST_CONNECTIONS", 1), impatient():
+    with mock.patch.object(server, "_MOST_CONNECTIONS", 1), graces(0.02):
         pair = Pair(torch.optim.Adam, options={"process_group": dist.new_group()}).train(1)
         ours = pair.optimizer._engine.state.source._server
         assert not ours._servers and not ours._readers

@@ -165,7 +165,7 @@ def run_frozen_majority():
     model.register_parameter("table", nn.Parameter(torch.randn(4000), requires_grad=False))
     pair = Pair(optim.Adam, model=model, options={"bucket_cap_mb": None}).train()
     assert model.table not in pair.optimizer.state
-    return sum(entry["exp_avg"].numel() for entry in pair.optimizer.state.values())
+    return sum(entry["exp_avg"].numel() for entry in pair.optimizer.local_optimizer.state.values())
 
 
 def test_a_frozen_majority_gets_no_state_and_the_rest_is_balanced(pool):

@@ -262,7 +262,8 @@ def run_lost_peer(transport, operation, fate):
         if fate == "stalls":
             time.sleep(5)
         os._exit(1)
-    with pytest.raises(RuntimeError, match=f"{operation} failed: another rank died or fell out"):
+    cause = "has exited, or was killed" if fate == "dies" else "did not come in 3 s"
+    with pytest.raises(RuntimeError, match=f"{operation} failed because of .* rank 1 {cause}"):
         optimizer.step() if operation == "step" else square_loss(model, 0, 0).backward()
     with pytest.raises(RuntimeError, match="an earlier exchange"):
         optimizer.step()

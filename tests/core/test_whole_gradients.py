@@ -19,10 +19,11 @@ from torch.distributed.algorithms import Join
 
 from shardwise._grads import full_grad
 from shardwise._grads.full_grad import GradientReader
-from shardwise._utils import devices, timeouts
+from shardwise._utils import devices
 from tests.core.pair import Pair
 from tests.core.test_optimizers import Lamb
 from tests.core.test_properties import SEEDED
+from tests.support.graces import graces
 from tests.support.reference import (
     assert_close,
     make_model,
@@ -117,7 +118,7 @@ def run_actions(actions, optimizer_class, votes):
     pair.backward()
     with (
         mock.patch.object(full_grad, "NEGOTIATE_FROM_BYTES", 0 if votes else 1 << 30),
-        mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02),
+        graces(0.02),
     ):
         for action, *arguments in actions:
             if action == "backward":

@@ -12,7 +12,6 @@ from torch.utils.data import TensorDataset
 from shardwise.adapters.deepspeed._loss_scale import LossScaler
 from tests.deepspeed_adapter import script
 from tests.deepspeed_adapter.script import ADAM, OURS, REAL, SGD, assert_same, config_of
-from tests.support.company import patient
 
 STAGES = [0, 1, 2, 3]
 BF16_STEP = 2**-7
@@ -229,7 +228,6 @@ def test_training_data(compare, drop_last, length):
     assert compare(read_batches, drop_last)[0] == length
 
 
-@patient()
 def use_full_tensors(package, stage):
     utils, engine = script.load(package, "utils"), script.start(package, config_of(stage))
     weight, bias, seen = engine.first.weight, engine.lm_head.bias, []

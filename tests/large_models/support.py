@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from shardwise._stage3 import gather
-from shardwise._utils import timeouts
 from shardwise.integration import is_sharded
 from tests.core.pair import Pair
+from tests.support.graces import graces
 from tests.support.reference import batch
 
 
@@ -60,16 +60,12 @@ def stage_3(optimizer_class=torch.optim.SGD, *, model=None, options=None, **kwar
     return Pair(optimizer_class, model=model, options=options, **kwargs)
 
 
-def short_votes(seconds=0.05):
-    return mock.patch.object(timeouts, "NEGOTIATION", seconds)
-
-
 @contextmanager
 def no_lone_reads():
     """Every gather inside must be served at a vote, however slow a rank is."""
     refuse = AssertionError("a rank read alone")
     with (
-        short_votes(100.0),
+        graces(100),
         mock.patch.object(gather.Gatherer, "_read_remotely", side_effect=refuse),
     ):
         yield

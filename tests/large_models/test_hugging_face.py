@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise
-from tests.large_models.support import no_lone_reads, short_votes, stage_3, whole_weights
+from tests.large_models.support import no_lone_reads, stage_3, whole_weights
 from tests.support import forks
+from tests.support.graces import graces
 from tests.support.pool import pool_fixture
 from tests.support.reference import assert_close, assert_matches, this_rank
 
@@ -103,7 +104,7 @@ def _generate(name):
     with no_lone_reads():  # ranks that finish early serve from their next call
         assert torch.equal(generated(pair.model), generated(pair.reference))
         pair.train(1)
-    with short_votes():  # and here they wait in the script's own barrier
+    with graces(0.05):  # and here they wait in the script's own barrier
         assert torch.equal(generated(pair.model), generated(pair.reference))
         dist.barrier()
     pair.train(1)
@@ -116,7 +117,7 @@ def test_generate_to_different_lengths(ranks, name):
 
 def _save_and_load(name, folder):
     pair = stage_3(model=build(name), loss=language_loss, lr=0.02).train(1)
-    with short_votes():
+    with graces(0.05):
         if this_rank() == 0:
             pair.model.save_pretrained(folder)
         dist.barrier()

@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import shardwise
 from shardwise._comm.channel import Channel
-from shardwise._utils import timeouts
 from tests.core.pair import Pair
-from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, stage_3
+from tests.large_models.support import Net, loss_with, no_lone_reads, stage_3
+from tests.support.graces import graces
 from tests.support.reference import assert_close, this_rank
 
 
@@ -32,7 +32,7 @@ def _train(name, stage, size):
         pair.check_gradients()
         pair.step(), pair.check(), pair.check_state()
     pair.train(1)
-    with short_votes(), mock.patch.object(timeouts, "FIRST_COLLECTIVE_READ", 0.02):
+    with graces(0.05):
         if this_rank() == 3:
             pair.check_gradients()
             assert_close(pair.optimizer.state_dict()["state"], pair.plain.state_dict()["state"])

@@ -2,7 +2,6 @@
 
 import random
 import time
-from contextlib import contextmanager
 from functools import reduce
 from unittest import mock
 
@@ -17,22 +16,16 @@ from shardwise._comm.group import Group
 from shardwise._comm.plan import BACKWARD, FORWARD, Step
 from shardwise._grads import reduce_scatter
 from shardwise._stage3.gather import Gatherer
-from shardwise._utils import timeouts
 from shardwise.integration import is_sharded
 from tests.core.pair import Pair
-from tests.large_models.support import Net, loss_with, no_lone_reads, short_votes, stage_3
+from tests.large_models.support import Net, loss_with, no_lone_reads, stage_3
 from tests.large_models.test_training import Outside
 from tests.support import launch
+from tests.support.graces import graces
 from tests.support.reference import assert_close, batch, square_loss, this_rank
 
 # Through shared memory there is no prefetching.
 TRANSPORTS = pytest.mark.parametrize("transport", ["auto", "native"])
-
-
-@contextmanager
-def patiently():
-    with no_lone_reads(), mock.patch.object(timeouts, "BACKWARD_HOOK", 100):
-        yield
 
 
 def exchanges(run):
@@ -100,7 +93,7 @@ LOOPS = {
 def _counts(name, transport):
     (build, loss, step), counts = LOOPS[name], []
     for experts.depth in 6, 9:
-        with patiently():
+        with no_lone_reads():
             model, options = build(experts.depth), {"transport": transport, "bucket_cap_mb": None}
             pair = stage_3(model=model, loss=loss, options=options, lr=0.001)
             counts.append(steady_exchanges(step, pair))
@@ -116,7 +109,7 @@ def test_exchanges_do_not_grow_with_the_blocks(pool2, name, transport):
 
 
 def _gathers(transport):
-    with patiently():
+    with no_lone_reads():
         pair = stage_3(model=Net(8), options={"transport": transport})
         for _ in range(4):
             bare_step(pair)
@@ -139,7 +132,7 @@ def test_a_steady_step_wastes_no_gather_and_prefetches_all_but_the_first(pool2, 
 
 
 def _beside_stage_3():
-    with patiently():
+    with no_lone_reads():
         pair = Pair(model=Net(8))
         alone = steady_exchanges(bare_step, pair)
         frozen = shardwise.shard_parameters(Net().requires_grad_(False))
@@ -159,7 +152,7 @@ def _random_passes(seed, transport):
         chosen = generator.sample(range(6), generator.randrange(7))
         return sorted(chosen) if generator.random() < 0.7 else chosen + chosen[:1]
 
-    with patiently():
+    with no_lone_reads():
         options = {"transport": transport, "bucket_cap_mb": None}
         pair = stage_3(model=Net(6), loss=loss_with(layers=layers), options=options)
         for step in range(22):
@@ -188,7 +181,7 @@ def _random_delays(seed, transport):
     def layers(step, rank):
         return [n for n in range(4) if random.Random(f"{seed} {step} {rank} {n}").random() < 0.9]
 
-    with mock.patch.multiple(timeouts, NEGOTIATION=0.005, BACKWARD_HOOK=0.005):
+    with graces(0.005):
         options = {"transport": transport, "bucket_cap_mb": None}
         pair = stage_3(
             loss=loss_with(layers=layers, call=lambda *_: call), options=options, lr=0.01
@@ -219,7 +212,7 @@ def _missed_in_backward():
         return model(batch(step, rank), call=call).square().mean()
 
     with (
-        short_votes(100.0),
+        graces(100),
         mock.patch.object(reduce_scatter, "_MOST_HELD_BYTES", 0),
         mock.patch.object(
             Gatherer, "_read_remotely", autospec=True, side_effect=Gatherer._read_remotely
@@ -240,7 +233,7 @@ def test_a_gather_that_a_backward_plan_lacks_is_read_remotely_to_keep_memory_bou
 def _generate():
     model, plain = shardwise.shard_parameters(Net(8)), Net(8)
     counts = []
-    with patiently(), torch.no_grad():
+    with no_lone_reads(), torch.no_grad():
         for token in range(6 + 3 * this_rank()):
             x = batch(token, this_rank())
             counts.append(exchanges(lambda x=x: assert_close(model(x), plain(x))))
@@ -263,7 +256,7 @@ def _own_collective():
 
         return run
 
-    with short_votes():
+    with graces(0.05):
         pair = stage_3(model=Net(2), loss=loss_with(call=call))
         for _ in range(6):
             bare_step(pair)
@@ -278,7 +271,7 @@ def _raises():
     def fail(block, x):
         raise ValueError("a bad batch")
 
-    with patiently():
+    with no_lone_reads():
         pair = stage_3()
         for _ in range(4):
             bare_step(pair)
@@ -297,7 +290,7 @@ def test_a_pass_that_raises_still_serves_the_others(pool2):
 
 def _closed_on_one_rank():
     model, plain, x = shardwise.shard_parameters(Net()), Net(), batch(0, 0)
-    with short_votes(), torch.no_grad():
+    with graces(0.05), torch.no_grad():
         for _ in range(4):
             model(x)
         if this_rank():

@@ -22,10 +22,10 @@ from tests.large_models.support import (
     Net,
     loss_with,
     no_lone_reads,
-    short_votes,
     stage_3,
     whole_weights,
 )
+from tests.support.graces import graces
 from tests.support.reference import (
     assert_close,
     assert_matches,
@@ -385,7 +385,7 @@ def _own_collective(transport):
             x.register_hook(lambda _: dist.barrier())
         return model.head(model.blocks[1](x)).square().mean()
 
-    with short_votes():
+    with graces(0.05):
         stage_3(loss=loss, options={"transport": transport}).train()
 
 
@@ -553,7 +553,7 @@ def test_training_goes_on_after_a_forward_pass_that_raised(pool2, error):
 
 def _joined():
     pair = stage_3()
-    with short_votes(), torch.distributed.algorithms.Join([pair.optimizer]):
+    with graces(0.05), torch.distributed.algorithms.Join([pair.optimizer]):
         for step in range(1 + this_rank()):
             square_loss(pair.model, step, this_rank()).backward()
             pair.optimizer.step(), pair.optimizer.zero_grad()

@@ -16,16 +16,17 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import shardwise
 from shardwise._stage3 import store
+from shardwise._stage3.weight import Weight
 from shardwise.integration import is_sharded, unshard_parameters
 from tests.large_models.support import (
     Block,
     Net,
     no_lone_reads,
-    short_votes,
     stage_3,
     whole_weights,
 )
 from tests.support import launch
+from tests.support.graces import graces
 from tests.support.reference import assert_close, assert_matches, batch, square_loss, this_rank
 
 READS = [
@@ -75,7 +76,7 @@ def _run(code, model):
 def _read(code, reader):
     pair = stage_3().train(1)
     pair.model(batch(0, 0))
-    with no_lone_reads() if reader is None else short_votes():
+    with no_lone_reads() if reader is None else graces(0.05):
         if reader in (None, this_rank()):
             assert_close(*(_run(f"seen = {code}", model) for model, _ in pair.sides))
         dist.barrier()
@@ -237,7 +238,7 @@ def test_averages_and_copies(pool3):
 
 def _lone_evaluation(transport):
     pair, x = stage_3(options={"transport": transport}), batch(9, 0)
-    with short_votes():
+    with graces(0.05):
         for reader in (0, 2, 0):
             pair.train(1)
             dist.barrier()
@@ -278,7 +279,7 @@ def test_ranks_end_while_a_vote_that_some_left_is_open(tmp_path):
 
 def _lone_write():
     pair = stage_3().train(1)
-    with short_votes():
+    with graces(0.05):
         if this_rank() == 1:
             pair.model.head.weight.data.zero_()
         pair.backward()
@@ -318,7 +319,7 @@ def test_full_parameters(pool3):
 
 def _close():
     pair = stage_3().train()
-    with short_votes():
+    with graces(0.05):
         pair.optimizer.close()
     assert {type(param) for param in pair.model.parameters()} == {nn.Parameter}
     kinds = ("forward_pre", "forward", "state_dict_pre", "state_dict")
@@ -574,3 +575,43 @@ def test_one_rank_shards_nothing():
     assert not any(map(is_sharded, stage_3(model=model).train().model.parameters()))
     with pytest.raises(TypeError, match="Did you mean 'offload_parameters'"):
         shardwise.shard_parameters(model, offload_params=True)
+
+
+def _each_ranks_own_weights():
+    pair, x = stage_3().train(1), batch(0, 0)
+    own = Net(seed=5 + this_rank())
+    pair.zero_grad()
+    pair.model.load_state_dict(own.state_dict())
+    with torch.no_grad():
+        assert_close(pair.model(x), own(x))
+    with pytest.warns(UserWarning, match="different values to .*rank 0's"):
+        pair.optimizer.step()
+    assert_close(pair.model.head.weight + 0, Net(seed=5).head.weight)
+
+
+def test_different_writes_are_not_taken_for_the_same(pool):
+    pool.run(_each_ranks_own_weights)
+
+
+def _weights_looked_at(depth, alone):
+    model = shardwise.shard_parameters(Net(depth))
+    with (
+        graces(0) if alone else graces(100),
+        mock.patch.object(
+            Weight, "free_unused", autospec=True, side_effect=Weight.free_unused
+        ) as looked,
+    ):
+        if this_rank() == 0 or not alone:
+            kept = model.state_dict()
+            model.load_state_dict(Net(depth, seed=1).state_dict())
+    dist.barrier()
+    if this_rank() == 0:
+        assert_close(kept, Net(depth, seed=1).state_dict())
+    dist.barrier()
+    return looked.call_count
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_state_dicts_take_linear_time(pool2, alone):
+    few, many = (pool2.run(_weights_looked_at, depth, alone)[0] for depth in (16, 64))
+    assert many < 4.5 * few

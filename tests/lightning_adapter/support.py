@@ -153,7 +153,8 @@ def outcome(trainer):
 
 
 def state_elements(optimizers):
-    entries = [entry for optimizer in optimizers for entry in optimizer.state.values()]
+    inner = [getattr(optimizer, "local_optimizer", optimizer) for optimizer in optimizers]
+    entries = [entry for optimizer in inner for entry in optimizer.state.values()]
     return sum(value.numel() for entry in entries for value in entry.values() if value.dim())
 
 

@@ -46,7 +46,7 @@ class Places(Callback):
         self.state, self.weights = set(), set()
 
     def on_train_start(self, trainer, module):
-        entries = trainer.optimizers[0].state.values()
+        entries = trainer.optimizers[0].local_optimizer.state.values()
         self.state |= {entry["momentum_buffer"].device.type for entry in entries}
         self.weights |= {param.device.type for param in module.parameters()}
 

@@ -67,7 +67,7 @@ def test_an_exception_on_the_first_rank_ends_the_others(from_command_line):
     _, finished = from_command_line
     assert finished.returncode != 0
     assert "rank 0 gives up" in finished.stdout
-    assert "another rank died" in finished.stdout
+    assert "failed because of another rank" in finished.stdout
 
 
 @pytest.fixture(scope="module")

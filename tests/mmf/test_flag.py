@@ -73,7 +73,8 @@ def check_against_one_process(flag, ddp, make=make_model, **settings):
 
 
 def state_elements(optimizer):
-    values = [value for state in optimizer.state.values() for value in state.values()]
+    inner = getattr(optimizer, "local_optimizer", optimizer)
+    values = [value for state in inner.state.values() for value in state.values()]
     return sum(value.numel() for value in values if torch.is_tensor(value))
 
 

@@ -14,7 +14,6 @@ from tests.accelerator.support import device, host_waits, loss_of, pair, steady_
 from tests.accelerator.test_large_models import SETTINGS, large_pair
 from tests.accelerator.test_results import batch_norms, loop_with_the_rest_of_the_model
 from tests.large_models.support import no_lone_reads
-from tests.support.company import patient
 from tests.support.reference import make_model, this_rank
 
 CLIPS = {
@@ -30,7 +29,6 @@ CLIPS = {
 STAGES = pytest.mark.parametrize("ddp", [None, {}], ids=["2", "ddp"])
 
 
-@patient()
 def run_loop(ddp, clip, dtype, optimizer_class, hyperparameters):
     ours = pair(optimizer_class, dtype=dtype, ddp=ddp, **hyperparameters)
     loss, params = loss_of(ours.wrapped, dtype), list(ours.model.parameters())
@@ -204,7 +202,6 @@ def test_buffers_stay_on_the_device_in_a_group_that_also_has_gloo(ranks):
     assert ranks.run(run_buffers) == [[0, 0]] * 2
 
 
-@patient()
 def run_rest_of_the_model():
     step, _ = loop_with_the_rest_of_the_model()
     return steady_waits(step)

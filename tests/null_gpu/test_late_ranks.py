@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise
-from shardwise._comm.group import ScriptCollectives
 from shardwise._comm.rendezvous import polls
 from shardwise._grads.reducer import Reducer
+from shardwise._unshard import server
 from shardwise._utils import timeouts
 from tests.support import null_gpu
 
@@ -48,9 +48,7 @@ class Net(nn.Module):
 
 def be_asked_twice():
     """Stay late until the other rank has asked what keeps this one, and has then waited on."""
-    with mock.patch.object(
-        ScriptCollectives, "count", autospec=True, side_effect=ScriptCollectives.count
-    ) as asked:
+    with mock.patch.object(server, "own_status", side_effect=server.own_status) as asked:
         assert any(asked.call_count >= 2 for _ in polls(60))
 
 
@@ -77,8 +75,7 @@ def peaks(stage, oddity, waits=False):
 
 
 def run(stage, oddity, **options):
-    # Gathers are not the subject, and a rank that is late for one must not be read remotely.
-    with mock.patch.multiple(timeouts, BACKWARD_HOOK=0.2, NEGOTIATION=options.pop("gathers", 60)):
+    with mock.patch.object(timeouts, "ASK", 0.1):
         return peaks(stage, oddity, **options)
 
 
@@ -121,4 +118,4 @@ def test_gradients_leave_during_backward_among_the_models_collectives(stage):
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("oddity", ["no last layer", "no middle layer"])
 def test_a_host_that_waits_in_the_models_collective_is_not_waited_for(stage, oddity):
-    null_gpu.run(run, stage, oddity, waits=True, gathers=0.2).assert_no_deadlock()
+    null_gpu.run(run, stage, oddity, waits=True).assert_no_deadlock()

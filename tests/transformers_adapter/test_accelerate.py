@@ -16,7 +16,6 @@ from accelerate.utils import (
 from torch import nn
 
 import shardwise
-from shardwise._utils import timeouts
 from shardwise.adapters.transformers import ShardedAccelerator
 from tests.core.test_overlap import slow_link
 from tests.support.reference import (
@@ -152,19 +151,22 @@ def test_a_smaller_process_group_needs_stage_1(two, tmp_path):
     two.run(saves_in_subgroups, tmp_path)
 
 
-def saves_alone(folder):
-    loop = Loop(start(1)).run(range(2))
-    if dist.get_rank() == 0:
-        with (
-            mock.patch.object(timeouts, "STORE_BARRIER", 0.2),
-            pytest.raises(RuntimeError, match="save_state is collective"),
-        ):
-            loop.accelerator.save_state(folder)
-    assert_matches(loop.run(range(2, 4)).model, Loop(start(None)).run(range(4)).model)
+def saves_alone(folder, stage):
+    loop, plain = Loop(start(stage)).run(range(2)), Loop(start(None)).run(range(2))
+    if dist.get_rank() == 0:  # as diffusers' scripts do
+        loop.accelerator.save_state(folder)
+        saved = torch.load(folder / "optimizer.bin", weights_only=True)
+        torch.testing.assert_close(saved["state"], plain.optimizer.state_dict()["state"])
+    expected = Loop(start(None))
+    assert_matches(loop.run(range(2, 4)).model, expected.run(range(4)).model)
+    resumed = Loop(start(stage))
+    resumed.accelerator.load_state(folder)
+    assert_matches(resumed.run(range(2, 4)).model, expected.model)
 
 
-def test_saving_on_rank_0_alone_is_an_error_and_not_a_hang(two, tmp_path):
-    two.run(saves_alone, tmp_path)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_main_process_may_save_alone(two, tmp_path, stage):
+    two.run(saves_alone, tmp_path, stage)
 
 
 def rest_of_the_model(stage, broadcasts):

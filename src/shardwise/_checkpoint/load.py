@@ -97,7 +97,8 @@ def load_checkpoint(
         random_state: Whether to restore the random generators; by default, if an optimizer is
             loaded. They are left alone on another number of ranks than saved them.
         process_group: By default the sharded optimizer's, or else the default group.
-        timeout: Seconds to wait for the other ranks to call this too. By default rank 0 waits 60.
+        timeout: Seconds to wait for the other ranks to call this too. By default, the process
+            group's timeout.
 
     Returns:
         The saved `extra`, with each object in it as its state dict.
@@ -147,6 +148,8 @@ def load_checkpoint(
             live.load_state_dict(checkpoint.state_for(live, state))
     with ranks.together(), torch.no_grad(), contextlib.ExitStack() as marks:
         for sharded in filter(None, map(sharded_state, optimizers.values())):
+            sharded.prepare_load()
+            marks.enter_context(sharded.changing())
             marks.enter_context(sharded.partly_updated_until_done("load"))
         _load_model(checkpoint, models, names)
         for each in loads:

@@ -123,7 +123,7 @@ def begin(
     ranks = Ranks(operation, group, device, CheckpointError).rendezvous(timeout)
     for store in stores_of(params):  # so that the shards hold every write
         if not is_cut_short(ranks):
-            store.commit_writes()
+            store.commit_writes(source=None)
         elif any(ranks.gather(store.has_writes())):
             raise CheckpointError(
                 f"{operation} cannot run: weights were written to, and an exception has cut short "

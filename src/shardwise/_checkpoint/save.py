@@ -257,7 +257,8 @@ def save_checkpoint(
         async_save: Return once the state is copied to the CPU, and write it in a thread.
         exclude_frozen: Leave out parameters that do not require gradients.
         process_group: By default the sharded optimizer's, or else the default group.
-        timeout: Seconds to wait for the other ranks to call this too. By default rank 0 waits 60.
+        timeout: Seconds to wait for the other ranks to call this too. By default, the process
+            group's timeout.
 
     Returns:
         With `async_save`, a future whose `result()` waits for the commit or raises its failure.

@@ -35,6 +35,8 @@ _LENGTH = struct.Struct("<Q")
 # Any socket buffers this much, so two ranks can send it to each other at once.
 _BUFFERED_BYTES = 32 << 10
 _RECEIVED_AT_ONCE = 64 << 10
+# In place of a length: the rest of the stream says why its sender has failed.
+_FAILED = _LENGTH.pack(2**64 - 1)
 
 
 class PeerError(RuntimeError):
@@ -71,6 +73,7 @@ class Control(ABC):
         # What this rank has begun and not waited for. What was interrupted stays in here.
         self.unfinished: set[object] = set()
         self.count = 0
+        self.failure: str | None = None
 
     def exchange(self, value: bytes, combine: Combine) -> Exchange:
         """Begin an exchange. It may make no progress before its first wait."""
@@ -96,11 +99,15 @@ class Control(ABC):
 
     @property
     def awaited_rank(self) -> int | None:
-        """The rank whose message an exchange that has timed out is waiting for."""
+        """The rank whose message the oldest exchange waits for, if there is one."""
         return None
 
-    def close(self) -> None:  # noqa: B027
-        """Make the other ranks' exchanges fail at once."""
+    def fail(self, reason: str) -> None:
+        """Make all ranks' exchanges fail at once, and tell the other ranks why."""
+        self.failure = self.failure or reason
+
+    def close(self) -> None:
+        self.fail(f"rank {self.rank} has ended its script, or destroyed its process group")
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp) -> Wait:
         dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
@@ -197,7 +204,6 @@ class SocketControl(Control):
         self._queue: deque[Exchange] = deque()
         self._changed = threading.Condition()
         self._has_thread = False
-        self._failure: str | None = None
         # How far the oldest exchange has come: its round, and the rest of that round's message.
         self._round = 0
         self._unsent: memoryview | None = None
@@ -210,6 +216,10 @@ class SocketControl(Control):
 
     @property
     def awaited_rank(self) -> int | None:
+        return self._partner if self._queue else None
+
+    @property
+    def _partner(self) -> int:
         return self._rounds[self._round % len(self._rounds)].partner
 
     def wait_for(self, exchange: Exchange, timeout: float | None) -> bool:
@@ -219,22 +229,22 @@ class SocketControl(Control):
                 self._changed.wait_for(lambda: exchange.is_over or not self._has_thread, seconds)
         if not self._has_thread:
             try:
-                while not (exchange.is_over or self._failure) and self._advance(seconds):
+                while not (exchange.is_over or self.failure) and self._advance(seconds):
                     pass
             finally:
-                if not (exchange.is_over or self._failure):
+                if not (exchange.is_over or self.failure):
                     self._has_thread = True
                     _thread.start_new_thread(self._carry_on, ())  # `Thread.start` would wait
         if not exchange.is_over and timeout is None:
-            self._fail(f"rank {self.awaited_rank} was silent for {self._timeout:g} s")
-        if not exchange.is_over and self._failure:
-            raise PeerError(self._failure)
+            self.fail(f"rank {self._partner} was silent for {self._timeout:g} s")
+        if not exchange.is_over and self.failure:
+            raise PeerError(self.failure)
         return exchange.is_over
 
     def _carry_on(self) -> None:
         while True:
             with self._changed:
-                self._has_thread = bool(self._queue) and not self._failure
+                self._has_thread = bool(self._queue) and not self.failure
                 self._changed.notify_all()
                 if not self._has_thread:
                     return
@@ -248,13 +258,13 @@ class SocketControl(Control):
                 self._run_round(exchange, self._rounds[self._round], seconds)
         except (TimeoutError, BlockingIOError) as error:
             if isinstance(error, TimeoutError) and error.errno:  # TCP's own, and not ours
-                self._fail(f"the connection to rank {self.awaited_rank} timed out")
+                self.fail(f"the connection to rank {self._partner} timed out")
             return False
         except OSError:
-            self._fail(f"rank {self.awaited_rank} is gone, or has lost another rank")
+            self.fail(self._last_words() or f"rank {self._partner} has exited, or was killed")
             return False
         except Exception as error:
-            self._fail(str(error))
+            self.fail(str(error))
             return False
         self._round, exchange.is_over = 0, True
         self._queue.popleft()
@@ -289,13 +299,20 @@ class SocketControl(Control):
         while self._unsent:
             self._unsent = self._unsent[link.send(self._unsent) :]
 
-    def _fail(self, reason: str) -> None:
-        self._failure = self._failure or reason
-        self.close()
+    def _last_words(self) -> str:
+        """Return why the partner has closed its link, if it has said so."""
+        link, received = self._links[self._partner], self._received[self._partner]
+        with suppress(OSError):
+            while data := link.recv(_RECEIVED_AT_ONCE):
+                received += data
+        return received.rpartition(_FAILED)[2].decode(errors="replace") * (_FAILED in received)
 
-    def close(self) -> None:
-        self._failure = self._failure or "the process group has been closed"
-        for link in self._links.values():
+    def fail(self, reason: str) -> None:
+        told, self.failure = self.failure is not None, self.failure or reason
+        for partner, link in self._links.items():
+            with suppress(OSError):
+                if not (told or (self._unsent and partner == self._partner)):  # inside a message
+                    link.send(_FAILED + reason.encode())
             with suppress(OSError):  # unlike `close`, it wakes a thread that is waiting
                 link.shutdown(socket.SHUT_RDWR)
 

@@ -7,15 +7,18 @@ expert all-to-all) would interleave with our buckets in another order on each ra
 - A data channel, in channel.py, has the user's backend, and carries tensors.
 """
 
+import copy
 import os
 import pickle
+import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from operator import add
 from typing import Any, Literal, NamedTuple
 
@@ -37,8 +40,9 @@ from shardwise._comm.control import (
     unpickle_each,
 )
 from shardwise._comm.plan import Planner
-from shardwise._utils import torch_private
+from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, as_real
+from shardwise._utils.messages import warn_of_wait
 
 GroupOrMesh = dist.ProcessGroup | DeviceMesh | None
 # On NCCL, each of these has a communicator of its own.
@@ -63,14 +67,11 @@ class OutOfStepError(RuntimeError):
 
 @contextmanager
 def named(operation: str) -> Iterator[None]:
-    """Turn a `PeerError` into an error for the user that names `operation` and the likely cause."""
+    """Turn a `PeerError` into an error for the user that names `operation`."""
     try:
         yield
     except PeerError as error:
-        raise RuntimeError(
-            f"{operation} failed: another rank died or fell out of step. Every rank must make "
-            f"the same backward, step and other collective calls in the same order. ({error})"
-        ) from error
+        raise RuntimeError(f"{operation} failed because of another rank: {error}") from error
 
 
 @dataclass
@@ -82,8 +83,17 @@ class SyncState:
     # The all-reduces of a sync point that this rank gave up on, until the others have entered it.
     abandoned: deque[Wait] = field(default_factory=deque)
     planner: Planner = field(default_factory=Planner)
-    # Asks a rank's shard server for its `ScriptCollectives.count`. None if there is no answer.
-    ask_count: Callable[[int], int | None] = lambda _: None
+    # The longest timeout that has run out on a rank which has yet to enter those.
+    expired: float = -1.0
+    # Asks a rank's shard server for its `Status`, in late_ranks.py. It returns None if no answer
+    # comes, and raises a ConnectionError if the rank has gone.
+    ask: Callable[[int], Any] = lambda _: None
+    can_ask: Callable[[], bool] = lambda: False
+    # For this rank's own `Status`, which documents them.
+    has_ended: bool = False
+    waiting: tuple[str, str] = ("", "")
+    awaited: int | None = None
+    reads_alone_after: int | None = None
     _callbacks: dict[int, tuple[int, Callable[[], None]]] = field(default_factory=dict)
 
     def advance(self) -> None:
@@ -114,23 +124,42 @@ class ScriptCollectives:
     """
 
     def __init__(self, others: set[int]) -> None:
-        self._others, self._start = others, 0
-        self._is_shared: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self.restart()
+        self._others, self._since = others, 0
+        # By id: each process group, its ranks if it has any of the others, and its count at
+        # `restart`. One that the script has destroyed stays for as long as a peer could wait in it.
+        self._known: dict[int, tuple[weakref.ref[Any], Collection[int], int]] = {}
+        self.restart(0)
+
+    def _counts(self) -> Iterator[tuple[Any, Collection[int], int]]:
+        known = self._known
+        for each, ranks in torch_private.process_groups():
+            if id(each) not in known or known[id(each)][0]() is not each:
+                shared = () if self._others.isdisjoint(ranks) else ranks
+                known[id(each)] = weakref.ref(each), shared, 0
+        for reference, members, start in list(known.values()):
+            if members and (live := reference()) is not None and live not in _carrying_ours:
+                yield live, members, torch_private.collective_count(live) - start
 
     def count(self) -> int:
-        """Return how many there were since `restart`. Any thread may call this."""
-        total = 0
-        for process_group, ranks in torch_private.process_groups():
-            if (is_shared := self._is_shared.get(process_group)) is None:
-                is_shared = self._is_shared[process_group] = not self._others.isdisjoint(ranks)
-            if is_shared and process_group not in _carrying_ours:
-                total += torch_private.collective_count(process_group)
-        return total - self._start
+        """Return how many there were since `restart`."""
+        return sum(count for _, _, count in self._counts())
 
-    def restart(self) -> None:
-        """Count from zero, where all ranks are known to be at the same place."""
-        self._start += self.count()
+    def shared_with(self, global_rank: int) -> tuple[int, int, int]:
+        """Return when counting began, the count with that rank, and the part of it on NCCL.
+
+        gloo also counts sends and receives. Any thread may call this.
+        """
+        since, counts = self._since, [each for each in self._counts() if global_rank in each[1]]
+        on_nccl = (count for each, _, count in counts if each.name() == "nccl")
+        return since, sum(count for _, _, count in counts), sum(on_nccl)
+
+    def restart(self, exchanges: int) -> None:
+        """Count from zero, where all ranks are at the same place, after that many exchanges."""
+        self._since = -1  # another thread must not take old counts for new ones
+        for each, members, count in self._counts():
+            reference, _, start = self._known[id(each)]
+            self._known[id(each)] = reference, members, start + count
+        self._since = exchanges
 
 
 class OwnDevice(NamedTuple):
@@ -145,6 +174,7 @@ class _Channels:
     """The channels of one group. They last as long as its process group does."""
 
     collectives: ScriptCollectives
+    pid: int = field(default_factory=os.getpid)
     control: Control | None = None
     data: dict[tuple[str, Purpose], Channel] = field(default_factory=dict)
     is_abandoned: bool = False
@@ -160,9 +190,20 @@ class _Channels:
     # Kept, since destroying a communicator waits for what is still under way on it.
     replaced: list[Channel] = field(default_factory=list)
 
+    @property
+    def is_cut_short(self) -> bool:
+        control = self.control
+        return control is not None and len(control.unfinished) > len(self.sync_state.abandoned)
+
+    @property
+    def may_leave_others_stuck(self) -> bool:
+        has_told_them = self.control is not None and self.control.failure is not None
+        return self.is_abandoned or (self.is_cut_short and not has_told_them)
+
     def close(self) -> None:
         """Drop the channels before the interpreter ends, as gloo's threads may hold tensors."""
         if self.control is not None:
+            self.is_abandoned = self.may_leave_others_stuck
             self.control.close()
         self.control, self.data = None, {}
         for part in self.parts.values():
@@ -214,9 +255,8 @@ class Group:
         self._channels = _channels[process_group]
 
     def _new_channels(self) -> _Channels:
-        others = self.global_ranks
-        del others[self.rank]
-        return _Channels(ScriptCollectives(set(others)))
+        others = set(self.global_ranks) - {self.global_ranks[self.rank]}
+        return _Channels(ScriptCollectives(others))
 
     @classmethod
     def resolve(cls, process_group: GroupOrMesh, device: torch.device | None = None) -> "Group":
@@ -254,6 +294,14 @@ class Group:
             self._channels.parts[key] = part._new_channels()
         part._channels = self._channels.parts[key]
         return part
+
+    def detached(self) -> "Group":
+        """Return a copy that can report on the channels, and does not keep the process group."""
+        copied = copy.copy(self)
+        vars(copied).update(
+            timeout=self.timeout, global_ranks=self.global_ranks, process_group=None
+        )
+        return copied
 
     @property
     def identity(self) -> object:
@@ -300,13 +348,13 @@ class Group:
     def is_gloo_on_cpu(self, device: torch.device) -> bool:
         return device.type == "cpu" and self.backend(device) == "gloo"
 
-    @property
+    @cached_property
     def timeout(self) -> float:
         assert self.process_group is not None
         device = torch.device(next(iter(self._backends)))
         return torch_private.group_timeout(self.process_group, device).total_seconds()
 
-    @property
+    @cached_property
     def global_ranks(self) -> list[int]:
         if self.process_group is None:
             return [0]
@@ -335,16 +383,34 @@ class Group:
     @property
     def control(self) -> Control:
         """The control channel. Collective the first time."""
+        self.require_own_process()
         if self._channels.control is None:
             self._channels.control = self._open_control()
         return self._channels.control
+
+    def require_own_process(self) -> None:
+        """Raise in a process that was forked from a rank, since it has no connections."""
+        if self.size > 1 and self._channels.pid != os.getpid():
+            raise RuntimeError(
+                f"This process was forked from rank {self.rank}, as a DataLoader's worker is, and "
+                "cannot reach the other ranks' shards. Give it a copy that the rank has made "
+                "before the fork, such as copy.deepcopy(model), or use num_workers=0."
+            )
 
     def _open_control(self) -> Control:
         channels, rank, size = self._channels, self.rank, self.size
         if self.is_fake:
             return FakeControl(rank, size)
+        start, has_warned = time.monotonic(), False
+
+        def gives_up() -> bool:
+            nonlocal has_warned
+            if not has_warned and (has_warned := time.monotonic() - start > timeouts.WARNING):
+                warn_of_wait(rank, "the other ranks", "its first call to shardwise", self.timeout)
+            return time.monotonic() - start > self.timeout
+
         with peer_errors():
-            call = rendezvous.barrier(self.c10d_store, rank, size, "connecting", self.timeout)
+            call = rendezvous.barrier(self.c10d_store, rank, size, "connecting", gives_up)
             if call is None:
                 raise PeerError(f"not all {size} ranks came to connect in {self.timeout:g} s")
             channels.store = _prefixed(f"shardwise/{call.token}", self.c10d_store)
@@ -390,11 +456,25 @@ class Group:
     def script_collectives(self) -> ScriptCollectives:
         return self._channels.collectives
 
+    def restart_script_collectives(self) -> None:
+        """Count the script's collectives from zero. All ranks call this after one sync point."""
+        self._channels.collectives.restart(self.control.count)
+
+    @property
+    def may_leave_others_stuck(self) -> bool:
+        """Whether this rank has left a collective of ours that other ranks may still be in."""
+        return self._channels.may_leave_others_stuck
+
     @property
     def is_cut_short(self) -> bool:
         """Whether an exception has taken this rank out of an exchange on the control channel."""
+        return self._channels.is_cut_short
+
+    @property
+    def exchanges(self) -> tuple[int, int | None]:
+        """How many exchanges this rank has begun, and which rank the oldest open one waits for."""
         control = self._channels.control
-        return control is not None and len(control.unfinished) > len(self.sync_state.abandoned)
+        return (0, None) if control is None else (control.count, control.awaited_rank)
 
     @property
     def is_fake(self) -> bool:

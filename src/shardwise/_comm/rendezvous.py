@@ -6,6 +6,7 @@ restarted job, for which torchrun keeps the store.
 """
 
 import json
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -44,40 +45,51 @@ def polls(timeout: float, pause: float = 0.0005, pollers: int = 1) -> Iterator[N
 
 
 def barrier(
-    store: Any, rank: int, size: int, operation: str, timeout: float, flag: bool = False
+    store: Any,
+    rank: int,
+    size: int,
+    operation: str,
+    gives_up: Callable[[], bool],
+    flag: bool = False,
 ) -> Call | None:
-    """Wait until every rank has come for `operation`. Returns None on a timeout.
+    """Wait until every rank has come for `operation`. Returns None if this or rank 0 gives up.
 
     The result has a token that no earlier call had, and tells whether any rank set its `flag`.
     """
     if rank == 0:
-        return _lead(store, size, operation, timeout, flag)
-    return _follow(store, size, operation, timeout, flag)
+        return _lead(store, size, operation, gives_up, flag)
+    return _follow(store, size, operation, gives_up, flag)
 
 
 def _posted(store: Any) -> Call:
     return Call(*json.loads(store.get(_CALL))) if store.check([_CALL]) else Call()
 
 
-def _lead(store: Any, size: int, operation: str, timeout: float, flag: bool) -> Call | None:
+def _lead(
+    store: Any, size: int, operation: str, gives_up: Callable[[], bool], flag: bool
+) -> Call | None:
     token = secrets.token_hex(8)
     call = _posted(store)._replace(token=token)
     try:
         store.set(_CALL, json.dumps(call._replace(operation=operation)))
-        for _ in polls(timeout):
+        for _ in polls(math.inf):
             signatures = store.add(f"{_CALL}/{token}", 0)
             if signatures % size == size - 1:
                 call = Call(token, "", token, signatures >= size or flag)
                 return call
+            if gives_up():
+                break
         return None
     finally:
         store.delete_key(f"{_CALL}/{token}")
         store.set(_CALL, json.dumps(call._replace(operation="")))
 
 
-def _follow(store: Any, size: int, operation: str, timeout: float, flag: bool) -> Call | None:
+def _follow(
+    store: Any, size: int, operation: str, gives_up: Callable[[], bool], flag: bool
+) -> Call | None:
     signed, signature = None, 1 + size * flag  # so one counter holds both sums
-    for _ in polls(timeout, pollers=size):
+    for _ in polls(math.inf, pollers=size):
         call = _posted(store)
         if call.completed == signed:
             return call._replace(token=signed)
@@ -87,6 +99,8 @@ def _follow(store: Any, size: int, operation: str, timeout: float, flag: bool) -
         if call.token != signed and call.operation == operation:
             store.add(f"{_CALL}/{call.token}", signature)
             signed = call.token
+        if gives_up():
+            break
     if signed is not None:
         store.add(f"{_CALL}/{signed}", -signature)
     return None

@@ -22,8 +22,8 @@ from shardwise._comm import network, rendezvous
 from shardwise._comm.channel import peer_errors
 from shardwise._comm.control import Combine, unpickle_each
 from shardwise._comm.group import Group, GroupOrMesh, named
+from shardwise._comm.late_ranks import BARRIER, Watch
 from shardwise._comm.sync import comparing, sync_ranks
-from shardwise._utils import timeouts
 
 T = TypeVar("T")
 
@@ -163,27 +163,32 @@ def is_interrupted() -> bool:
 
 
 def store_barrier(ranks: Group, operation: str, timeout: float | None = None) -> rendezvous.Call:
-    """Return once every rank has called this with the same `operation`, or raise on a timeout."""
+    """Return once every rank has called this with the same `operation`.
+
+    Raises as soon as a rank is known not to come, or after `timeout` or the process group's.
+    """
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if ranks.size == 1:
         return rendezvous.Call()
-    if timeout is None:
-        is_limited = ranks.rank == 0 or is_interrupted()
-        timeout = min(timeouts.STORE_BARRIER, ranks.timeout) if is_limited else ranks.timeout
-    with named(operation), peer_errors():
+    ranks.require_own_process()
+    # Rank 0 gives the verdict, so it watches all the others, and they watch it.
+    watched = None if ranks.rank == 0 else [0]
+    has_raised = sys.exc_info()[1] is not None or ranks.may_leave_others_stuck
+    watch = Watch(ranks, BARRIER, operation, timeout, watched, has_raised).pause_first()
+    with named(operation), peer_errors(), watch.announced():
         place = ranks.c10d_store, ranks.rank, ranks.size
-        call = rendezvous.barrier(*place, operation, timeout, flag=ranks.is_cut_short)
+        call = rendezvous.barrier(*place, operation, watch.gives_up, flag=ranks.is_cut_short)
     if call is not None:
         return call
-    advice = (
-        "After an interrupt, a rank may be stuck in a collective that this one has left. Let the "
-        "signal's handler set a flag, and stop on all ranks between two steps."
-        if is_interrupted()
-        else "Do not put it under `if rank == 0`. If ranks may be further apart than that, call "
-        "torch.distributed.barrier() first."
-    )
-    raise RuntimeError(
-        f"{operation} is collective: every rank must call it, but not all {ranks.size} did "
-        f"while rank {ranks.rank} waited (at most {timeout:g} s). {advice}"
-    )
+    if is_interrupted():
+        advice = (
+            " After an interrupt, a rank may be stuck in a collective that this one has left. Let "
+            "the signal's handler set a flag, and stop on all ranks between two steps."
+        )
+    elif watch.is_by_script:
+        advice = " Call it at the same place on every rank, and not under `if rank == 0`."
+    else:
+        advice = ""
+    cause = watch.cause or "rank 0 has stopped waiting for another, and says why"
+    raise RuntimeError(f"{operation} is collective: every rank must call it, but {cause}.{advice}")

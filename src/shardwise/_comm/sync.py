@@ -6,7 +6,6 @@ out of step get an error, where they would have hung or read one message as anot
 
 import math
 import pickle
-import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,9 @@ from torch import Tensor
 
 from shardwise._comm.control import Exchange, PeerError, Wait, reduce_arrays
 from shardwise._comm.group import Group, OutOfStepError
+from shardwise._comm.late_ranks import NEGOTIATION, SYNC_POINT, Watch
 from shardwise._comm.plan import BACKWARD, NEGOTIATE, Plan, Step, before_sync_point
+from shardwise._utils import timeouts
 
 # Every sync point's header has six fields of its own, and room for the caller's.
 _FIELDS = 28
@@ -30,6 +31,8 @@ _HEADER_BYTES = 2 * _FIELDS * 8
 _PRESENT, _CANNOT_GATHER, _TIMED_OUT = 0.0, 1.0, 2.0
 # Weights and blocks are numbered below this.
 _NUMBERS = 1 << 22
+SAME_CALLS = "Every rank must make the same collective calls in the same order."
+_READS_REMOTELY = "gathers weights by remote reads"
 
 
 def fingerprint(facts: object) -> int:
@@ -93,46 +96,37 @@ class SyncPoint:
         if is_counted:
             group.sync_state.advance()
 
-    def wait(
-        self,
-        timeout: float | None = None,
-        waits_for_laggards: bool = False,
-        waits_for_late: bool = False,
-    ) -> bool:
+    def wait(self, timeout: float | None = None, route: str = "") -> bool:
         """Return True once all ranks are present, or False if the sync point is called off.
 
-        After False it can be waited for again. While some rank has yet to enter the last sync point
-        that this rank gave up on, a wait with a timeout fails at once, unless `waits_for_laggards`.
-        With `waits_for_late` the timeout only says when to ask what keeps a rank. This one gives up
-        only if the other has entered a collective of the script's that this one has yet to.
+        A caller that has a slower `route` gives a `timeout` for ranks that are only late. It also
+        gets False as soon as a rank is known not to come, where any other caller gets an error.
+        After False it can be waited for again.
         """
         control = self._group.control
         if self._is_complete:
             return True
         before_sync_point(self._continues)
         control.unfinished.add(self)
-        all_present = self._wait(
-            timeout if control.can_give_up else None, waits_for_laggards, waits_for_late
-        )
+        all_present = self._wait(timeout if control.can_give_up else None, route)
         if all_present:  # so the ranks are in step, whatever was interrupted before
             control.unfinished.clear()
         control.unfinished.discard(self)
         return all_present
 
-    def _wait(self, timeout: float | None, waits_for_laggards: bool, waits_for_late: bool) -> bool:
+    def _wait(self, timeout: float | None, route: str) -> bool:
         group, abandoned = self._group, self._group.sync_state.abandoned
         self._fields["has_timeout"] = timeout is not None
         self._fields["collectives"] = group.script_collectives.count()
-        has_come = partial(self._has_come, timeout=timeout, waits_for_late=waits_for_late)
         while True:
             while abandoned:
-                waits = waits_for_laggards or timeout is None
-                if not (has_come(abandoned[0]) if waits else abandoned[0](0)):
+                if not self._has_come(abandoned[0], timeout, route, is_abandoned=True):
                     return False
                 abandoned.popleft()
+            group.sync_state.expired = -1.0
 
             first_round = group.control.exchange(self._message(), _combine)
-            if not has_come(first_round):
+            if not self._has_come(first_round, timeout, route):
                 (second_round := self._begin_confirming(_TIMED_OUT))(0)
                 abandoned += first_round, second_round
                 return False
@@ -174,18 +168,29 @@ class SyncPoint:
                 extremes[0, place], extremes[1, place] = value, -value
         return extremes.tobytes() + (b"" if self.payload is None else self.payload.tobytes())
 
-    def _has_come(self, wait: Wait, timeout: float | None, waits_for_late: bool) -> bool:
-        group, start = self._group, time.monotonic()
-        while not wait(timeout):
-            if not waits_for_late:
-                return False
-            awaited = group.control.awaited_rank
-            if time.monotonic() - start > group.timeout:
-                raise PeerError(f"rank {awaited} was silent for {group.timeout:g} s")
-            count = None if awaited is None else group.sync_state.ask_count(awaited)
-            if count is not None and count > group.script_collectives.count():
-                return False
-        return True
+    def _has_come(
+        self, wait: Wait, timeout: float | None, route: str, is_abandoned: bool = False
+    ) -> bool:
+        """Wait for an exchange. One that this rank gave up on earlier costs no second timeout."""
+        group, state = self._group, self._group.sync_state
+        if not group.control.can_give_up:
+            return wait(None)
+        if wait(0 if is_abandoned and timeout is not None else timeouts.ASK):
+            return True
+        if timeout is None:
+            if not (watch := Watch(group, SYNC_POINT, self._caller)).until(wait):
+                advice = f". {SAME_CALLS}" if watch.is_by_script else ""
+                group.control.fail(watch.cause + advice)
+                raise PeerError(watch.cause + advice)
+            return True
+        if timeout <= state.expired:
+            return False
+        if (watch := Watch(group, NEGOTIATION, self._caller, timeout)).until(wait):
+            return True
+        state.expired = timeout if watch.has_timed_out else state.expired
+        if route:
+            watch.log_route(route)
+        return False
 
     def _join_gather(self, request: Step) -> None:
         """Take part in a gather that only other ranks need, if every rank still has the weights."""
@@ -267,13 +272,13 @@ def negotiate_gather(group: Group, request: Step, timeout: float | None) -> Sync
     """
     fields = {"request": _position_of(request)}
     sync_point = SyncPoint(group, "a gather request", fields, is_counted=False, is_in_pass=True)
-    return sync_point if sync_point.wait(timeout) else None
+    return sync_point if sync_point.wait(timeout, _READS_REMOTELY) else None
 
 
 def negotiate_plan(group: Group, key: int, timeout: float | None) -> None:
     """Begin this rank's pass with the plan of that key, if all ranks arrive within `timeout`."""
     sync_point = SyncPoint(group, "a pass", {"plan": key}, is_counted=False, is_in_pass=True)
-    if sync_point.wait(timeout) and sync_point.plan is not None:
+    if sync_point.wait(timeout, _READS_REMOTELY) and sync_point.plan is not None:
         group.sync_state.planner.begin(sync_point.plan, group.script_collectives.count)
 
 
@@ -299,7 +304,7 @@ def _request_at(position: int) -> Step:
 def different_calls(first: tuple[int, str], second: tuple[int, str]) -> OutOfStepError:
     return OutOfStepError(
         f"The ranks are out of step: rank {first[0]} called {first[1]}, but rank {second[0]} "
-        f"called {second[1]}. Every rank must make the same collective calls in the same order."
+        f"called {second[1]}. {SAME_CALLS}"
     )
 
 

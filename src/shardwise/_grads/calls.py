@@ -24,9 +24,9 @@ class Operation(Enum):
 
 
 # The argument of a reduction, of which the ranks' highest counts. SCHEDULED is the ordinary kind.
-# WITHOUT_BACKWARD neither uses nor changes the schedule. With WIDENED, some gradient is wider than
-# its parameter.
-WITHOUT_BACKWARD, SCHEDULED, WIDENED = -1, 0, 1
+# WITHOUT_BACKWARD neither uses nor changes the schedule, and nor does FOR_A_READ, which one rank
+# may begin alone. With WIDENED, some gradient is wider than its parameter.
+FOR_A_READ, WITHOUT_BACKWARD, SCHEDULED, WIDENED = -2, -1, 0, 1
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,22 @@ from shardwise._comm.plan import NEGOTIATE, Plan, Report
 from shardwise._comm.router import Transports
 from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
 from shardwise._grads import out_of_step
-from shardwise._grads.calls import SCHEDULED, Call, Operation, Participants
+from shardwise._grads.calls import FOR_A_READ, SCHEDULED, Call, Operation, Participants
 from shardwise._grads.consistency import read_hyperparameters
 from shardwise._grads.grad_tensor import refuse_in_backward
-from shardwise._grads.reduce_scatter import Conditions, Reduction, Schedule, warn_if_compiled_whole
+from shardwise._grads.local_grad import EDITED_APART
+from shardwise._grads.reduce_scatter import (
+    HOLDS_GRADIENTS,
+    Conditions,
+    Reduction,
+    Schedule,
+    hook_timeout,
+    warn_if_compiled_whole,
+)
 from shardwise._grads.reducer import Reducer, due_in_replicas
 from shardwise._grads.replica_sync import ReplicaSync
 from shardwise._grads.shards import ABSENT, ZERO
-from shardwise._utils import timeouts, torch_private
+from shardwise._utils import torch_private
 
 _STEPS = (Operation.STEP, Operation.PLAIN_STEP)
 _OPERATIONS = list(Operation)
@@ -39,7 +47,7 @@ def coordinator_for(group: Group) -> "Coordinator":
     known = _by_group.get(group.process_group)
     next_id = known.next_id if known and known.reducers and not known.failure else -1
     is_agreed = not sync_ranks(group, "a new optimizer", next_id=next_id).differs("next_id")
-    group.script_collectives.restart()
+    group.restart_script_collectives()
     if known and is_agreed and next_id >= 0:
         return known
     if known:
@@ -55,8 +63,8 @@ class BackwardPass:
 
     call: Call
     sync_point: SyncPoint
-    # How long a hook waits for another rank. None where a wait does not block the host.
-    timeout: float | None
+    # A wait for a bucket blocks the host, as on a CPU.
+    blocks_host: bool
     # The script's count of collectives as it began.
     collectives: int
     # A weak reference to its final callback, which autograd frees if the pass raises.
@@ -134,12 +142,11 @@ class Coordinator:
         has_collectives = self._has_collectives.get(collectives, True)
         with self._keeping_reducers():
             sync_point = self._enter(call, hooked=_Hooked(has_collectives, blocks_host))
-            hook_timeout = timeouts.BACKWARD_HOOK if blocks_host else None
-            backward = BackwardPass(call, sync_point, hook_timeout, collectives)
+            backward = BackwardPass(call, sync_point, blocks_host, collectives)
             # On any device, a rank may wait in the model's collective before its first gradient.
-            timeout = timeouts.BACKWARD_HOOK if blocks_host or has_collectives else None
+            timeout = hook_timeout(blocks_host) if blocks_host or has_collectives else None
             with self.exchanging(Operation.BACKWARD):
-                all_present = sync_point.wait(timeout, True, waits_for_late=not blocks_host)
+                all_present = sync_point.wait(timeout, HOLDS_GRADIENTS)
             if all_present:
                 self._reduction_of(backward)
             self.backward = backward
@@ -174,11 +181,11 @@ class Coordinator:
         if backward.reduction is None:
             sync_point = self._complete(backward.call, backward.sync_point)
             with self.exchanging(Operation.BACKWARD):
-                backward.reduction = self._start_reduction(sync_point, timeout=backward.timeout)
+                backward.reduction = self._start_reduction(sync_point, False, backward.blocks_host)
         return backward.reduction
 
     def _start_reduction(
-        self, sync_point: SyncPoint, joined: bool = False, timeout: float | None = None
+        self, sync_point: SyncPoint, joined: bool = False, blocks_host: bool = False
     ) -> Reduction:
         first = _first_call(sync_point)
         assert first is not None
@@ -195,7 +202,7 @@ class Coordinator:
             self._participants(sync_point, joined),
             Conditions(has_gathers, has_collectives, self._uneven(sync_point)),
             self._agree_on_plan(sync_point) if has_gathers else None,
-            timeout,
+            blocks_host,
         )
 
     def _agree_on_plan(self, sync_point: SyncPoint) -> Plan:
@@ -236,6 +243,8 @@ class Coordinator:
             with self.exchanging(Operation.BACKWARD):
                 self._finish(self._start_reduction(sync_point))
             self._came_late |= is_late
+        if sync_point.lowest("local_use") and sync_point.highest("local_use") > 1:
+            raise OutOfStepError(EDITED_APART)
 
     def running_backward(self) -> BackwardPass | None:
         """Return the backward pass that is running, if any.
@@ -335,6 +344,12 @@ class Coordinator:
                 "pending_ops": fingerprint(pending_ops),
                 "hyperparameters": hyperparameters,
                 "skips": skips,
+                "is_hooked": hooked is not None,
+                "local_use": max(
+                    (each.local_grads.is_seen + each.local_grads.is_edited for each in everyone),
+                    default=0,
+                ),
+                "state_changes": fingerprint([each.state_changes.checksum for each in everyone]),
                 "due_in_replicas": due,
                 "has_weights": has_weights,
                 "has_collectives": is_repeat or bool(hooked and hooked.has_collectives),
@@ -378,6 +393,8 @@ class Coordinator:
             raise OutOfStepError(out_of_step.LAYOUTS)
         if first.optimizer_id not in reducers:
             raise OutOfStepError(out_of_step.DROPPED)
+        if sync_point.highest("is_hooked") and sync_point.lowest("backward_argument") == FOR_A_READ:
+            raise OutOfStepError(out_of_step.READ_WHILE_ACCUMULATING)
         if first.operation in _STEPS:
             self._sync_replicas(sync_point, joined)
         if first.operation is Operation.STEP and sync_point.differs("hyperparameters"):
@@ -394,7 +411,7 @@ class Coordinator:
             if (device := reducer.parameters.device) not in (None, reducer.router.device):
                 reducer.router.connect(device)
             if reducer.full_grads.kept and reducer.full_grads.written():
-                with reducer.source.changing(device, is_collective=True):
+                with reducer.source.changing(device):
                     reducer.full_grads.reshard_writes(self.group)
         return sync_point, first
 

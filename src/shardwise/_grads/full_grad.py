@@ -3,7 +3,6 @@
 A loop that only clips and steps never comes here.
 """
 
-import logging
 import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -21,9 +20,11 @@ from shardwise._grads import norms
 from shardwise._grads.calls import Operation
 from shardwise._grads.shards import ABSENT, WRITTEN, GradientShards, apply_ops_
 from shardwise._params.parameters import Parameters
+from shardwise._unshard.server import Request
 from shardwise._unshard.source import ShardSource
 from shardwise._utils import torch_private
 from shardwise._utils.devices import digest, on_device, widest_float
+from shardwise._utils.messages import log
 
 _WRITTEN_TOO_EARLY = (
     "A view of p.grad was written while part of that gradient had not been averaged, as inside "
@@ -34,7 +35,6 @@ _WRITTEN_TOO_EARLY = (
 NEGOTIATE_FROM_BYTES = 1 << 18
 # Steps in a row that read every gradient in full, before it counts as the loop's habit.
 _HABIT_STEPS = 3
-_log = logging.getLogger("shardwise")
 CLIPPED_APART = (
     "The gradients that were assigned to p.grad differ between the ranks but have the same norm. "
     "If a clip of the script's own did that, each rank clipped by its own norm, not by that "
@@ -208,7 +208,7 @@ class GradientReader:
         for rank in router.holders:
             start, stop = bounds[router.positions[rank]], bounds[router.positions[rank] + 1]
             if start < stop and rank != self._group.rank:
-                flat[start:stop] = self._source.read_from(rank, index)
+                flat[start:stop] = self._source.read_from(rank, Request(index))
         return flat
 
     def partial_norms(
@@ -248,7 +248,7 @@ class GradientReader:
         )
         self.gathering_steps = self.gathering_steps + 1 if read and read.issuperset(present) else 0
         if self.gathering_steps == _HABIT_STEPS:
-            _log.info(
+            log.info(
                 "This loop makes every p.grad whole in every step. That gathers %.1f MiB more a "
                 "step, and gradients that are written or viewed take as much memory as at stage 1. "
                 "Norms, clipping, and scaling by a number cost neither.",

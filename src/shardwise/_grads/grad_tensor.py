@@ -22,6 +22,12 @@ _DATA: Any = Tensor.data
 STAGE_1 = "use stage=1 under DistributedDataParallel, where p.grad is an ordinary tensor"
 # A larger factor could bring back what has underflowed in the sums of squares, even in float64.
 _LARGEST_FACTOR = 1e30
+# Writes that give the same average whether they come before the averaging or after it.
+_LINEAR = frozenset(
+    f"{prefix}{name}_"
+    for prefix in ("", "_foreach_")
+    for name in ("add", "sub", "mul", "div", "copy", "fill", "masked_fill", "addcmul")
+)
 
 
 class ReducerLike(Protocol):
@@ -31,7 +37,8 @@ class ReducerLike(Protocol):
 
     def on_alias(self, alias: "GradTensor") -> None: ...
     def is_reduced(self, index: int) -> bool: ...
-    def reduce_accumulated(self, indices: Sequence[int]) -> None: ...
+    def before_use(self, index: int) -> None: ...
+    def mark_seen(self) -> None: ...
     def full(self, index: int, access: Access) -> Tensor: ...
     def replace(self, index: int, value: Tensor) -> None: ...
     def converted(self, index: int, dtype: torch.dtype, device: torch.device) -> Tensor | None: ...
@@ -97,8 +104,10 @@ class GradTensor(Tensor):
         if self.addend is not None:
             refuse_in_backward("reading a gradient")
         if self.is_current:
-            self.reducer.reduce_accumulated([self.param_index])
+            self.reducer.before_use(self.param_index)
         if self.is_current:  # still, now that clearing has been detected
+            if access is not Access.WRITE:
+                self.reducer.mark_seen()
             return self.reducer.full(self.param_index, access)
         if self.value is None and self.root.is_withdrawn:
             self.value = empty_like(self).zero_()
@@ -128,7 +137,7 @@ class GradTensor(Tensor):
                 return
             value = value.full(Access.SHARE)
         if self.origin is None and self.is_current:
-            self.reducer.reduce_accumulated([self.param_index])
+            self.reducer.before_use(self.param_index)
         if self.origin is None and self.is_current:
             if value.shape != self.shape or value.layout != torch.strided:
                 _refuse_reshaping("Assigning such a tensor to .data")
@@ -141,10 +150,9 @@ class GradTensor(Tensor):
     # What torch does not dispatch.
 
     def __repr__(self) -> str:  # type: ignore[override]
-        # Debuggers and tracebacks call this, so it neither raises nor begins a reduction.
+        # Debuggers and tracebacks call this, so it does not raise.
         with suppress(RuntimeError):
-            if not self.is_current or self.reducer.is_reduced(self.param_index):
-                return repr(self.full(Access.READ))
+            return repr(self.full(Access.READ))
         return f"ShardedGradient(shape={tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def __format__(self, spec: str) -> str:
@@ -231,6 +239,8 @@ def _run_on_full_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, A
             return value
         if is_written and torch.Tag.inplace_view in operator.tags and "resize" not in name:
             _refuse_reshaping(name)
+        if is_written and name not in _LINEAR:
+            value.reducer.mark_seen()
         used.append((value, value.full(Access.WRITE if is_written else undeclared), is_written))
         return used[-1][1]
 

@@ -21,6 +21,11 @@ READ_TOO_EARLY = (
     "part in their reduction. What it got lacks that pass. Call optimizer.clip_grad_norm(None) on "
     "every rank first, which brings all up to date."
 )
+READ_WHILE_ACCUMULATING = (
+    "Some rank called full_grad on a gradient that no_sync had left unaveraged, while another went "
+    "on to its next backward pass. Call it on every rank, or read p.grad, which shows the rank's "
+    "own sum as under DDP."
+)
 DROPPED = "This optimizer was dropped or closed on another rank. Every rank must keep it."
 LAYOUTS = (
     "The ranks' optimizers no longer hold the same parameters. Every rank must make the same "

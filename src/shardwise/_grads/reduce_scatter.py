@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm.group import Group, OutOfStepError
+from shardwise._comm.late_ranks import TRANSFER, Watch
 from shardwise._comm.plan import BUCKET, Plan, Step, before_sync_point
 from shardwise._comm.sync import SyncPoint
 from shardwise._comm.transport import ReduceOutput, Waits, wait_all
@@ -46,6 +47,15 @@ _COMPILED_WHOLE = (
     "results are the same, but no gradient is sent or freed until backward has ended, which costs "
     "time and memory. Compile the blocks instead: for block in model.blocks: block.compile()"
 )
+HOLDS_GRADIENTS = "holds its gradients until backward ends"
+
+
+def hook_timeout(blocks_host: bool) -> float:
+    """Return how long a gradient hook waits for a rank that is only late.
+
+    A GPU's hook never goes on without it, since the gradients might not fit.
+    """
+    return timeouts.LATE_RANK_IN_TRAINING if blocks_host else math.inf
 
 
 @dataclass
@@ -128,11 +138,11 @@ class Reduction:
         participants: Participants,
         conditions: Conditions,
         plan: Plan | None,
-        timeout: float | None,
+        blocks_host: bool,
     ) -> None:
         """Begin the reduction that the ranks have agreed on. `first` is the call that began it."""
         self._group, self.reducers, self.participants = group, dict(reducers), participants
-        self._kind, self._conditions = first.argument, conditions
+        self._kind, self._conditions = max(first.argument, WITHOUT_BACKWARD), conditions
         self._needs_sync_points = conditions.has_gathers or conditions.has_collectives
         self._planner = group.sync_state.planner
         self._schedule = schedule = Schedule([]) if self._kind == WITHOUT_BACKWARD else schedule
@@ -158,12 +168,12 @@ class Reduction:
             if reducer.shards.has_device_factors():
                 self._factors[optimizer_id] = reducer.shards.scale_vector()
         for reducer in reducers.values():
-            reducer.source.begin_change(is_collective=True)
+            reducer.source.begin_change()
         self._ready_buckets = 0
         # A launch that was put aside, because another rank did not come in time.
         self._stalled: Waits | None = None
-        # How long a hook waits for another rank. None where a wait does not block the host.
-        self._timeout = timeout
+        # It runs in the hooks, and a wait for a bucket blocks the host.
+        self._blocks_host = blocks_host
         if plan is not None:
             self._planner.begin(plan, group.script_collectives.count, sender=self)
 
@@ -218,7 +228,11 @@ class Reduction:
     def _launch_or_stall(self, key: BucketKey) -> None:
         waits = self._launch(*key)
         for wait in waits:
-            if not wait(self._timeout):
+            if wait(timeouts.ASK if self._blocks_host else None):
+                continue
+            watch = Watch(self._group, TRANSFER, "backward", hook_timeout(self._blocks_host))
+            if not watch.until(wait):
+                watch.log_route(HOLDS_GRADIENTS)
                 self._stalled = chain([wait], waits)
                 return
 
@@ -229,8 +243,8 @@ class Reduction:
         """
         fields = {"ready": ready, "is_last": is_last}
         sync_point = SyncPoint(self._group, "backward", fields, is_counted=False, is_in_pass=True)
-        timeout = None if is_last else timeouts.BACKWARD_HOOK
-        if not sync_point.wait(timeout, waits_for_late=self._timeout is None):
+        timeout = None if is_last else hook_timeout(self._blocks_host)
+        if not sync_point.wait(timeout, HOLDS_GRADIENTS):
             return False
         is_safe = sync_point.is_aligned or not self._conditions.has_collectives
         if not (is_safe or sync_point.lowest("is_last")):
@@ -323,7 +337,7 @@ class Reduction:
                     self._follow_summary(optimizer_id, summary)
                 if not self._queue:
                     break
-            self._group.script_collectives.restart()
+            self._group.restart_script_collectives()
             for optimizer_id, factors in self._factors.items():
                 self.reducers[optimizer_id].checks.require_same([factors], SCALED_DIFFERENTLY)
             for optimizer_id in self.reducers:

@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from shardwise._comm.group import Group
 from shardwise._comm.router import Router
 from shardwise._grads import stock_hooks
-from shardwise._grads.calls import WITHOUT_BACKWARD, Call, Operation
+from shardwise._grads.calls import FOR_A_READ, SCHEDULED, WITHOUT_BACKWARD, Call, Operation
 from shardwise._grads.consistency import DeviceChecks
 from shardwise._grads.full_grad import Access, AssignedGradients, FullGrads, GradientReader
 from shardwise._grads.grad_tensor import (
@@ -32,6 +32,7 @@ from shardwise._grads.grad_tensor import (
     is_as_new,
     make_grad_tensor,
 )
+from shardwise._grads.local_grad import LocalGrads
 from shardwise._grads.norms import partial_norms, root
 from shardwise._grads.replica import Due, Replica
 from shardwise._grads.shards import (
@@ -115,6 +116,8 @@ class Reducer:
         # False inside `no_sync`.
         self.is_syncing = True
         self.checks = DeviceChecks(group)
+        # The script's changes to the optimizer's state, whose `checksum` a step's ranks compare.
+        self.state_changes: Any = None
         self._hooks: list[RemovableHandle] = []
 
         # This rank's own gradients, until their buckets are sent; and those that turned out sparse.
@@ -124,12 +127,15 @@ class Reducer:
         self.may_be_unreduced = False
         self.reserved = _reserve_small_gradients(parameters)
 
-        self.shards = GradientShards(parameters)
-        self.source = ShardSource(group, "p.grad", "the same read", self.shards.raw_piece)
+        self.shards = shards = GradientShards(parameters)
+        self.source = ShardSource(
+            group, "p.grad", lambda request: shards.raw_piece(request.item), is_for_training=True
+        )
         self.reader = GradientReader(
             parameters, self.shards, self.source, router, group, coordinator.exchanging
         )
         self.full_grads = FullGrads(self.shards, self.unreduced)
+        self.local_grads = LocalGrads(self.unreduced)
         self.assigned = AssignedGradients(parameters)
 
         # What is in each `p.grad` now. Any other grad tensor of this reducer's is out of date.
@@ -219,6 +225,9 @@ class Reducer:
             self._coordinator.running_backward()
             if index in self.full_grads.kept:
                 self.full_grads.detect_writes([index])
+            if index in self.local_grads.kept:
+                self.local_grads.settle([index], self._averaged_part)
+                self.local_grads.apply([index], lambda copies: copies[0].add_(gradient))
             # Autograd may have given the same memory to another parameter.
             self._add_unreduced(index, gradient, copy=True)
 
@@ -275,6 +284,8 @@ class Reducer:
         """Make `p.grad` show the result. `used` lists the gradients that any rank had."""
         if self.is_syncing and self.may_be_unreduced:
             self._withdraw_absent()
+        if self.is_syncing:
+            self.local_grads.is_seen = self.local_grads.is_edited = False
         if not used or self.parameters.options.reduce_in_step:
             return
         if not self.choice.is_decided:
@@ -285,6 +296,8 @@ class Reducer:
             self.shards.mark([index for index in used if self.grad_tensors[index] is None], ABSENT)
         else:
             self.install_missing(used)
+        for index in self.local_grads.kept.keys() & used:  # views that are to show the average
+            self.full_grads.keep(index, self.local_grads.kept.pop(index).tensor)
         if self.full_grads.kept and self.is_active:
             self.full_grads.refresh(used, self.reader.read)
 
@@ -332,16 +345,44 @@ class Reducer:
         is_in_reduction = self._coordinator.backward is not None
         return not (is_in_reduction or index in self.unreduced or self.may_be_unreduced)
 
-    def reduce_accumulated(self, indices: Sequence[int] | None = None) -> None:
+    def _is_local(self, index: int) -> bool:
+        """Tell whether a use of this gradient is one of this rank's own sum."""
+        return index in self.unreduced or self._is_accumulating
+
+    @property
+    def _is_accumulating(self) -> bool:
+        return self.may_be_unreduced or (not self.is_syncing and bool(self.unreduced))
+
+    def _averaged_part(self, index: int) -> Tensor | None:
+        if self.shards.pending_ops[index] in (ABSENT, ZERO):
+            grad, is_zero = self.grad_tensors[index], self.shards.pending_ops[index] is ZERO
+            return empty_like(grad).zero_() if is_zero and grad is not None else None
+        return self._averaged(index, Access.READ)
+
+    def mark_seen(self) -> None:
+        """Record that the script uses the values of a gradient."""
+        self.local_grads.is_seen |= self._is_accumulating
+
+    def before_use(self, index: int) -> None:
+        """Raise inside backward, and detect whether an unreduced gradient has been cleared."""
+        self._coordinator.require_idle("reading or writing a gradient")
+        if self._is_local(index) and self._params[index].grad is not self.grad_tensors[index]:
+            self.refresh()
+
+    def reduce_accumulated(
+        self, indices: Sequence[int] | None = None, is_for_a_read: bool = False
+    ) -> None:
         """Run a reduction if any of these, or any at all, may still be unreduced.
 
         The other ranks take part at their next sync point.
         """
         self._coordinator.require_idle("reading or writing a gradient")
+        if self.local_grads.kept:
+            self.local_grads.settle(list(self.local_grads.kept), self._averaged_part)
         held = self.unreduced or self.sparse if indices is None else self._unreduced_among(indices)
         if held or self.may_be_unreduced:
             with self.syncing(True):
-                self._coordinator.reduce_now(self)
+                self._coordinator.reduce_now(self, FOR_A_READ if is_for_a_read else SCHEDULED)
 
     def _unreduced_among(self, indices: Sequence[int]) -> list[Tensor]:
         return [self.unreduced[i] for i in indices if i in self.unreduced] if self.unreduced else []
@@ -364,6 +405,8 @@ class Reducer:
         elif all(map(is_, grads, repeat(None))):  # as after zero_grad
             self._detach_views(sorted({*self._aliases, *self.full_grads.kept}))
             self.assigned.copies.clear()
+            self.local_grads.kept.clear()
+            self.local_grads.is_seen = self.local_grads.is_edited = False
             self.shards.mark(range(len(grads)), ABSENT)
             self.unreduced.clear()
             self._recycle_grad_tensors()
@@ -376,6 +419,8 @@ class Reducer:
                 self._restart(index, grad, is_assigned=True)
         if self.full_grads.kept:
             self.full_grads.detect_writes()
+        if self.local_grads.kept:
+            self.local_grads.settle(list(self.local_grads.kept), self._averaged_part)
         if self.assigned.copies:
             self.assigned.require_unchanged()
 
@@ -416,6 +461,7 @@ class Reducer:
         self.shards.mark(indices, ABSENT)
         for index in indices:
             self.assigned.copies.pop(index, None)
+            self.local_grads.kept.pop(index, None)
             self.unreduced.pop(index, None)
             self.grad_tensors[index] = None
 
@@ -452,6 +498,7 @@ class Reducer:
 
     def multiply(self, indices: Sequence[int], factor: float | Tensor) -> None:
         self._coordinator.require_idle("scaling a gradient")
+        self.local_grads.is_edited |= self.local_grads.is_seen
         queued: Factor
         if isinstance(factor, Tensor) and not factor.is_cpu:
             # A copy, since the script may refill its tensor before the step.
@@ -467,6 +514,7 @@ class Reducer:
 
     def unscale(self, indices: Sequence[int], found_inf: Tensor, factor: Tensor) -> None:
         """Do GradScaler's check and unscale. A gradient is finite if its norm is."""
+        self.reduce_accumulated(indices)
         found_inf.masked_fill_(~self.norms(indices, 2.0).isfinite().all(), 1)
         self.multiply(indices, factor)
 
@@ -478,7 +526,12 @@ class Reducer:
             self.full_grads.detect_writes(indices)
 
     def clamp(self, indices: Sequence[int], low: float, high: float) -> None:
-        self.reduce_accumulated(indices)  # unlike a factor, a clamp does not commute with the mean
+        self._coordinator.require_idle("clamping a gradient")
+        # Unlike a factor, a clamp does not commute with the sum of the two parts.
+        for index in (local := [index for index in indices if self._is_local(index)]):
+            self.mark_seen()
+            self.full(index, Access.WRITE).clamp_(low, high)
+        indices = [index for index in indices if not self._is_local(index)] if local else indices
         self._apply(
             indices,
             to_shards=lambda ops: clamped(ops, low, high),
@@ -492,6 +545,9 @@ class Reducer:
         to_tensors: Callable[[list[Tensor]], object],
     ) -> None:
         """Queue one op for the shards, and apply it to any full copies and unreduced gradients."""
+        if self.local_grads.kept:
+            self.local_grads.settle(indices, self._averaged_part)
+            self.local_grads.apply(indices, to_tensors)
         if self.full_grads.kept:
             self.full_grads.apply(indices, to_tensors)
         self.shards.queue(indices, to_shards)
@@ -504,7 +560,13 @@ class Reducer:
         They come from the shards even where there is a full copy, so a rank that has one gets what
         the other ranks get, to the bit.
         """
-        self.reduce_accumulated(indices)
+        self._coordinator.require_idle("reading a gradient")
+        if self.local_grads.kept:
+            self.local_grads.settle(indices, self._averaged_part)
+        self.mark_seen()
+        if self._unreduced_among(indices):
+            copies = (self.full(index, Access.READ) for index in indices)
+            return root(torch.cat([partial_norms([x], order, exact=True) for x in copies]), order)
         shards, full_grads = self.shards, self.full_grads
         if full_grads.kept:
             full_grads.detect_writes(indices)
@@ -527,7 +589,15 @@ class Reducer:
         return self.parameters.update_dtype(index)
 
     def full(self, index: int, access: Access) -> Tensor:
-        """Return the full copy of a reduced gradient, and gather it first if there is none."""
+        """Return an alias of a gradient's full copy."""
+        if not self._is_local(index):
+            return self._averaged(index, access)
+        grad = self.grad_tensors[index]
+        assert grad is not None
+        return self.local_grads.access(index, access, lambda: empty_like(grad), self._averaged_part)
+
+    def _averaged(self, index: int, access: Access) -> Tensor:
+        """Return the full copy of what has been averaged, and gather it first if there is none."""
         if index not in self.full_grads.kept:
             grad, tensor = self.grad_tensors[index], self.reader.read(index)
             assert grad is not None
@@ -540,6 +610,9 @@ class Reducer:
     def replace(self, index: int, value: Tensor) -> None:
         """Make `value` the gradient's full copy, for `p.grad.data = value`."""
         self._detach_aliases(index)
+        if self._is_local(index):
+            self.local_grads.replace(index, value)
+            return
         self.full_grads.keep(index, value)
         self.full_grads.access(index, Access.WRITE)
         self.full_grads.access(index, Access.SHARE)
@@ -577,7 +650,11 @@ class Reducer:
         if not (holds_any or has_others) or self.choice.decide() == 1 or not self.has_grad_tensors:
             return
         coordinator.running_backward()
-        if full_grads.kept or not all(map(is_, self._grads(), self.grad_tensors)):
+        if (
+            full_grads.kept
+            or self.local_grads.kept
+            or not all(map(is_, self._grads(), self.grad_tensors))
+        ):
             self.refresh()
         local = chain(self.unreduced, self.sparse, full_grads.written() if full_grads.kept else ())
         has_own = any(id(self._params[index]) in params for index in local)

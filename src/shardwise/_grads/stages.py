@@ -336,7 +336,7 @@ class ShardedGradients(Gradients):
             return self._sync_and_gather(index)
         self._coordinator.require_idle(Operation.FULL_GRAD.value)
         self._reducer.refresh()
-        self._reducer.reduce_accumulated([index])
+        self._reducer.reduce_accumulated([index], is_for_a_read=True)
         self._coordinator.has_read = True
         if self._shards.pending_ops[index] is WRITTEN:
             full = self._reducer.full_grads.access(index, Access.READ)
@@ -368,7 +368,7 @@ class ShardedGradients(Gradients):
             reducer.forget(cleared)  # now, so that they take no memory during the forward pass
 
     def _changing(self) -> AbstractContextManager[None]:
-        return self._reducer.source.changing(self.parameters.device, is_collective=True)
+        return self._reducer.source.changing(self.parameters.device)
 
 
 class ShardedInStep(ShardedGradients):

@@ -149,6 +149,13 @@ class Controls:
         """Whether `consolidate_state_dict` has gathered to this rank since the last change."""
         return self._engine.state.consolidated is not None
 
+    def join_state_dict(self) -> None:
+        """Help ranks that call `state_dict()` now, without getting the state.
+
+        If every rank makes one of the two calls, they gather with a collective, which is faster.
+        """
+        self._engine.full_state.join_gather()
+
     @torch.no_grad()
     def local_state_dict(self, with_weights: bool = False) -> dict[str, Any]:
         """This rank's pieces: `state`, `param_groups`, `shapes`, `shard_info` and any `weights`."""

@@ -40,6 +40,8 @@ class DropIn(ShardedOptimizer):
     puts the earlier attributes back.
     """
 
+    _has_local_state = True
+
     def __init__(self, build: Callable[[], Optimizer], **options: Any) -> None:
         before = dict(vars(self))
         # Starting runs Optimizer.__init__, which would forget the user's hooks.

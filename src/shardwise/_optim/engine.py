@@ -32,6 +32,7 @@ from shardwise._optim.state import ShardedState
 from shardwise._optim.state_dict import FullState
 from shardwise._optim.supported import is_elementwise
 from shardwise._optim.trial import is_stock, lease_collective_guard
+from shardwise._optim.unsharded_state import UnshardedState
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
 from shardwise._params.parameters import Parameters, listed
@@ -97,7 +98,9 @@ class Engine:
         self.state = ShardedState(
             self.parameters, self.inner, self.offload, group, self.reducer.checks
         )
+        self.reducer.state_changes = self.state.changes
         self.full_state = FullState(self.state, self.parameters, self.inner, group, self.router)
+        self.unsharded = UnshardedState(self.state, self.full_state, self.parameters, self.inner)
 
         self.overlap = Overlap(self.parameters, self._fail_last_step)
 

@@ -10,6 +10,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from shardwise._optim.bnb_settings import BnbSettings
+from shardwise._optim.changes import Entry
 from shardwise._optim.rewind import Rewind
 from shardwise._optim.sequences import Item, PerParameterKeys, select, with_items
 from shardwise._optim.supported import FUSED_ON, STOCK_ELEMENTWISE
@@ -20,6 +21,7 @@ from shardwise._stage3.api import full_parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU
+from shardwise._utils.subclasses import is_bulk
 
 # Each call to `step` costs the host half a millisecond, and only the first delays the gather.
 # A CPU gains less from more of them, since the same cores do the gather.
@@ -144,14 +146,14 @@ class InnerOptimizer:
             vars(self.optimizer)["state"] = self._state
 
     def pieces(self) -> list[tuple[Slot, Tensor]]:
-        self._arrange()
+        self.arrange()
         return self._arranged()
 
     def _arranged(self) -> list[tuple[Slot, Tensor]]:
         groups = zip(self._slots, self._pieces, strict=True)
         return [pair for slots, pieces in groups for pair in zip(slots, pieces, strict=True)]
 
-    def _arrange(self) -> None:
+    def arrange(self) -> None:
         """Rebuild the lists of pieces, if the groups or the buckets' memory have changed."""
         parameters = self._parameters
         self.keep_replaced_state()
@@ -194,7 +196,7 @@ class InnerOptimizer:
 
     def follow_outer(self, groups: ParamGroups | None = None) -> Optimizer:
         """Give the inner optimizer the present hyperparameters, or those of `groups`."""
-        self._arrange()
+        self.arrange()
         inner, groups = self.optimizer, self._parameters.param_groups if groups is None else groups
         del inner.param_groups[len(groups) :]
         inner.param_groups.extend({} for _ in groups[len(inner.param_groups) :])
@@ -209,6 +211,32 @@ class InnerOptimizer:
                 own["fused"] = True
         self._state.outer = self._parameters.state
         return inner
+
+    def chooses_fused_kernel(self, index: int) -> bool:
+        """Tell whether that parameter gets a fused kernel which the user did not ask for."""
+        self.arrange()
+        groups = zip(self._parameters.param_groups, self._parameters.membership, strict=True)
+        return any(
+            has_kernel and may_choose_fused(group) and index in members
+            for has_kernel, (group, members) in zip(self._has_fused_kernel, groups, strict=True)
+        )
+
+    def as_loaded(self, index: int, entry: Entry, saved: Mapping[str, Any]) -> Entry:
+        """Return what the class's own loader would make of a parameter's full state, on the CPU.
+
+        `saved` has the groups' hyperparameters, and whatever else the class's state dict holds.
+        """
+        parameters, trial = self._parameters, torch_private.bare_copy(self.optimizer)
+        device = next((each.device for each in entry.values() if is_bulk(each)), CPU)
+        like = torch.empty((), dtype=parameters.update_dtype(index), device=device)
+        param = like.expand(parameters.params[index].shape)
+        own = [[param] if index in members else [] for members in parameters.membership]
+        groups = [{**g, "fused": None, "capturable": False} for g in saved["param_groups"]]
+        trial.param_groups = [{**g, "params": p} for g, p in zip(groups, own, strict=True)]
+        trial.state = defaultdict(dict)
+        numbered = [{**g, "params": [0] * len(p)} for g, p in zip(groups, own, strict=True)]
+        trial.load_state_dict({**saved, "state": {0: entry}, "param_groups": numbered})
+        return dict(trial.state[param])
 
     def _listed(self, number: int) -> list[Tensor]:
         if not self._with_neighbours:

@@ -55,6 +55,8 @@ class ShardJoinHook(JoinHook):
     def main_hook(self) -> None:
         is_served = self._forward_hooks or torch_private.is_first_joinable(self._joinable)
         if self._engine.group.size > 1 and is_served:
+            for engine in list(live_engines):
+                engine.unsharded.before_step()
             self._coordinator.serve(self._follow)
 
     def post_hook(self, is_last_joiner: bool) -> None:

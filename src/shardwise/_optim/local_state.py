@@ -12,7 +12,8 @@ from torch import Tensor
 from shardwise._comm.group import Group
 from shardwise._comm.sync import comparing, fingerprint, gather_objects
 from shardwise._optim.engine import Engine
-from shardwise._optim.state import MASTER_KEY, Region, is_bulk, region_of
+from shardwise._optim.state import MASTER_KEY, Region, region_of
+from shardwise._utils.subclasses import is_bulk
 
 # This rank's region of each parameter and its state, keyed by the parameter's position in the
 # groups.
@@ -72,7 +73,7 @@ def load(engine: Engine, saved: Mapping[str, Any]) -> None:
             own = _reshard(engine, pieces)
     shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
     rest = copy.deepcopy((saved["param_groups"], shared, info.get("extra")))
-    with engine.state.changing(), engine.state.partly_updated_until_done("load"):
+    with engine.state.loading(), engine.state.partly_updated_until_done("load"):
         engine.state.install(own, *rest)
         engine.state.mark_stepped()  # other ranks may hold state, even if this one has none
 

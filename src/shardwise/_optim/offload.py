@@ -157,9 +157,10 @@ class Offload:
                     if is_scalar and (key != "step" or counts_on_device):
                         entry[key] = value.to(self._device)
         if self._device != CPU:
-            self._move_state(self._parameters.buckets, self._pinned)
+            self._move_state(self._parameters.buckets, self.pinned)
 
-    def _pinned(self, tensor: Tensor) -> Tensor:
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """Return a copy of a piece of the state in host memory."""
         return self._new_home(tensor).copy_(tensor) if type(tensor) is Tensor else tensor
 
     def _new_home(self, like: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from shardwise._optim.engine import Engine
 from shardwise._optim.join import ShardJoinHook
 from shardwise._optim.memory import MemoryReport, measure_memory
 from shardwise._optim.state import MASTER_KEY, NoState, OuterState
+from shardwise._optim.state_view import replace_state, view_of
 from shardwise._optim.zero_grad import resolve_set_to_none
 from shardwise._params.options import OPTION_NAMES, Stage, check_clip_limit
 from shardwise._params.parameters import parameters_of
@@ -69,6 +70,9 @@ class ShardedOptimizer(Optimizer, Joinable):
             waits for it. By default, on an accelerator if `module` is given.
         broadcast_buffers: Without DDP, keep the model's buffers equal to rank 0's, as DDP does.
     """
+
+    # Whether `state` holds this rank's pieces, as in the classes that some adapters stand in for.
+    _has_local_state = False
 
     def __init__(
         self,
@@ -146,24 +150,27 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        """This rank's pieces, by parameter."""
+        """The state by parameter, with full shapes. `local_optimizer.state` has the pieces."""
         if "state" not in vars(self):  # a framework's wrapper, whose `__getattr__` takes over
             raise AttributeError("state")
-        self._before_state_is_seen()
-        pieces: defaultdict[Tensor, Any] = vars(self)["state"]
-        return pieces
+        engine = vars(self).get("_engine")
+        if engine is None:
+            state = vars(self)["state"]
+        elif self._has_local_state or engine.group.size == 1:
+            state = engine.state.pieces_for_script()
+        else:
+            state = view_of(engine.unsharded)
+        return cast(defaultdict[Tensor, Any], state)
 
     @state.setter
     def state(self, value: defaultdict[Tensor, Any]) -> None:
-        self._before_state_is_seen()
+        engine = vars(self).get("_engine")
+        if engine is not None and not (self._has_local_state or engine.group.size == 1):
+            replace_state(engine.unsharded, value)
+            return
+        if engine is not None:
+            engine.state.pieces_for_script()
         vars(self)["state"] = value
-
-    def _before_state_is_seen(self) -> None:
-        """Stop trusting the consolidated state, since the script may now edit the pieces."""
-        if engine := vars(self).get("_engine"):
-            engine.inner.keep_replaced_state()
-            engine.state.is_touched = True
-            engine.offload.wait()
 
     @property
     def stage(self) -> Stage:
@@ -178,7 +185,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def local_optimizer(self) -> Optimizer:
         """The instance of `optimizer_class` that steps this rank's pieces."""
         self._engine.parameters.refresh()
-        self._before_state_is_seen()
+        self._engine.state.pieces_for_script()
         return self._engine.inner.follow_outer()
 
     @property
@@ -295,8 +302,10 @@ class ShardedOptimizer(Optimizer, Joinable):
         """Overwrite one entry of a parameter's state; every rank passes the same value."""
         if key == MASTER_KEY:
             self.set_full_weight(param, value)
+        elif (index := self._engine.parameters.index(param)) in self._engine.parameters.ignored:
+            self._engine.state.pieces_for_script()[param][key].copy_(value)
         else:
-            self._engine.state.assign(param, key, value)
+            self._engine.unsharded.overwrite(index, key, value)
 
     def full_weight(self, param: Tensor) -> Tensor:
         """A copy of the parameter in the precision of its master, if it has one."""

@@ -5,9 +5,9 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from shardwise._comm.group import Group
 from shardwise._grads.consistency import DeviceChecks
+from shardwise._optim.changes import ALL, Changes, Edit, Entry, Loaded, Pieces, copy_to_host
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
 from shardwise._optim.trial import shared_entries
@@ -23,14 +24,17 @@ from shardwise._params.buckets import Slot
 from shardwise._params.parameters import Parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import store_of, stores_of
+from shardwise._stage3.weight import weight_of
+from shardwise._unshard.server import Request
 from shardwise._unshard.source import ShardSource
+from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU
-from shardwise._utils.subclasses import cloned, is_wrapper
+from shardwise._utils.subclasses import Outline, bytes_of, cloned, is_bulk, is_wrapper, plain_parts
 
 MASTER_KEY = "master_weight"
 Entries = dict[int, dict[str, Any]]
-# In place of a parameter's index.
-ALL = -1
+# A rank that loads before the others keeps a copy of a state up to this size, and can then read it.
+_MOST_REPLAYED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def region_of(slot: Slot) -> Region:
 
 
 class NoState(dict[str, Any]):
-    """What `optimizer.state[p]` makes where this rank has nothing of `p`."""
+    """What the mapping of this rank's pieces makes for a parameter that it has nothing of."""
 
     def __missing__(self, key: str) -> NoReturn:
         raise KeyError(
@@ -73,7 +77,10 @@ class NoState(dict[str, Any]):
 
 
 class OuterState(defaultdict[Any, Any]):
-    """`optimizer.state`, which is true if any rank has state. Else `get_state_dict` would step."""
+    """This rank's pieces, by parameter. It is true if any rank has state.
+
+    Where it is `optimizer.state`, as in some adapters, `get_state_dict` would otherwise step.
+    """
 
     is_held_elsewhere = False
 
@@ -88,9 +95,9 @@ class OuterState(defaultdict[Any, Any]):
 class ShardedState:
     """This rank's pieces of the state and of the masters, by parameter.
 
-    Invariant: every rewrite of the pieces runs inside `changing`, so remote reads see its version,
-    and a consolidated copy is dropped. A step or a load also sets `unfinished` until it ends, so
-    state that an exception has left partly updated is never saved.
+    Invariant: every rewrite of the pieces runs inside `changing`, `loading` or `editing`, so remote
+    reads stay consistent, and a consolidated copy is dropped. A step or a load also sets
+    `unfinished` until it ends, so state that an exception has left partly updated is never saved.
     """
 
     def __init__(
@@ -111,11 +118,14 @@ class ShardedState:
         self.is_touched = False
         # The step or load that is under way, or that an exception has cut short.
         self.unfinished: str | None = None
-        fix = "consolidate_state_dict() or shardwise.save_checkpoint"
-        self.source = ShardSource(group, "the optimizer's state", fix, self._answer)
+        self.changes = Changes(group, parameters)
+        self.source = ShardSource(group, "the optimizer's state", self.answer)
+        # Lets what the script holds of the state keep its values.
+        self.before_load: Callable[[], Callable[[], None] | None] = lambda: None
         # Scripts for other libraries load the inner optimizer's state directly, on each rank.
         if parameters.is_elementwise:
             inner.optimizer.register_load_state_dict_pre_hook(_require_own_pieces)
+        inner.optimizer.register_load_state_dict_pre_hook(partial(_keep_old, weakref.ref(self)))
         inner.optimizer.register_load_state_dict_post_hook(partial(_keep_loaded, weakref.ref(self)))
 
     def mark_stepped(self) -> None:
@@ -126,13 +136,45 @@ class ShardedState:
         )
 
     @contextmanager
-    def changing(self, is_collective: bool = False) -> Iterator[None]:
-        """Surround a rewrite of the pieces. Every rank does so as often as the others."""
+    def changing(self) -> Iterator[None]:
+        """Surround a rewrite of the pieces that all ranks make, after a sync point."""
         self.consolidated = None
-        if not is_collective:
-            self.offload.wait()
-        with self.source.changing(self._parameters.device, is_collective):
+        with self.source.changing(self._parameters.device):
+            if self.changes.checksum:
+                self.changes.clear()
             yield
+
+    @contextmanager
+    def loading(
+        self, facts: object = "pieces", loaded: Callable[[], Loaded | None] = lambda: None
+    ) -> Iterator[None]:
+        """Surround a load, which this rank may make before the others. See `Changes.loading`."""
+        self.prepare_load()
+        with self.changes.loading(self.source, self.served, self.exists, facts, loaded):
+            yield
+
+    def prepare_load(self) -> None:
+        if not (self.source.is_changing or self.changes.is_making) and (
+            before := self.before_load()
+        ):
+            before()
+        self.consolidated = None
+        self.offload.wait()
+
+    @contextmanager
+    def editing(self, index: int, facts: object, edit: Callable[[], Edit]) -> Iterator[None]:
+        """Surround an edit of one parameter's pieces. See `Changes.editing`."""
+        self.consolidated = None
+        self.offload.wait()
+        with self.changes.editing(self.source, self.served, index, facts, edit):
+            yield
+
+    def pieces_for_script(self) -> dict[Any, Any]:
+        """Return this rank's pieces, which the script may then edit unseen."""
+        self._inner.keep_replaced_state()
+        self.is_touched = True
+        self.offload.wait()
+        return self._parameters.state
 
     @contextmanager
     def partly_updated_until_done(self, operation: str) -> Iterator[None]:
@@ -155,20 +197,23 @@ class ShardedState:
                 "two steps."
             )
 
-    def _answer(self, index: int) -> list[tuple[int, Region, dict[str, Any]]]:
-        """Return pieces for a remote read, in the server's thread.
+    def answer(self, request: Request) -> Pieces:
+        """Return pieces for a remote read, in the server's thread."""
+        pieces = self.changes.answer(request, self._served_if_whole)
+        return outline_pieces(pieces) if request.is_outline else pieces
 
-        The masters are not refreshed.
-        """
+    def _served_if_whole(self, index: int) -> Pieces:
         self.require_fully_updated()
+        return self.served(index)
+
+    def served(self, index: int) -> Pieces:
+        """Return the present pieces of one parameter or of all. The masters are not refreshed."""
         parameters, found = self._parameters, []
-        buckets = list(parameters.buckets) if index == ALL else [parameters.bucket(index)]
-        for bucket in (bucket for bucket in buckets if not bucket.is_ignored):
-            for slot, piece in zip(bucket.owned, bucket.pieces, strict=True):
-                if index in (ALL, slot.index):
-                    master = None if bucket.master is None else piece
-                    if entry := self._with_master(self._inner.entry(slot, piece), master):
-                        found.append((slot.index, region_of(slot), entry))
+        for slot, piece in self._pieces_of(index) if self.exists else ():
+            bucket = parameters.bucket(slot.index)
+            master = {} if bucket.master is None else {MASTER_KEY: piece}
+            if not bucket.is_ignored and (entry := {**self._inner.entry(slot, piece), **master}):
+                found.append((slot.index, region_of(slot), entry))
         return found + (self.used_shared() if index == ALL else [])
 
     def used_shared(self) -> list[tuple[int, Region, dict[Any, Any]]]:
@@ -178,31 +223,53 @@ class ShardedState:
         entry |= self._inner.own_items()
         return [(ALL, Region((), (), 0, 0, True), entry)] if entry else []
 
-    def _with_master(self, entry: Mapping[str, Any], master: Tensor | None) -> dict[str, Any]:
+    def with_master(self, entry: Mapping[str, Any], master: Tensor | None) -> dict[str, Any]:
         # A master with no other state would make the plain optimizer skip its own set-up.
         is_stateless = self.exists and type(self._inner.optimizer) is optim.SGD
         has_master = master is not None and (entry or is_stateless)
         return {**entry, MASTER_KEY: master} if has_master else dict(entry)
 
-    def local(self) -> dict[Tensor, tuple[Region, dict[str, Any]]]:
-        """Return this rank's pieces that have state, with masters.
-
-        Every save and read starts here.
-        """
+    def prepare_read(self, index: int) -> None:
+        """Catch up with the device and the script, for one parameter or for all."""
         self._checks.finish()
         parameters = self._parameters
-        for store in stores_of(parameters.params):  # a written weight wins over its master
-            store.reshard_idle()
+        params = parameters.params if index == ALL else [parameters.params[index]]
+        for store in stores_of(params):  # a written weight wins over its master
+            store.reshard_idle(keep=() if index == ALL else list(map(weight_of, params)))
         self.offload.wait()
         parameters.refresh(rebind=True)
-        masters = [bucket.current_master() for bucket in parameters.buckets]
+        self._inner.arrange()
+
+    def local(self, index: int = ALL) -> dict[Tensor, tuple[Region, dict[str, Any]]]:
+        """Return this rank's pieces that have state, of one parameter or of all, with masters."""
+        self.prepare_read(index)
+        parameters = self._parameters
+        current_master = cache(lambda number: parameters.buckets[number].current_master())
         found = {}
-        for slot, piece in self._inner.pieces():
-            master = masters[parameters.bucket_of[slot.index]]
-            master = None if master is None else slot.within(master)
-            if entry := self._with_master(self._inner.entry(slot, piece), master):
+        for slot, piece in self._inner.pieces() if index == ALL else self._pieces_of(index):
+            master = current_master(parameters.bucket_of[slot.index])
+            master = None if master is None else self._beside_weight(slot, piece, master)
+            if entry := self.with_master(self._inner.entry(slot, piece), master):
                 found[slot.param] = (region_of(slot), entry)
         return found
+
+    def _pieces_of(self, index: int) -> list[tuple[Slot, Tensor]]:
+        """Return this rank's pieces of one parameter, or of all that have a slot."""
+        parameters = self._parameters
+        if index != ALL and index not in parameters.slots:
+            return []
+        buckets = list(parameters.buckets) if index == ALL else [parameters.bucket(index)]
+        pairs = (pair for each in buckets for pair in zip(each.owned, each.pieces, strict=True))
+        return [pair for pair in pairs if index in (ALL, pair[0].index)]
+
+    def _beside_weight(self, slot: Slot, piece: Tensor, master: Tensor) -> Tensor:
+        """Return a piece of the master, given a stage-3 write that has yet to reach the shard."""
+        if is_sharded(slot.param):
+            (weight := weight_of(slot.param)).detect_writes()
+            if weight.writes and weight.fits_shard:
+                exact, live = piece.detach(), slot.cut(weight.unshard()).to(piece.device)
+                return torch.where(exact.to(live.dtype) == live, exact, live.to(exact.dtype))
+        return slot.within(master)
 
     def master(self, param: Tensor) -> Tensor | None:
         """Return this rank's piece of a placed parameter's master, as a view."""
@@ -240,7 +307,7 @@ class ShardedState:
         shared: Mapping[Any, Any],
         extra: Mapping[str, Any] | None = None,
     ) -> None:
-        """Replace all state with these pieces, which are not copied."""
+        """Replace all state with these pieces, uncopied, inside `changing` or `loading`."""
         parameters = self._parameters
         parameters.refresh(rebind=True)
         merged = [
@@ -251,18 +318,31 @@ class ShardedState:
             parameters.index(param): {k: v for k, v in entry.items() if k != MASTER_KEY}
             for param, entry in state.items()
         }
-        with self.changing():
-            with self.offload.loading():
-                self._inner.load(merged, {i: e for i, e in entries.items() if e}, extra or {})
-            # In place: schedulers and framework wrappers hold these very dictionaries.
-            for live, group in zip(parameters.param_groups, merged, strict=True):
-                live.update(group)
-            parameters.state.update(shared)
-            for slot, piece in self._inner.pieces():
-                if (bucket := parameters.bucket(slot.index)).master is not None:
-                    master = state.get(slot.param, {}).get(MASTER_KEY)
-                    piece.detach().copy_(bucket.own_weight(slot) if master is None else master)
-            self.exists |= bool(state)
+        with self.offload.loading():
+            self._inner.load(merged, {i: e for i, e in entries.items() if e}, extra or {})
+        # In place: schedulers and framework wrappers hold these very dictionaries.
+        for live, group in zip(parameters.param_groups, merged, strict=True):
+            live.update(group)
+        parameters.state.update(shared)
+        for slot, piece in self._inner.pieces():
+            if (bucket := parameters.bucket(slot.index)).master is not None:
+                master = state.get(slot.param, {}).get(MASTER_KEY)
+                piece.detach().copy_(bucket.own_weight(slot) if master is None else master)
+        self.exists |= bool(state)
+
+    def clear(self) -> None:
+        """Drop all state but the masters."""
+        has_masters = any(bucket.master is not None for bucket in self._parameters.buckets)
+        is_sgd, changes = type(self._inner.optimizer) is optim.SGD, self.changes
+
+        def loaded(index: int, is_outline: bool) -> Entry | None:
+            # Only the other ranks know their masters, which show beside any new state, or SGD's.
+            return None if has_masters and not is_outline and (is_sgd or changes.edits) else {}
+
+        with self.loading("nothing", lambda: loaded):
+            self._inner.keep_replaced_state()
+            self._inner.used_keys.clear()
+            self._parameters.state.clear()
 
     def take_over(self, built: Optimizer) -> None:
         """Move a plain optimizer's state here."""
@@ -303,8 +383,8 @@ class ShardedState:
         full = {param_of[key]: entry for key, entry in saved["state"].items() if key in param_of}
         shared = {key: value for key, value in saved["state"].items() if key not in param_of}
         extra = {key: saved[key] for key in saved.keys() - {"state", "param_groups"}}
-        # torch's `set_state_dict` gives names. From its flat form it takes only the keys that this
-        # rank's `optimizer.state` has: none where it holds no piece, and never a master.
+        # torch's `set_state_dict` gives names. From its flat form it takes only the keys that
+        # `optimizer.state` has, and so never a master.
         is_named = bool(full) and all(isinstance(key, str) for key in param_of)
         self._load(full, *copy.deepcopy((saved["param_groups"], shared, extra)), is_named)
         has_masters = any(bucket.master is not None for bucket in self._parameters.buckets)
@@ -316,11 +396,37 @@ class ShardedState:
                 stacklevel=2,
             )
 
-    def _load(self, full: Mapping[Tensor, Mapping[str, Any]], *rest: Any) -> None:
+    def _load(
+        self,
+        full: Mapping[Tensor, Mapping[str, Any]],
+        groups: Sequence[Mapping[str, Any]],
+        shared: Mapping[Any, Any],
+        extra: Mapping[str, Any],
+        exists_elsewhere: bool = False,
+    ) -> None:
         for param, entry in full.items():  # all of it, so that every rank refuses alike
             for key, value in (entry or {}).items():
-                self._check_shape(param, key, value)
-        self.load_full([param for param in full if full[param]], full.__getitem__, *rest)
+                self.check_shape(param, key, value)
+        parameters, params = self._parameters, [param for param in full if full[param]]
+        entries = {parameters.index(param): dict(full[param]) for param in params}
+        entries = {i: entry for i, entry in entries.items() if i not in parameters.ignored}
+        tensors = list(filter(torch.is_tensor, torch_private.leaves(entries)))
+        is_small = sum(map(bytes_of, tensors)) <= _MOST_REPLAYED_BYTES
+
+        def loaded() -> Loaded | None:
+            has_own_loader = (
+                type(self._inner.optimizer).load_state_dict is not Optimizer.load_state_dict
+            )
+            if has_own_loader or any(map(is_wrapper, tensors)):  # which may not work on a stand-in
+                return None
+            kept = copy_to_host(entries) if is_small else _map_bulk(_on_meta, entries)
+            saved = {**extra, "param_groups": groups}
+            return partial(_as_loaded, self._inner, kept, copy.deepcopy(saved), is_small)
+
+        # A large state may be mapped from a file, of which this rank is to read only its pieces.
+        facts = entries if is_small else _map_bulk(_ends, entries)
+        with self.loading(facts if self._is_shared else None, loaded):
+            self.load_full(params, full.__getitem__, groups, shared, extra, exists_elsewhere)
 
     def load_full(
         self,
@@ -331,13 +437,13 @@ class ShardedState:
         extra: Mapping[str, Any],
         exists_elsewhere: bool = False,
     ) -> None:
-        with self.changing():
+        with self.loading():
             pieces = {param: self.own_copy(param, read(param)) for param in self.regions(params)}
             with self.partly_updated_until_done("load"):
                 self.install(pieces, groups, shared, extra)
                 self.exists = bool(params) or exists_elsewhere
 
-    def _check_shape(self, param: Tensor, key: str, value: Any) -> None:
+    def check_shape(self, param: Tensor, key: str, value: Any) -> None:
         must_match = self._parameters.is_elementwise or key == MASTER_KEY
         if must_match and is_bulk(value) and value.shape != param.shape:
             raise ValueError(
@@ -359,34 +465,91 @@ class ShardedState:
 
         return {key: piece_of(value) for key, value in entry.items()}
 
-    def assign(self, param: Tensor, key: str, value: Tensor) -> None:
-        self._check_shape(param, key, value)
-        with self.changing():
-            if self.regions([param]):
-                entry = self._parameters.state.get(param, {})
-                if key not in entry:
-                    raise KeyError(f"That parameter has no state {key!r}; it has {sorted(entry)}.")
-                entry[key].copy_(self.own_copy(param, {key: value})[key])
-
     def assign_weight(self, param: Tensor, value: Tensor) -> None:
+        """Overwrite a weight and its master."""
         self._parameters.refresh(rebind=True)
-        self._check_shape(param, MASTER_KEY, value)
-        is_placed = self._parameters.index_of.get(id(param)) in self._parameters.slots
-        with self.changing():
-            param.detach().copy_(value)
-            if is_sharded(param):
-                store_of(param).commit_writes()
-            if is_placed and (master := self.master(param)) is not None:
-                master.copy_(self._slot(param).cut(value.detach()))
+        self.check_shape(param, MASTER_KEY, value)
+        param.detach().copy_(value)
+        if is_sharded(param):
+            store_of(param).reshard_idle()
+        index = self._parameters.index_of.get(id(param), ALL)
+        if index in self._parameters.slots and self._parameters.bucket(index).master is not None:
+            is_own = index in self._parameters.ignored
+            replay = partial(_replay_master, value.detach())
+            with nullcontext() if is_own else self.editing(index, [MASTER_KEY, value], replay):
+                if (master := self.master(param)) is not None:
+                    master.copy_(self._slot(param).cut(value.detach()))
 
 
-def is_bulk(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
+def outline_pieces(pieces: Pieces) -> Pieces:
+    """Return each piece's outline: the full shapes, the scalars, and no master."""
+    return [(i, at, outline_entry(entry, at)) for i, at, entry in pieces if i != ALL]
+
+
+def outline_entry(entry: Mapping[str, Any], region: Region | None = None) -> Entry:
+    def outlined(value: Any) -> Any:
+        if not is_bulk(value):
+            return value
+        shape = value.shape if region is None or region.whole else region.shape
+        return Outline(tuple(shape), value.dtype, 0)
+
+    return {key: outlined(value) for key, value in entry.items() if key != MASTER_KEY}
+
+
+def _map_bulk(function: Callable[[Tensor], Tensor], entries: Entries) -> Entries:
+    def one(tensor: Tensor) -> Tensor:
+        return function(tensor) if tensor.dim() else copy_to_host(tensor)
+
+    mapped: Entries = torch_private.map_tensors(one, entries)
+    return mapped
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _ends(tensor: Tensor) -> Tensor:
+    """Return a tensor's first and last element."""
+    if not (part := plain_parts(tensor)[0]).numel():
+        return part
+    return torch.stack([part[(end,) * part.dim()] for end in (0, -1)])
+
+
+def _as_loaded(
+    inner: InnerOptimizer,
+    kept: Entries,
+    saved: Mapping[str, Any],
+    has_values: bool,
+    index: int,
+    is_outline: bool,
+) -> Entry | None:
+    if not (has_values or is_outline):
+        return None
+    entry = copy.deepcopy(kept.get(index, {}))
+    master = {key: entry.pop(key) for key in entry.keys() & {MASTER_KEY}}
+    entry = (inner.as_loaded(index, entry, saved) if entry else {}) | master
+    return outline_entry(entry) if is_outline else entry
+
+
+def _replay_master(value: Tensor) -> Edit:
+    kept = copy_to_host(value)
+
+    def edit(entry: Entry, is_outline: bool) -> None:
+        if not is_outline:
+            entry[MASTER_KEY] = kept.clone()
+
+    return edit
+
+
+def _keep_old(state: "weakref.ref[ShardedState]", *_: Any) -> None:
+    if (live := state()) is not None:
+        live.prepare_load()
+        live.changes.keep_all(live.source, live.served)
 
 
 def _keep_loaded(state: "weakref.ref[ShardedState]", _: Optimizer) -> None:
     if (live := state()) is not None:
-        with live.changing():
+        with live.loading():
             live._inner.update_outer()
             live.mark_stepped()  # other ranks may hold state, even if this one has none
 

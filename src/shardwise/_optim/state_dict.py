@@ -8,21 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.group import Group, named
+from shardwise._comm.group import Group, OutOfStepError, named
 from shardwise._comm.replicated import broadcast_bytes
 from shardwise._comm.router import Router
-from shardwise._comm.sync import gather_objects
+from shardwise._comm.sync import fingerprint, gather_objects
+from shardwise._optim.changes import ALL, Pieces, copy_to_host, describe
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.sequences import Item, with_items
-from shardwise._optim.state import ALL, MASTER_KEY, Entries, Region, ShardedState, is_bulk
+from shardwise._optim.state import MASTER_KEY, Entries, Region, ShardedState, outline_pieces
 from shardwise._optim.supported import FUSED_ON
 from shardwise._params.parameters import Parameters
+from shardwise._unshard.server import Request
+from shardwise._unshard.source import ReadError
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, on_device
-from shardwise._utils.subclasses import Outline, plain_parts
+from shardwise._utils.subclasses import Outline, is_bulk, plain_parts
 
-# One rank's state: for each piece, the parameter's index, the region and the state entry.
-Pieces = list[tuple[int, Region, dict[str, Any]]]
 # Assumes Adam. The estimate only sets how long a reader waits for the other ranks to join it.
 _STATE_BYTES_AN_ELEMENT = 8
 
@@ -54,7 +55,9 @@ class FullState:
 
         With ALL, the non-parameter state that this rank updates is included.
         """
-        pieces = ((self._parameters.index(p), *piece) for p, piece in self._state.local().items())
+        pieces = (
+            (self._parameters.index(p), *piece) for p, piece in self._state.local(index).items()
+        )
         found = (piece for piece in pieces if piece[0] not in self._parameters.ignored)
         if index == ALL:
             return [*found, *self._state.used_shared()]
@@ -85,21 +88,48 @@ class FullState:
         state.is_touched = False
 
     @torch.no_grad()
-    def read(self, index: int = ALL) -> Entries:
-        """Return the full state of one parameter or of all, by a gather or by a remote read."""
+    def read(self, index: int = ALL, with_masters: bool = True, is_wanted: bool = True) -> Entries:
+        """Return the full state of one parameter or of all, by a gather or by a remote read.
+
+        A rank by which it is not wanted only takes part in a gather, if all ranks come for one.
+        """
         self.require_fully_updated()
         parameters, source = self._parameters, self._state.source
         if index in parameters.ignored:
             return self._of_ignored()
         params = parameters.params if index == ALL else [parameters.params[index]]
         nbytes = _STATE_BYTES_AN_ELEMENT * sum(param.numel() for param in params)
+        read = index, self._state.changes.checksum
         with on_device(parameters.device):
-            if self._group.size > 1 and not source.all_ranks_read(index, nbytes):
-                return self._read_remotely(index)
-            with named("Reading the optimizer's state"):
-                return self._gather(None, index) or {}
+            if self._group.size == 1 or source.all_ranks_read(read, nbytes):
+                with named("Reading the optimizer's state"):
+                    return self._gather(None, index, is_wanted) or {}
+            if not is_wanted:
+                return {}
+            self._state.prepare_read(index)
+            full = self._read_remotely(index, is_outline=False)
+            return self._with_current_masters(full) if with_masters else full
 
-    def _gather(self, recipient: int | None, index: int = ALL) -> Entries | None:
+    def outline(self, index: int) -> Entries:
+        """Return the full shapes and the scalars of one parameter's state, or of all."""
+        state, group = self._state, self._group
+        if not state.exists:
+            return {}
+        self.require_fully_updated()
+        is_known = state.changes.loaded is not None and state.source.allows_remote_reads
+        read = "outline", state.changes.checksum
+        is_local = index != ALL or is_known or group.size == 1
+        if is_local or not state.source.all_ranks_read(read, 0):
+            return self._read_remotely(index, is_outline=True)
+        own = outline_pieces(state.served(ALL)) if 0 in self._router.holders else []
+        with named("Reading the optimizer's state"):
+            # A parameter's first piece stands for all.
+            everyone = gather_objects(group, copy_to_host([p for p in own if not p[1].start]))
+        return {number: entry for theirs in everyone for number, _, entry in theirs}
+
+    def _gather(
+        self, recipient: int | None, index: int = ALL, is_wanted: bool = True
+    ) -> Entries | None:
         """Gather the state into full CPU tensors on `recipient`, or on all ranks. Collective.
 
         The other ranks pass the data through one staging buffer, and return None.
@@ -109,7 +139,7 @@ class FullState:
         pieces = _on_one_device(_bulk_of(own))
         # Half a bucket, so that with the backend's own copy a rank holds at most one.
         staged = max(int(min(self._parameters.bucket_bytes() / 2, 2**26)), 1024)
-        full: Entries | None = {} if recipient in (None, group.rank) else None
+        full: Entries | None = {} if is_wanted and recipient in (None, group.rank) else None
         for source, theirs in enumerate(gather_objects(group, _outline(own))):
             targets = [] if full is None else _allocate(full, theirs)
             if source == group.rank:
@@ -122,22 +152,70 @@ class FullState:
                 broadcast_bytes(group, tensors, total, source, device, staged)
         return full
 
-    def _read_remotely(self, index: int) -> Entries:
-        """Assemble the full state by a remote read from each rank that holds a piece of it."""
-        parameters, own = self._parameters, self._own(index)
+    def _read_remotely(self, index: int, is_outline: bool) -> Entries:
+        """Assemble what the ranks serve or this one has loaded, and replay this rank's edits."""
+        state, changes, parameters = self._state, self._state.changes, self._parameters
+        indices = sorted(parameters.slots.keys() - parameters.ignored) if index == ALL else [index]
         full: Entries = {}
-        holders = self._router.holders if index == ALL else self._holders(index)
-        for rank in holders:
-            theirs = own if rank == self._group.rank else self._state.source.read_from(rank, index)
-            _copy_into(full, theirs)
-        for number, entry in full.items():
-            if number != ALL and (master := entry.get(MASTER_KEY)) is not None:
+        if changes.loaded is not None:
+            known = ((number, changes.loaded(number, is_outline)) for number in indices)
+            full = {number: entry for number, entry in known if entry is not None}
+        if not full:
+            state.offload.wait()
+            request = Request(index, changes.base, is_outline)
+            holders = self._router.holders if index == ALL else self._holders(index)
+            for rank in holders[:1] if is_outline and index != ALL else holders:
+                is_own = rank == self._group.rank
+                theirs = state.answer(request) if is_own else state.source.read_from(rank, request)
+                if is_outline:
+                    full |= {number: copy_to_host(entry) for number, _, entry in theirs}
+                else:
+                    _copy_into(full, theirs)
+        for number in changes.edits.keys() & indices:
+            changes.replay(number, full.setdefault(number, {}), is_outline)
+        return full
+
+    def _with_current_masters(self, full: Entries) -> Entries:
+        """Give each entry the master that the next step would find, as a gather does."""
+        parameters = self._parameters
+        for number in sorted(full.keys() - {ALL}):
+            entry, master = full[number], full[number].pop(MASTER_KEY, None)
+            bucket = parameters.bucket(number) if number in parameters.slots else None
+            if bucket is not None and bucket.master is not None:
                 # Where a master does not round to its weight, the script has written the weight
                 # since the last step. The weight then wins, as it would in a step.
                 weight = parameters.params[number].detach().to(CPU)
-                rounded = master.to(parameters.bucket(number).wire_dtype)
-                torch.where(rounded == weight, master, weight.to(master.dtype), out=master)
-        return full
+                master = (weight if master is None else master).to(bucket.update_dtype)
+                is_rounded = master.to(bucket.wire_dtype) == weight
+                master = torch.where(is_rounded, master, weight.to(master.dtype))
+                full[number] = self._state.with_master(entry, master)
+        return {number: entry for number, entry in full.items() if entry}
+
+    def require_same_changes(self) -> None:
+        """Raise unless the ranks' different changes have led to the same state. Collective.
+
+        They have if one rank has tried something out, and put the state back.
+        """
+        changes, group, parameters = self._state.changes, self._group, self._parameters
+        is_loaded = changes.loaded is not None or changes.base != 0
+        everyone = gather_objects(group, (is_loaded, list(changes.edits)))
+        if any(has_loaded for has_loaded, _ in everyone):
+            indices = sorted(parameters.slots.keys() - parameters.ignored)
+        else:
+            indices = sorted({index for _, edited in everyone for index in edited})
+        for index in indices:
+            try:
+                full = self._with_current_masters(self._read_remotely(index, is_outline=False))
+                own = fingerprint(describe(full))
+            except ReadError:  # only some ranks have made a large load
+                own = -1 - group.rank
+            if len(set(sums := gather_objects(group, own))) > 1:
+                rank = next(rank for rank, theirs in enumerate(sums) if theirs != sums[0])
+                raise OutOfStepError(
+                    f"Ranks 0 and {rank} have given {parameters.label(index)} different optimizer "
+                    "state. Each rank keeps only its piece, so every rank must make the same calls "
+                    "to load_state_dict and set_full_*, and the same edits to optimizer.state."
+                )
 
     def _holders(self, index: int) -> list[int]:
         """Return the ranks from which to read the pieces of one parameter."""
@@ -165,6 +243,11 @@ class FullState:
             for index, at, entry in self._own()
             for key, value in entry.items()
         )
+
+    def join_gather(self) -> None:
+        """Take part in the gather of other ranks' `plain`, if they come for one."""
+        if self._group.size > 1 and self._state.exists:
+            self.read(is_wanted=False)
 
     def plain(self) -> dict[str, Any]:
         """Return the state dict that the plain optimizer would have, plus any master weights."""

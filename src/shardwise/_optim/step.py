@@ -63,6 +63,8 @@ def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None =
     with engine.working():
         if not engine.steps:
             engine.warn_of_separate_groups()
+        if engine.unsharded.needs_care:
+            engine.unsharded.before_step()
         sync_point = engine.gradients().sync_for_update(skips=found_inf is not None)
         with engine.exchanging(Operation.STEP):
             update_and_gather(engine, sync_point, kwargs, found_inf)
@@ -92,7 +94,7 @@ def update_and_gather(
                 stepped += engine.ignored.present()
                 stack.callback(engine.ignored.end_step)
             stack.enter_context(parameters.changing_weights(stepped))
-            stack.enter_context(engine.state.changing(is_collective=True))
+            stack.enter_context(engine.state.changing())
             stack.enter_context(engine.state.partly_updated_until_done("step"))
             stack.callback(gradients.hide)
             engine.state.mark_stepped()
@@ -149,13 +151,14 @@ def gather(engine: Engine) -> None:
     """All-gather the weights with no update, for a subclass that has written the pieces itself."""
     with engine.working():
         engine.parameters.refresh(rebind=True)
+        engine.unsharded.before_step()
         engine.sync_ranks(Operation.GATHER)
         engine.parameters.commit_weight_writes()
         engine.offload.wait()
         with (
             engine.exchanging(Operation.GATHER),
             engine.parameters.changing_weights(engine.parameters.slots),
-            engine.state.changing(is_collective=True),
+            engine.state.changing(),
             engine.state.partly_updated_until_done("step"),
         ):
             for number, bucket in enumerate(engine.parameters.buckets):
@@ -173,6 +176,8 @@ def _agree_on_update(
     The sync point has compared what the hosts know.
     """
     checks, shards = engine.reducer.checks, engine.reducer.shards
+    if sync_point.differs("state_changes"):
+        engine.full_state.require_same_changes()
     if sync_point.has("joined"):
         copy_hyperparameters(engine, sync_point)
     elif tensors := device_hyperparameters(engine.parameters):

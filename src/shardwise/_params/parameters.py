@@ -243,7 +243,7 @@ class Parameters:
         if self.options.stage != 3:
             return
         for store in stores_of(self.params):
-            store.commit_writes(waits=False)
+            store.commit_writes(source=None, waits=False)
         for bucket in self.buckets:
             if bucket.shard is None:
                 continue

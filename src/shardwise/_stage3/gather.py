@@ -12,14 +12,16 @@ from torch import Tensor
 
 from shardwise._comm.control import PeerError
 from shardwise._comm.group import Group, named
+from shardwise._comm.late_ranks import log_route
 from shardwise._comm.plan import FORWARD, Planner, Step
 from shardwise._comm.router import Router, Transports
 from shardwise._comm.sync import fingerprint, negotiate_gather, negotiate_plan
 from shardwise._comm.topology import Partition, read_scheme
 from shardwise._comm.transport import FlatView
 from shardwise._stage3.weight import Weight, WeightShard
+from shardwise._unshard.server import Request
 from shardwise._unshard.source import ShardSource
-from shardwise._utils import timeouts
+from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, on_device
 
 
@@ -94,9 +96,8 @@ class Gatherer:
         self._buffers_of = buffers_of
         # This rank's piece of each weight, by number. Other ranks may read it after this has gone.
         self.pieces: dict[int, Tensor] = {}
-        self.source = ShardSource(
-            group, "a sharded weight", "the same read", self.pieces.__getitem__
-        )
+        pieces = self.pieces
+        self.source = ShardSource(group, "a sharded weight", lambda request: pieces[request.item])
         self.close = weakref.finalize(self, self.source.release)
         self.close.atexit = False
         self._transports: Transports = {}
@@ -173,6 +174,7 @@ class Gatherer:
         returns False.
         """
         can_read_remotely, is_started = self.source.allows_remote_reads, False
+        self._group.require_own_process()
         with named("Gathering weights"):
             try:
                 is_started = self._start_together(step, buffers, is_prefetch)
@@ -193,7 +195,11 @@ class Gatherer:
         planner = self.planner
         if self._group.size > 1 and not dist.is_initialized():  # which has ended the communicators
             return False
-        timeout = timeouts.NEGOTIATION if self.source.allows_remote_reads else None
+        trains = (
+            step.kind == FORWARD and torch.is_grad_enabled()
+        ) or torch_private.is_in_backward()
+        limit = timeouts.LATE_RANK_IN_TRAINING if trains else timeouts.LATE_RANK
+        timeout = limit if self.source.allows_remote_reads else None
         if (key := planner.take_entry()) is not None:
             negotiate_plan(self._group, key, timeout)
         if not is_prefetch:
@@ -205,6 +211,8 @@ class Gatherer:
         planner.has_strayed |= step.kind == FORWARD
         # To negotiate, this rank must first launch the rest of the plan.
         if self.source.allows_remote_reads and not planner.can_settle():
+            if not is_prefetch:
+                log_route(self._group, "reads a block remotely", "this pass's plan lacks it")
             return False
         if (sync_point := negotiate_gather(self._group, step, timeout)) is None:
             return False
@@ -295,7 +303,7 @@ class Gatherer:
             for position, rank in enumerate(router.holders):
                 start, stop = max(bounds[position], first), min(bounds[position + 1], last)
                 if start < stop and rank != self._group.rank:
-                    piece = self.source.read_from(rank, weight.number)
+                    piece = self.source.read_from(rank, Request(weight.number))
                     buffer.tensor[start - buffer.start : stop - buffer.start] = piece
 
 

@@ -1,5 +1,6 @@
 """The weight store: where sharded weights lie, and how the script's writes reach the shards."""
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise._comm.control import PeerError
 from shardwise._comm.group import Group, OutOfStepError, named
+from shardwise._comm.late_ranks import log_route
 from shardwise._comm.plan import WEIGHT, Step
 from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
@@ -21,13 +23,17 @@ from shardwise._stage3.gather import GatherBuffer, Gatherer
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import Weight, WeightShard, owns_its_memory, weight_of
 from shardwise._utils import timeouts, torch_private
-from shardwise._utils.devices import CPU, host_memory, on_device, wait_for
+from shardwise._utils.devices import CPU, digest, host_memory, on_device, wait_for
 from shardwise._utils.strides import overlaps
 
 # Larger than below stage 3, since each bucket of gradients may be launched at a sync point.
 _CPU_BUCKET_BYTES = 8 << 20
-# A rank that has written more than this waits long for the others, lest it run out of memory.
-_MOST_WRITTEN_BYTES = 256 << 20
+# A rank that writes to a larger model waits long for the others, lest it run out of memory.
+_LARGE_BYTES = 256 << 20
+# The use of one weight looks at this many of the newest tracked ones, and as many of the rest. A
+# loop over all weights, as in `state_dict`, then takes linear time.
+_LOOKED_AT = 4
+_KEEPS_WRITES = "keeps the weights that it has written unsharded"
 
 
 class WeightStore:
@@ -36,9 +42,9 @@ class WeightStore:
     Every rank has the same weights under the same numbers, since all add them in the same order.
 
     Invariant: the shards change only after a sync point. A write stays in the rank's full copy
-    until all ranks have proposed it, or until a step or a checkpoint commits it, and each rank then
-    keeps its slice of rank 0's value. So a remote read finds the shards steady, and a rank may try
-    something out alone. A new parameter is a written full copy that has no shard yet.
+    until all ranks have proposed the same values, or until a step or a checkpoint commits it, and
+    each rank then keeps its slice of rank 0's. So a remote read finds the shards steady, and a rank
+    may try something out alone. A new parameter is a written full copy that has no shard yet.
     """
 
     def __init__(self, group: Group, options: Options) -> None:
@@ -50,6 +56,9 @@ class WeightStore:
         self.weights: dict[int, Weight] = {}
         # The weights that have a full copy or an export, in the order in which they got it.
         self.tracked: dict[Weight, None] = {}
+        # Those that were used last, and those whose turn to be looked at is still to come.
+        self._recent: dict[Weight, None] = {}
+        self._due: list[Weight] = []
         self.gatherer = Gatherer(group, self.shard_groups, options.transport, self._buffers_of)
         self.blocks = Blocks(self.gatherer, self._before_pass)
         # Inside `init_sharded`.
@@ -59,9 +68,7 @@ class WeightStore:
         self.replicated: dict[int, Tensor] = {}
         # What was on the meta device and is not sharded: by name, each tensor and its version then.
         self.uninitialised: dict[str, tuple[Tensor, int]] = {}
-        self._is_filled, self._count = True, 0
-        # An urgent proposal has timed out, so the next ones do not wait long again.
-        self._has_waited = False
+        self._is_filled, self._count, self._added_bytes = True, 0, 0
         # Writes that the other ranks turned out not to share, as the count at which they did.
         self._unshared: dict[Weight, int] = {}
 
@@ -74,6 +81,7 @@ class WeightStore:
             param.data = param.data.clone()
         weight = self.weights[self._count] = Weight(param, self, self._count, meta)
         self._count += 1
+        self._added_bytes += weight.meta.nbytes
         self._is_filled &= meta is None
         return weight
 
@@ -194,10 +202,13 @@ class WeightStore:
     # Writing.
 
     def reshard_idle(self, keep: Collection[Weight] = ()) -> None:
-        """Free the full copies that are not in use, and propose the writes among them."""
+        """Free the full copies that are not in use, and propose the writes among them.
+
+        A caller that is about to use the weights in `keep` has it look at only a few of the others.
+        """
         self.blocks.promote_escaped(keep)
         written = []
-        for weight in list(self.tracked):
+        for weight in self._to_look_at(keep):
             if weight in keep:
                 weight.detect_export_writes(thoroughly=False)
                 continue
@@ -205,38 +216,45 @@ class WeightStore:
             is_shared = self._unshared.get(weight) != weight.writes
             if weight.writes and is_shared and not weight.is_viewed and _can_reshard(weight):
                 written.append(weight)
-        if torch_private.is_in_backward():
+        if not written or torch_private.is_in_backward():
             return
-        nbytes = sum(weight.meta.nbytes for weight in written)
-        is_urgent = self.is_building or nbytes > _MOST_WRITTEN_BYTES
+        is_urgent = self.is_building or self._added_bytes > _LARGE_BYTES
+        timeout = timeouts.LATE_RANK_IN_TRAINING if is_urgent else timeouts.LATE_RANK
         with suppress(PeerError):  # the others have ended, and this rank's full copies will do
-            for weight in written:
-                if not self._propose_write(weight, is_urgent):
+            for weight in sorted(written, key=lambda weight: weight.number):
+                if not self._propose_write(weight, timeout):
                     return
 
-    def _propose_write(self, weight: Weight, is_urgent: bool) -> bool:
-        """Reshard a written weight if every rank proposes the same. Returns False on a timeout.
+    def _to_look_at(self, used: Collection[Weight]) -> list[Weight]:
+        tracked, found = self.tracked, self._recent | dict.fromkeys(used)
+        self._recent = dict.fromkeys([*list(self._recent)[-_LOOKED_AT:], *used])
+        if not used or len(tracked) <= 2 * _LOOKED_AT:
+            return list(tracked)
+        self._due = self._due or list(tracked)
+        found |= dict.fromkeys(self._due[-_LOOKED_AT:])
+        del self._due[-_LOOKED_AT:]
+        return [weight for weight in found if weight in tracked]
+
+    def _propose_write(self, weight: Weight, timeout: float) -> bool:
+        """Reshard a written weight if all ranks propose the same values. False if any is missing.
 
         Where the ranks propose different weights, the one with the lowest number is passed over
         until it is written again, and the others are proposed anew.
         """
-        facts = fingerprint([self.gatherer.source.key, weight.writes, _describe(weight)])
-        waits_long = is_urgent and not self._has_waited
+        values = weight.writes if (checksum := self._checksum(weight)) is None else checksum
+        facts = fingerprint([self.gatherer.source.key, values, _describe(weight)])
         while self.group.size > 1:
             fields = {"number": weight.number, "facts": facts}
             sync_point = SyncPoint(
-                self.group, "a write", fields, is_counted=False, is_optional=True
+                self.group, "a write to a weight", fields, is_counted=False, is_optional=True
             )
-            all_present = sync_point.wait(
-                timeouts.URGENT_WRITE if waits_long else timeouts.NEGOTIATION, waits_long
-            )
+            all_present = sync_point.wait(timeout, _KEEPS_WRITES)
             if not all_present and self.group.sync_state.abandoned:
-                self._has_waited |= waits_long
                 return False
-            self._has_waited = False
             if all_present and not sync_point.differs("number", "facts"):
                 break
             if not all_present or sync_point.lowest("number") == weight.number:
+                log_route(self.group, _KEEPS_WRITES, "the other ranks have not written the same")
                 self._unshared[weight] = weight.writes
                 return True
         self._reshard(weight)
@@ -334,12 +352,34 @@ class WeightStore:
             )
         weight.follow_shards(None)
 
-    def commit_writes(self, source: int = 0, waits: bool = True) -> None:
-        """Move every write into the shards, with the values of rank `source`. Collective."""
+    def commit_writes(self, source: int | None = 0, waits: bool = True) -> None:
+        """Move every write into the shards, with the values of rank `source`. Collective.
+
+        With None, the ranks are meant to have written the same.
+        """
         with named("Sharding the written weights"):
-            for weight in filter(_can_reshard, self.agree_on_writes(waits)):
-                self._reshard(weight, source)
+            written = list(filter(_can_reshard, self.agree_on_writes(waits)))
+            if source is None and written:
+                self._warn_unless_equal(written)
+            for weight in written:
+                self._reshard(weight, source or 0)
         self._unshared.clear()
+
+    def _warn_unless_equal(self, written: list[Weight]) -> None:
+        everyone = gather_objects(self.group, list(map(self._checksum, written)))
+        for weight, sums in zip(written, zip(*everyone, strict=True), strict=True):
+            if len(set(sums) - {None}) > 1:
+                warnings.warn(
+                    f"The ranks have written different values to {weight.name}. At stage 3 they "
+                    "share one weight, so all now get rank 0's.",
+                    stacklevel=2,
+                )
+                return
+
+    def _checksum(self, weight: Weight) -> int | None:
+        """Return None while a model is first filled: all ranks then get rank 0's, as from DDP."""
+        is_new = self.is_building or not self._is_filled or self.group.size == 1
+        return None if is_new else int(digest(weight.unshard()))
 
     def _reshard(self, weight: Weight, source: int = 0) -> None:
         if weight.fits_shard:
@@ -427,7 +467,7 @@ class WeightStore:
         self.blocks.reshard_all()
         if on_host:
             self.wait_for_copies()
-        with on_device(device), self.gatherer.source.changing(device, is_collective=True):
+        with on_device(device), self.gatherer.source.changing(device):
             yield
 
     def wait_for_copies(self) -> None:

@@ -1,17 +1,18 @@
 """The shard server: a thread that answers other ranks' remote reads, whatever the script is doing.
 
-A reader connects when it first needs to. A request is three integers, so the thread unpickles
+A reader connects when it first needs to. A request is five integers, so the thread unpickles
 nothing.
 """
 
 import _thread
 import atexit
+import json
 import multiprocessing.util
 import os
+import select
 import selectors
 import socket
 import struct
-import sys
 import threading
 import time
 import weakref
@@ -21,7 +22,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,19 +30,24 @@ from torch import Tensor
 from shardwise._comm import network
 from shardwise._comm.channel import peer_errors
 from shardwise._comm.group import Group
+from shardwise._comm.late_ranks import END, Status, Watch, own_status
 from shardwise._comm.sync import gather_objects
+from shardwise._unshard import exits
 from shardwise._unshard.message import Message, open_message
 from shardwise._unshard.releases import Releases, neighbours_of
 from shardwise._utils import timeouts
 from shardwise._utils.devices import CPU, on_device
+from shardwise._utils.messages import warn_of_wait
 
 # Large enough to hide a message's latency, and small enough to keep pinned.
 _CHUNK_BYTES = 4 << 20
-# A key, an item and a version; an answer's two sizes; and its outcome.
-_REQUEST, _SIZES, _NUMBER = struct.Struct("<3q"), struct.Struct("<2q"), struct.Struct("<q")
-# In place of an item, below the kinds in releases.py: a question for this rank's count of the
-# script's collectives, and a neighbour's notice that it ends in good order.
-_COUNT, _GOODBYE = -3, -4
+# A key, a version and a `Request`; an answer's two sizes; and its outcome.
+_REQUEST, _SIZES, _NUMBER = struct.Struct("<5q"), struct.Struct("<2q"), struct.Struct("<q")
+# In place of an item, below the kinds in releases.py: a question for this rank's status, and a
+# neighbour's notice that it ends in good order.
+_STATUS, _GOODBYE = -3, -4
+# In place of a count of sync points: one that no rank passes.
+_NEVER = 1 << 62
 # Connections for reads that a rank keeps open, in each direction, under the usual limit of 1,024.
 _MOST_CONNECTIONS = 64
 
@@ -49,7 +55,19 @@ _MOST_CONNECTIONS = 64
 class Outcome(IntEnum):
     """How a request ended."""
 
-    ANSWERED, BEHIND, PAST, FAILED, SILENT, GONE = range(6)
+    ANSWERED, BEHIND, PAST, NOT_LOADED, FAILED, SILENT, GONE = range(7)
+
+
+class Request(NamedTuple):
+    """What a reader wants of a source. Only the optimizer's state uses the last two."""
+
+    item: int
+    base: int = 0
+    is_outline: bool = False
+
+
+class NotLoaded(Exception):
+    """Raised by an answer: this rank has yet to load what the reader has."""
 
 
 @dataclass
@@ -58,6 +76,8 @@ class Version:
 
     # Rises before a change and again after it, so an answer is consistent if this has not moved.
     count: int = 0
+    # Rises before this rank alone changes a piece.
+    edits: int = 0
     # On a device, the event that follows the last change.
     written: Any = None
 
@@ -66,7 +86,7 @@ class Version:
 class Served:
     """Pieces that this rank serves. `answer` runs in the thread, and must only look at memory."""
 
-    answer: Callable[[int], Any]
+    answer: Callable[[Request], Any]
     version: Version
 
 
@@ -87,7 +107,7 @@ class ShardServer:
 
     Invariant: a rank keeps its pieces until every other rank has released them, so a slow reader is
     never cut off by a rank that drops its optimizer or ends. A rank releases when it does either,
-    or when it enters a sync point that a rank which has released will miss. The thread launches no
+    or when it enters a sync point after another has dropped the data. The thread launches no
     kernel and allocates nothing on the device, so it can answer while the script sits in a
     collective.
     """
@@ -95,12 +115,14 @@ class ShardServer:
     def __init__(self, group: Group, endpoint: network.Endpoint) -> None:
         """Listen, and connect to this rank's neighbours in the tree of releases. Collective."""
         self._endpoint, self._pid = endpoint, os.getpid()
-        self._sync_state, self._collectives = group.sync_state, group.script_collectives
+        self._sync_state, self._timeout = group.sync_state, group.timeout
+        self._group, self._script = group.detached(), threading.get_ident()
         neighbours = neighbours_of(group.rank, group.size)
         self._links: dict[int, socket.socket] = {}
         with peer_errors():
             self._listener, address = endpoint.listen()
             self._addresses = gather_objects(group, address)
+            group.restart_script_collectives()
             self._connect_tree(neighbours)
         self._releases = Releases(neighbours, self._tell, self._on_first, self._on_all_others)
         # By key, until every other rank has released them.
@@ -126,18 +148,19 @@ class ShardServer:
         self._is_idle = threading.Event()
         self._is_idle.set()
         self._is_closing = self._has_lost_a_rank = False
-        self._last_asked = 0.0
         self._staging: dict[torch.device, tuple[Tensor, Any]] = {}
-        ask = weakref.WeakMethod(self._ask_count)
-        self._sync_state.ask_count = lambda peer: (method := ask()) and method(peer)
+        this = weakref.ref(self)
+        self._sync_state.can_ask = lambda: bool((live := this()) and not live._is_idle.is_set())
+        self._sync_state.ask = lambda peer: (live := this()) and live._ask_status(peer)
+        exits.watch_exit()
         _open.add(self)
         if multiprocessing.parent_process():  # such a process may never run `atexit`
             multiprocessing.util.Finalize(None, _end, exitpriority=-1)
 
     def _connect_tree(self, neighbours: list[int]) -> None:
-        deadline = time.monotonic() + timeouts.CONNECT
+        deadline = time.monotonic() + self._timeout
         for parent in (rank for rank in neighbours if rank < self._endpoint.rank):
-            self._links[parent] = self._endpoint.connect(self._addresses[parent], timeouts.CONNECT)
+            self._links[parent] = self._endpoint.connect(self._addresses[parent], self._timeout)
         while missing := set(neighbours) - self._links.keys():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"rank {min(missing)} has not connected")
@@ -160,11 +183,11 @@ class ShardServer:
     def holds(self, key: int) -> bool:
         return key in self._held
 
-    def release(self, key: int) -> None:
+    def release(self, key: int, is_ending: bool = False) -> None:
         """Tell the other ranks that this one will read `key` no more. Safe from a finalizer."""
         if self._pid == os.getpid() and key in self._held:
             self._held.discard(key)
-            self._to_release.append((key, self._sync_state.count))
+            self._to_release.append((key, _NEVER if is_ending else self._sync_state.count))
             self._wake()
 
     def _wake(self) -> None:
@@ -173,8 +196,15 @@ class ShardServer:
 
     # Asking.
 
-    def read_from(self, peer: int, key: int, item: int, version: int) -> tuple[Outcome, Any]:
+    def read_from(
+        self, peer: int, key: int, version: int, request: Request, name: str
+    ) -> tuple[Outcome, Any]:
+        """Make one remote read of the data that messages call `name`."""
+
         def read(link: socket.socket) -> tuple[Outcome, Any]:
+            (arrivals := select.poll()).register(link, select.POLLIN)
+            if self._timeout > timeouts.WARNING and not arrivals.poll(1000 * timeouts.WARNING):
+                warn_of_wait(self._group.rank, f"rank {peer}", f"a read of {name}", self._timeout)
             outline_bytes, total = _SIZES.unpack(network.receive(link, _SIZES.size))
             received = torch.empty(total, dtype=torch.uint8, device=CPU)
             network.receive_into(link, received.numpy().data)
@@ -183,20 +213,31 @@ class ShardServer:
             return outcome, (received, outline_bytes) if is_complete else None
 
         try:
-            outcome, message = self._ask(peer, _REQUEST.pack(key, item, version), read)
+            outcome, message = self._ask(peer, _pack(key, version, request), read, self._timeout)
         except OSError as error:
             return Outcome.SILENT if isinstance(error, TimeoutError) else Outcome.GONE, None
         return outcome, message and open_message(*message)
 
-    def _ask_count(self, peer: int) -> int | None:
-        with suppress(OSError):
-            return int(self._ask(peer, _REQUEST.pack(0, _COUNT, 0), _receive_number))
-        return None
+    def _ask_status(self, peer: int) -> Status | None:
+        def read(link: socket.socket) -> Status:
+            return Status(*json.loads(network.receive(link, _receive_number(link))))
 
-    def _ask(self, peer: int, request: bytes, read: Callable[[socket.socket], Any]) -> Any:
+        if self._is_idle.is_set():  # and so are the other ranks' threads
+            return None
+        try:
+            status: Status = self._ask(peer, _pack(0, 0, Request(_STATUS)), read, timeouts.ANSWER)
+        except ConnectionError:
+            raise
+        except OSError:
+            return None
+        return status
+
+    def _ask(
+        self, peer: int, request: bytes, read: Callable[[socket.socket], Any], limit: float
+    ) -> Any:
         """Send a request, and `read` the answer. Only a connection that is left clean is kept."""
         with self._asking:
-            kept, limit = self._servers.pop(peer, None), timeouts.REMOTE_SILENCE
+            kept = self._servers.pop(peer, None)
             link = kept or self._endpoint.connect(self._addresses[peer], limit)
             try:
                 link.settimeout(limit)
@@ -212,7 +253,7 @@ class ShardServer:
                 if len(self._servers) > _MOST_CONNECTIONS:
                     self._servers.pop(next(iter(self._servers))).close()
                 return answer
-        return self._ask(peer, request, read)
+        return self._ask(peer, request, read, limit)
 
     # The thread.
 
@@ -256,7 +297,7 @@ class ShardServer:
         """Read what has arrived of one message, and act on it if that is all."""
         size = network.HELLO.size if caller.rank is None else _REQUEST.size
         try:
-            link.settimeout(timeouts.REMOTE_SILENCE)
+            link.settimeout(self._timeout)
             if not (data := link.recv(size - len(caller.received))):
                 raise ConnectionResetError
             caller.received += data
@@ -274,23 +315,24 @@ class ShardServer:
             if caller.rank is None:
                 raise ConnectionRefusedError
             return
-        key, item, number = _REQUEST.unpack(message)
+        key, number, item, base, is_outline = _REQUEST.unpack(message)
         if item == _GOODBYE:
             caller.has_said_goodbye = True
         elif caller.is_neighbour:
             self._releases.hear(caller.rank, key, item, number)
         else:
-            if item == _COUNT:
-                link.sendall(_NUMBER.pack(self._collectives.count()))
+            if item == _STATUS:
+                status = json.dumps(own_status(self._group, caller.rank, self._script)).encode()
+                link.sendall(_NUMBER.pack(len(status)) + status)
             else:
-                self._answer(link, key, item, number)
+                self._answer(link, key, number, Request(item, base, bool(is_outline)))
             caller.has_been_answered, self._readers[link] = True, self._readers.pop(link)
 
     # Releases.
 
     def _tell(self, neighbour: int, key: int, kind: int, count: int) -> None:
         with suppress(OSError):  # it has gone
-            self._links[neighbour].sendall(_REQUEST.pack(key, kind, count))
+            self._links[neighbour].sendall(_pack(key, count, Request(kind)))
 
     def _on_first(self, key: int, count: int) -> None:
         # A rank that goes on to a sync point which the sender will miss has no more use for it.
@@ -308,13 +350,15 @@ class ShardServer:
 
     # Answering.
 
-    def _answer(self, link: socket.socket, key: int, item: int, wanted: int) -> None:
+    def _answer(self, link: socket.socket, key: int, wanted: int, request: Request) -> None:
         if (served := self._served.get(key)) is None:
             raise ConnectionRefusedError
-        count = served.version.count
+        count, edits = served.version.count, served.version.edits
         outcome = Outcome.ANSWERED if count == wanted else Outcome.BEHIND  # or past: see the end
         try:
-            message = Message(served.answer(item) if outcome is Outcome.ANSWERED else None)
+            message = Message(served.answer(request) if outcome is Outcome.ANSWERED else None)
+        except NotLoaded:
+            outcome, message = Outcome.NOT_LOADED, Message(None)
         except Exception as error:
             outcome, message = Outcome.FAILED, Message(f"{type(error).__name__}: {error}")
         link.sendall(_SIZES.pack(message.outline_bytes, message.total_bytes))
@@ -329,7 +373,7 @@ class ShardServer:
                 if stream:
                     stream.synchronize()
                 link.sendall(chunk.numpy().data)
-                self._last_asked = time.monotonic()
+        outcome = outcome if served.version.edits == edits else Outcome.BEHIND
         link.sendall(_NUMBER.pack(Outcome.PAST if served.version.count > wanted else outcome))
 
     def _staging_for(self, device: torch.device) -> tuple[Tensor, Any]:
@@ -345,11 +389,20 @@ class ShardServer:
 
     # Ending.
 
-    def _linger(self, since: float) -> None:
-        """Go on serving until every rank has released everything, or none has asked for long."""
-        while not (self._is_idle.wait(timeouts.ACCEPT) or self._has_lost_a_rank):
-            if time.monotonic() > max(since, self._last_asked) + timeouts.REMOTE_SILENCE:
-                return
+    def _end_script(self) -> bool:
+        """Release everything. Returns False if other ranks may be stuck in what this one began."""
+        self._sync_state.has_ended = True
+        for key in list(self._held):
+            self.release(key, is_ending=True)
+        is_changing = any(each.version.count % 2 for each in list(self._served.values()))
+        return not (is_changing or self._group.may_leave_others_stuck)
+
+    def _watch_others(self) -> Watch:
+        return Watch(self._group, END, "the end of the script").pause_first()
+
+    @property
+    def _is_needed(self) -> bool:
+        return not (self._is_idle.is_set() or self._has_lost_a_rank)
 
     def _close(self, has_failed: bool) -> None:
         """End the thread: one that was inside torch when the interpreter ends would abort it."""
@@ -363,6 +416,10 @@ class ShardServer:
             link.close()
 
 
+def _pack(key: int, number: int, request: Request) -> bytes:
+    return _REQUEST.pack(key, number, *request)
+
+
 def _receive_number(link: socket.socket) -> int:
     return int(_NUMBER.unpack(network.receive(link, _NUMBER.size))[0])
 
@@ -372,18 +429,19 @@ _open: "weakref.WeakSet[ShardServer]" = weakref.WeakSet()
 
 @atexit.register
 def _end() -> None:
-    """At exit, go on serving until no rank will ask. After an exception, leave at once."""
-    error = sys.exc_info()[1]  # multiprocessing calls this while it is still on its way
-    has_failed = hasattr(sys, "last_value") or bool(getattr(error, "code", error is not None))
-    ours, now = [each for each in _open if each._pid == os.getpid()], time.monotonic()
+    """At exit, go on serving while other ranks run. After a failure, leave at once.
+
+    A rank also leaves if another waits for it in the script's own collective, which then fails as
+    it would have without shardwise.
+    """
+    ours = [each for each in _open if each._pid == os.getpid()]
     _open.clear()
+    has_failed = exits.has_failed() or not all(each._end_script() for each in ours)
     try:
-        if not has_failed:
-            for each in ours:
-                for key in list(each._held):
-                    each.release(key)
-            for each in ours:
-                each._linger(now)
+        watches = {each: each._watch_others() for each in ours}
+        while not has_failed and (needed := [each for each in ours if each._is_needed]):
+            needed[0]._is_idle.wait(timeouts.ACCEPT)
+            has_failed = any(watches[each].gives_up() for each in needed)
     finally:
         for each in ours:
             each._close(has_failed)

@@ -2,8 +2,13 @@
 
 import difflib
 import importlib
+import logging
 from collections.abc import Iterable
 from types import ModuleType
+
+from shardwise._utils import timeouts
+
+log = logging.getLogger("shardwise")
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -25,6 +30,14 @@ def format_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def warn_of_wait(rank: int, whom: str, call: str, limit: float) -> None:
+    """Log a long wait. A Python warning would not do, as a filter may turn it into an error."""
+    log.warning(
+        "Rank %d has waited %g s for %s, in %s. It goes on waiting, for up to %g s.",
+        *(rank, timeouts.WARNING, whom, call, limit),
+    )
 
 
 def require(module: str, *, purpose: str) -> ModuleType:

@@ -9,6 +9,11 @@ from torch import Tensor
 from shardwise._utils.devices import CPU
 
 
+def is_bulk(value: Any) -> bool:
+    """Tell whether a value is a tensor, and no scalar."""
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     return hasattr(tensor, "__tensor_flatten__")
 

@@ -29,7 +29,7 @@ foreach_mul_, foreach_zero_ = torch._foreach_mul_, torch._foreach_zero_
 check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 map_tensors = partial(_pytree.tree_map_only, Tensor)
-leaves = _pytree.tree_leaves
+map_leaves, leaves = _pytree.tree_map, _pytree.tree_leaves
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 has_storage = torch._C._has_storage
 is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -111,6 +111,10 @@ def written_arguments(operator: Any) -> dict[str, bool]:
     return {
         a.name: bool(a.alias_info and a.alias_info.is_write) for a in operator._schema.arguments
     }
+
+
+def writes_any(operator: Any) -> bool:
+    return any(written_arguments(operator).values())
 
 
 def may_write_unseen(function: Any) -> bool:
