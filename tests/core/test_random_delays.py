@@ -203,6 +203,6 @@ def run_with_masters(seed, stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("seed", [10, 11])
-def test_masters_do_not_depend_on_the_route(pool3, seed, stage):
-    pool3.run(run_with_masters, seed, stage)
+@pytest.mark.parametrize("seed", [10, 189])
+def test_masters_do_not_depend_on_the_route(pool, seed, stage):
+    pool.run(run_with_masters, seed, stage)

@@ -57,6 +57,7 @@ WITH_GATHER = [
     "seen = repr(m) == repr(m.clone()), f'{m.max():.1e}' == f'{m.clone().max():.1e}'",
     "torch.save(s, file := io.BytesIO()); file.seek(0); seen = torch.load(file)",
     "seen = torch.cat([value.reshape(-1) for value in s.values()])",
+    "array = (m + 1).numpy(); array += 1; seen = array",
     "m[0] = 1",
     "m[m < 0] = 0",
     "m.view(-1)[::2].zero_()",

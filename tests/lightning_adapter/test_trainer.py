@@ -167,6 +167,23 @@ def test_grad_norm_of_three_orders_through_log_dict(pool2):
     pool2.run(_other_norms)
 
 
+class LogsOnRank0(Net):
+    def on_after_backward(self):
+        if self.global_rank == 0:
+            self.seen = [*vars(self).get("seen", ()), next(self.parameters()).grad.cpu().clone()]
+
+
+def _logs_while_accumulating():
+    options = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.05}
+    ours = assert_fits_as_ddp(2, LogsOnRank0, options.copy)
+    runs = ours, fit("ddp", LogsOnRank0, options.copy)
+    assert_close(*(vars(each.lightning_module).get("seen", []) for each in runs))
+
+
+def test_rank_0_logs_gradients_while_accumulating(pool2):
+    pool2.run(_logs_while_accumulating)
+
+
 def _core_options(stage):
     reference = fit("ddp", Net, lambda: {"gradient_clip_val": 0.05})
     strategy = ShardedStrategy(stage=stage, max_grad_norm=0.05, bucket_cap_mb=0.0002)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from shardwise._optim.inner import start_missing_state
-from shardwise._optim.state import Region
+from shardwise._optim.pieces import Region
 from shardwise._optim.trial import is_stock
 from shardwise._params.parameters import parameters_of
 from shardwise._utils import torch_private

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from shardwise._comm.group import GroupOrMesh
 from shardwise._comm.store_barrier import Ranks, is_cut_short
 from shardwise._optim.engine import Engine
-from shardwise._optim.state import Region, ShardedState
+from shardwise._optim.pieces import Region
+from shardwise._optim.state import ShardedState
 from shardwise._params.parameters import parameters_of
 from shardwise._stage3.store import stores_of
 

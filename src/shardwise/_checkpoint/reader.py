@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardwise._optim.state import MASTER_KEY
+from shardwise._optim.pieces import MASTER_KEY
 
 from .chunks import Box, KeyPath, Progress
 from .data_files import StoredItems

@@ -41,7 +41,11 @@ _TORCH, _HERE = os.path.dirname(torch.__file__), os.path.dirname(__file__)
 _OURS = tuple(os.path.join(_HERE, name) for name in ("channel.py", "control.py", "cpu.py"))
 _C10D = os.path.join(_TORCH, "distributed", "distributed_c10d.py")
 # Where a thread blocks in a collective: its own call, or DDP's in forward or in backward.
-_BLOCKING = (_C10D, os.path.join(_TORCH, "nn", "parallel"), os.path.join(_TORCH, "autograd"))
+_BLOCKING = (
+    _C10D,
+    os.path.join(_TORCH, "nn", "parallel", "distributed.py"),
+    os.path.join(_TORCH, "autograd", "graph.py"),
+)
 # Of a large group's ranks, the most that one asks before it looks for their arrival again.
 _ASKED_AT_ONCE = 16
 
@@ -64,12 +68,12 @@ class Status(NamedTuple):
     since: int
     collectives: int
     device_collectives: int
-    # Its thread's instruction; whether that is in a collective of torch's or of ours; and the id of
-    # a process that it waits for.
+    # Its thread's instruction; whether that is in a collective of torch's or of ours; and if it
+    # waits for a child process, its own id and the child's.
     place: str
     is_in_torch: bool
     is_in_ours: bool
-    child: int | None
+    child: list[int | None] | None
 
 
 def own_status(group: Group, asker: int, thread: int) -> Status:
@@ -81,7 +85,7 @@ def own_status(group: Group, asker: int, thread: int) -> Status:
         peer = frame.f_locals.get("src", frame.f_locals.get("dst"))
         is_in_torch = peer == group.global_ranks[asker]
     elif frame and os.path.basename(file) in ("subprocess.py", "popen_fork.py"):
-        child = getattr(frame.f_locals.get("self"), "pid", None)
+        child = [os.getpid(), getattr(frame.f_locals.get("self"), "pid", None)]
     callers = (each.f_code.co_filename for each, _ in walk_stack(frame)) if frame else ()
     exchanges, awaited = group.exchanges
     return Status(
@@ -131,6 +135,7 @@ class Watch:
         self._start = self._next_ask = time.monotonic()
         self._pause = timeouts.ASK_IN_READ if kind == READ else timeouts.ASK
         self._has_warned = False
+        self._silent_since: dict[int, float] = {}
         self._suspect: tuple[int, Status | None] | None = None
         # Once the wait has ended with no arrival: why; and whether that is the clock, or what the
         # other rank's script does.
@@ -209,13 +214,19 @@ class Watch:
         except ConnectionError:
             # A lingering rank leaves when all have ended, and one that dies is heard of otherwise.
             return rank, None, None if self._kind == END else "has exited, or was killed"
+        if status is not None:
+            self._silent_since.pop(rank, None)
+        elif self._kind == END:  # which has no timeout of its own, and a lost host closes nothing
+            now = time.monotonic()
+            is_lost = now - self._silent_since.setdefault(rank, now) > self._timeout
+            return rank, None, "is silent" if is_lost else None
         return rank, status, status and self._why_not(rank, status)
 
     def _why_not(self, rank: int, status: Status) -> str | None:
         group, kind = self._group, self._kind
         if status.has_ended:
             return None if kind == END else "has ended its script"
-        if status.child == os.getpid():
+        if status.child == [os.getppid(), os.getpid()]:
             return "waits for this process to end"
         since, count, on_device = group.script_collectives.shared_with(group.global_ranks[rank])
         if status.since == since and status.collectives > count:

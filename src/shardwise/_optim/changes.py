@@ -10,18 +10,14 @@ from torch import Tensor
 from shardwise._comm.control import PeerError
 from shardwise._comm.group import Group
 from shardwise._comm.sync import SyncPoint, fingerprint
+from shardwise._optim.pieces import ALL, Entry, Pieces, copy_to_host
 from shardwise._params.parameters import Parameters
 from shardwise._unshard.server import NotLoaded, Request
 from shardwise._unshard.source import ShardSource
 from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, digest
-from shardwise._utils.subclasses import cloned, plain_parts
+from shardwise._utils.subclasses import plain_parts
 
-# In place of a parameter's index.
-ALL = -1
-Entry = dict[str, Any]
-# For each piece: the parameter's index, its `Region`, and its state.
-Pieces = list[tuple[int, Any, Entry]]
 # Edits a parameter's full state on the CPU, or if told so its outline, in place.
 Edit = Callable[[Entry, bool], None]
 # Returns a copy of a parameter's full state as a load left it, or its outline; or None if unknown.
@@ -171,11 +167,6 @@ def describe(value: Any) -> Any:
         return list(map(describe, value))
     # An object's text may hold its address.
     return type(value).__name__ if " at 0x" in (text := repr(value)) else text
-
-
-def copy_to_host(value: Any) -> Any:
-    """Return `value` with a CPU copy of each tensor in it."""
-    return torch_private.map_tensors(lambda tensor: cloned(tensor.detach()), value)
 
 
 def _on_host(pieces: Pieces) -> Pieces:

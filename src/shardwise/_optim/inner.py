@@ -10,7 +10,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from shardwise._optim.bnb_settings import BnbSettings
-from shardwise._optim.changes import Entry
+from shardwise._optim.pieces import Entry
 from shardwise._optim.rewind import Rewind
 from shardwise._optim.sequences import Item, PerParameterKeys, select, with_items
 from shardwise._optim.supported import FUSED_ON, STOCK_ELEMENTWISE

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwise._comm.group import Group
 from shardwise._comm.sync import comparing, fingerprint, gather_objects
 from shardwise._optim.engine import Engine
-from shardwise._optim.state import MASTER_KEY, Region, region_of
+from shardwise._optim.pieces import MASTER_KEY, Region, region_of
 from shardwise._utils.subclasses import is_bulk
 
 # This rank's region of each parameter and its state, keyed by the parameter's position in the

@@ -22,7 +22,8 @@ from shardwise._optim import construction, step, supported
 from shardwise._optim.engine import Engine
 from shardwise._optim.join import ShardJoinHook
 from shardwise._optim.memory import MemoryReport, measure_memory
-from shardwise._optim.state import MASTER_KEY, NoState, OuterState
+from shardwise._optim.pieces import MASTER_KEY
+from shardwise._optim.state import NoState, OuterState
 from shardwise._optim.state_view import replace_state, view_of
 from shardwise._optim.zero_grad import resolve_set_to_none
 from shardwise._params.options import OPTION_NAMES, Stage, check_clip_limit

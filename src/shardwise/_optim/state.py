@@ -6,7 +6,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -16,9 +15,21 @@ from torch.optim import Optimizer
 
 from shardwise._comm.group import Group
 from shardwise._grads.consistency import DeviceChecks
-from shardwise._optim.changes import ALL, Changes, Edit, Entry, Loaded, Pieces, copy_to_host
+from shardwise._optim import replay
+from shardwise._optim.changes import Changes, Edit, Loaded
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._optim.offload import Offload
+from shardwise._optim.pieces import (
+    ALL,
+    MASTER_KEY,
+    Entries,
+    Entry,
+    Pieces,
+    Region,
+    copy_to_host,
+    outline_pieces,
+    region_of,
+)
 from shardwise._optim.trial import shared_entries
 from shardwise._params.buckets import Slot
 from shardwise._params.parameters import Parameters
@@ -28,39 +39,10 @@ from shardwise._stage3.weight import weight_of
 from shardwise._unshard.server import Request
 from shardwise._unshard.source import ShardSource
 from shardwise._utils import torch_private
-from shardwise._utils.devices import CPU
-from shardwise._utils.subclasses import Outline, bytes_of, cloned, is_bulk, is_wrapper, plain_parts
+from shardwise._utils.subclasses import bytes_of, cloned, is_bulk, is_wrapper
 
-MASTER_KEY = "master_weight"
-Entries = dict[int, dict[str, Any]]
 # A rank that loads before the others keeps a copy of a state up to this size, and can then read it.
 _MOST_REPLAYED_BYTES = 64 << 20
-
-
-@dataclass(frozen=True)
-class Region:
-    """Where a piece lies: elements `start:stop` of `tensor.permute(order).reshape(-1)`.
-
-    If `whole`, the piece is the uncut tensor. Saved local state dicts hold these fields by name.
-    """
-
-    shape: tuple[int, ...]
-    order: tuple[int, ...]
-    start: int
-    stop: int
-    whole: bool
-
-    def within(self, entry: dict[str, Any], key: str, dtype: torch.dtype) -> Tensor:
-        """Return this region of the full CPU tensor `entry[key]`, which is made if missing."""
-        if key not in entry:
-            entry[key] = torch.empty_permuted(self.shape, self.order, dtype=dtype, device=CPU)
-        full: Tensor = entry[key]
-        return full if self.whole else full.permute(self.order).view(-1)[self.start : self.stop]
-
-
-def region_of(slot: Slot) -> Region:
-    assert slot.piece is not None
-    return Region(tuple(slot.shape), slot.order, slot.piece.start, slot.piece.stop, slot.whole)
 
 
 class NoState(dict[str, Any]):
@@ -419,12 +401,12 @@ class ShardedState:
             )
             if has_own_loader or any(map(is_wrapper, tensors)):  # which may not work on a stand-in
                 return None
-            kept = copy_to_host(entries) if is_small else _map_bulk(_on_meta, entries)
+            kept = copy_to_host(entries) if is_small else replay.without_values(entries)
             saved = {**extra, "param_groups": groups}
-            return partial(_as_loaded, self._inner, kept, copy.deepcopy(saved), is_small)
+            return partial(replay.after_load, self._inner, kept, copy.deepcopy(saved), is_small)
 
         # A large state may be mapped from a file, of which this rank is to read only its pieces.
-        facts = entries if is_small else _map_bulk(_ends, entries)
+        facts = entries if is_small else replay.samples(entries)
         with self.loading(facts if self._is_shared else None, loaded):
             self.load_full(params, full.__getitem__, groups, shared, extra, exists_elsewhere)
 
@@ -475,70 +457,10 @@ class ShardedState:
         index = self._parameters.index_of.get(id(param), ALL)
         if index in self._parameters.slots and self._parameters.bucket(index).master is not None:
             is_own = index in self._parameters.ignored
-            replay = partial(_replay_master, value.detach())
-            with nullcontext() if is_own else self.editing(index, [MASTER_KEY, value], replay):
+            edit = partial(replay.master_edit, value.detach())
+            with nullcontext() if is_own else self.editing(index, [MASTER_KEY, value], edit):
                 if (master := self.master(param)) is not None:
                     master.copy_(self._slot(param).cut(value.detach()))
-
-
-def outline_pieces(pieces: Pieces) -> Pieces:
-    """Return each piece's outline: the full shapes, the scalars, and no master."""
-    return [(i, at, outline_entry(entry, at)) for i, at, entry in pieces if i != ALL]
-
-
-def outline_entry(entry: Mapping[str, Any], region: Region | None = None) -> Entry:
-    def outlined(value: Any) -> Any:
-        if not is_bulk(value):
-            return value
-        shape = value.shape if region is None or region.whole else region.shape
-        return Outline(tuple(shape), value.dtype, 0)
-
-    return {key: outlined(value) for key, value in entry.items() if key != MASTER_KEY}
-
-
-def _map_bulk(function: Callable[[Tensor], Tensor], entries: Entries) -> Entries:
-    def one(tensor: Tensor) -> Tensor:
-        return function(tensor) if tensor.dim() else copy_to_host(tensor)
-
-    mapped: Entries = torch_private.map_tensors(one, entries)
-    return mapped
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _ends(tensor: Tensor) -> Tensor:
-    """Return a tensor's first and last element."""
-    if not (part := plain_parts(tensor)[0]).numel():
-        return part
-    return torch.stack([part[(end,) * part.dim()] for end in (0, -1)])
-
-
-def _as_loaded(
-    inner: InnerOptimizer,
-    kept: Entries,
-    saved: Mapping[str, Any],
-    has_values: bool,
-    index: int,
-    is_outline: bool,
-) -> Entry | None:
-    if not (has_values or is_outline):
-        return None
-    entry = copy.deepcopy(kept.get(index, {}))
-    master = {key: entry.pop(key) for key in entry.keys() & {MASTER_KEY}}
-    entry = (inner.as_loaded(index, entry, saved) if entry else {}) | master
-    return outline_entry(entry) if is_outline else entry
-
-
-def _replay_master(value: Tensor) -> Edit:
-    kept = copy_to_host(value)
-
-    def edit(entry: Entry, is_outline: bool) -> None:
-        if not is_outline:
-            entry[MASTER_KEY] = kept.clone()
-
-    return edit
 
 
 def _keep_old(state: "weakref.ref[ShardedState]", *_: Any) -> None:

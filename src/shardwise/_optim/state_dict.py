@@ -12,10 +12,19 @@ from shardwise._comm.group import Group, OutOfStepError, named
 from shardwise._comm.replicated import broadcast_bytes
 from shardwise._comm.router import Router
 from shardwise._comm.sync import fingerprint, gather_objects
-from shardwise._optim.changes import ALL, Pieces, copy_to_host, describe
+from shardwise._optim.changes import describe
 from shardwise._optim.inner import InnerOptimizer
+from shardwise._optim.pieces import (
+    ALL,
+    MASTER_KEY,
+    Entries,
+    Pieces,
+    Region,
+    copy_to_host,
+    outline_pieces,
+)
 from shardwise._optim.sequences import Item, with_items
-from shardwise._optim.state import MASTER_KEY, Entries, Region, ShardedState, outline_pieces
+from shardwise._optim.state import ShardedState
 from shardwise._optim.supported import FUSED_ON
 from shardwise._params.parameters import Parameters
 from shardwise._unshard.server import Request
@@ -194,7 +203,8 @@ class FullState:
     def require_same_changes(self) -> None:
         """Raise unless the ranks' different changes have led to the same state. Collective.
 
-        They have if one rank has tried something out, and put the state back.
+        They have if one rank has tried something out, and put the state back. Masters do not count:
+        they follow the weights, and a trial may have rounded them.
         """
         changes, group, parameters = self._state.changes, self._group, self._parameters
         is_loaded = changes.loaded is not None or changes.base != 0
@@ -205,8 +215,9 @@ class FullState:
             indices = sorted({index for _, edited in everyone for index in edited})
         for index in indices:
             try:
-                full = self._with_current_masters(self._read_remotely(index, is_outline=False))
-                own = fingerprint(describe(full))
+                entry = self._read_remotely(index, is_outline=False).get(index, {})
+                entry.pop(MASTER_KEY, None)
+                own = fingerprint(describe(entry))
             except ReadError:  # only some ranks have made a large load
                 own = -1 - group.rank
             if len(set(sums := gather_objects(group, own))) > 1:

@@ -169,7 +169,8 @@ class StateTensor(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.full().numpy(force=force)
-        array.flags.writeable = self.value is not None  # a write could not reach the pieces
+        if self.value is None:  # a write could not reach the pieces
+            array.flags.writeable = False
         return array
 
     def __array__(self, dtype: Any = None, **_: Any) -> Any:

@@ -9,9 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._optim.changes import ALL, Edit, Entry, copy_to_host
+from shardwise._optim.changes import Edit
 from shardwise._optim.inner import InnerOptimizer
-from shardwise._optim.state import MASTER_KEY, Entries, ShardedState, outline_entry, region_of
+from shardwise._optim.pieces import (
+    ALL,
+    Entries,
+    Entry,
+    copy_to_host,
+    outline_entry,
+    region_of,
+)
+from shardwise._optim.replay import replay_assignment, replay_call, replay_removal
+from shardwise._optim.state import ShardedState
 from shardwise._optim.state_dict import FullState
 from shardwise._optim.state_tensor import (
     Result,
@@ -214,7 +223,7 @@ class UnshardedState:
 
         def edit(is_kept: bool = True) -> Edit:
             kept = map_operands(copy_to_host, call) if is_kept else call
-            return partial(_replay_call, key, kept)
+            return partial(replay_call, key, kept)
 
         self._change(index, [key, operands_of(call)], own, edit)
 
@@ -277,7 +286,7 @@ class UnshardedState:
             outline = Outline(tuple(value.shape), dtype, 0) if is_bulk(value) else None
             is_needed = expression is None and (is_kept or outline is None)
             kept = copy.deepcopy(copy_to_host(value)) if is_needed else expression
-            return partial(_replay_assignment, key, kept, dtype, outline)
+            return partial(replay_assignment, key, kept, dtype, outline)
 
         facts = value if expression is None else operands_of(expression)
         self._change(index, [key, "=", facts], own, edit)
@@ -312,29 +321,9 @@ class UnshardedState:
         for key in [None] if keys is None else keys:
             self.detach(index, key)
         self._assigned = [e for e in self._assigned if e[2] != index or (keys and e[3] not in keys)]
-        edit = partial(_replay_removal, keys)
+        edit = partial(replay_removal, keys)
         self._change(index, ["del", keys], partial(edit, is_outline=False), lambda **_: edit)
 
 
 def _plain(value: Any) -> Any:
     return torch_private.map_tensors(lambda x: x.full() if isinstance(x, StateTensor) else x, value)
-
-
-def _replay_call(key: str, call: Result, entry: Entry, is_outline: bool) -> None:
-    if isinstance(entry.get(key), Tensor):
-        evaluate(map_operands(lambda x: x.to(CPU) if torch.is_tensor(x) else x, call), entry)
-
-
-def _replay_assignment(
-    key: str, value: Any, dtype: Any, outline: Outline | None, entry: Entry, is_outline: bool
-) -> None:
-    if is_outline and outline is not None:
-        entry[key] = outline
-    else:
-        result = copy.deepcopy(evaluate(value, entry))
-        entry[key] = result.to(dtype) if isinstance(result, Tensor) else result
-
-
-def _replay_removal(keys: Collection[str] | None, entry: Entry, is_outline: bool) -> None:
-    for key in entry.keys() - {MASTER_KEY} if keys is None else keys:
-        entry.pop(key, None)

@@ -9,7 +9,6 @@ import atexit
 import json
 import multiprocessing.util
 import os
-import select
 import selectors
 import socket
 import struct
@@ -202,9 +201,14 @@ class ShardServer:
         """Make one remote read of the data that messages call `name`."""
 
         def read(link: socket.socket) -> tuple[Outcome, Any]:
-            (arrivals := select.poll()).register(link, select.POLLIN)
-            if self._timeout > timeouts.WARNING and not arrivals.poll(1000 * timeouts.WARNING):
+            try:
+                link.settimeout(min(timeouts.WARNING, self._timeout))
+                link.recv(1, socket.MSG_PEEK)
+            except TimeoutError:
+                if self._timeout <= timeouts.WARNING:
+                    raise
                 warn_of_wait(self._group.rank, f"rank {peer}", f"a read of {name}", self._timeout)
+            link.settimeout(self._timeout)
             outline_bytes, total = _SIZES.unpack(network.receive(link, _SIZES.size))
             received = torch.empty(total, dtype=torch.uint8, device=CPU)
             network.receive_into(link, received.numpy().data)
