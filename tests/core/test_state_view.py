@@ -15,10 +15,11 @@ from torch import nn, optim
 
 from shardwise._optim import state as state_module
 from shardwise._optim.state_dict import FullState
+from shardwise.adapters.torch_zero import ZeroRedundancyOptimizer
 from tests.core.pair import Pair
 from tests.core.test_random_delays import WholeAdamW
 from tests.support.graces import graces
-from tests.support.reference import assert_close, make_model, this_rank, world_size
+from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
 
 # Each line runs for every parameter `p`, with its entry `s` and the moment `m`, and may set `seen`.
 WITHOUT_GATHER = [
@@ -178,6 +179,44 @@ def run_in_backward():
 
 def test_hooks_may_read_the_state_during_backward(pool):
     pool.run(run_in_backward)
+
+
+def run_edited_pieces():
+    pair = Pair(optim.Adam).train(1)
+    params = list(pair.model.parameters())
+    assert [int(entry["step"]) for entry in pair.optimizer.state.values()] == [1] * 6
+    pieces = list(pair.optimizer.local_optimizer.state.values())
+    for entry in pieces:
+        entry["step"] += 1
+    moment = pair.optimizer.state[params[0]]["exp_avg"]
+    for value in 1.0, 2.0:
+        for entry in pieces:
+            entry["exp_avg"].fill_(value)
+        dist.barrier()
+        assert moment.mean() == value
+        assert [int(pair.optimizer.state[param]["step"]) for param in params] == [2] * 6
+        dist.barrier()
+
+
+def test_edits_to_the_pieces_show_in_the_state(pool3):
+    pool3.run(run_edited_pieces)
+
+
+def run_local_state():
+    model, lacking = make_model(), 0
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), optim.Adam, bucket_cap_mb=2e-4)
+    square_loss(model, 0, 0).backward()
+    optimizer.step()
+    for param in (param for param in model.parameters() if param not in optimizer.state):
+        lacking += 1
+        with pytest.raises(KeyError, match="full_state"):
+            optimizer.state[param]["exp_avg"]
+    assert all(type(entry) is dict for entry in copy.deepcopy(optimizer.state).values())
+    return lacking
+
+
+def test_a_drop_in_keeps_each_ranks_own_state(pool3):
+    assert sum(pool3.run(run_local_state))
 
 
 def run_swap():

@@ -38,7 +38,7 @@ class Changes:
     def __init__(self, group: Group, parameters: Parameters) -> None:
         self._group, self._parameters = group, parameters
         self.is_making = False
-        # How many changes this rank has ever made.
+        # Rises whenever this rank's script changes the state, or is handed the pieces.
         self.count = 0
         self.clear()
 

@@ -155,6 +155,7 @@ class ShardedState:
         """Return this rank's pieces, which the script may then edit unseen."""
         self._inner.keep_replaced_state()
         self.is_touched = True
+        self.changes.count += 1
         self.offload.wait()
         return self._parameters.state
 

@@ -130,7 +130,7 @@ class UnshardedState:
         if isinstance(scalar := self.outline(index)[key], Tensor):
             return scalar
         self._refresh()
-        if index not in self._gathered:
+        if index not in self._gathered or self.sharded.is_touched:  # edits to pieces are not seen
             self._gathered = {}
             self._gathered = self._full.read(index, with_masters=False)
         full: Tensor = self._gathered[index][key]
