@@ -226,7 +226,7 @@ class Reducer:
             if index in self.full_grads.kept:
                 self.full_grads.detect_writes([index])
             if index in self.local_grads.kept:
-                self.local_grads.settle([index], self._averaged_part)
+                self._settle_local([index])
                 self.local_grads.apply([index], lambda copies: copies[0].add_(gradient))
             # Autograd may have given the same memory to another parameter.
             self._add_unreduced(index, gradient, copy=True)
@@ -359,6 +359,11 @@ class Reducer:
             return empty_like(grad).zero_() if is_zero and grad is not None else None
         return self._averaged(index, Access.READ)
 
+    def _settle_local(self, indices: Sequence[int] | None = None) -> None:
+        """Carry writes to the local copies of these gradients, or of all, over to `unreduced`."""
+        if kept := self.local_grads.kept:
+            self.local_grads.settle(list(kept) if indices is None else indices, self._averaged_part)
+
     def mark_seen(self) -> None:
         """Record that the script uses the values of a gradient."""
         self.local_grads.is_seen |= self._is_accumulating
@@ -377,8 +382,7 @@ class Reducer:
         The other ranks take part at their next sync point.
         """
         self._coordinator.require_idle("reading or writing a gradient")
-        if self.local_grads.kept:
-            self.local_grads.settle(list(self.local_grads.kept), self._averaged_part)
+        self._settle_local()
         held = self.unreduced or self.sparse if indices is None else self._unreduced_among(indices)
         if held or self.may_be_unreduced:
             with self.syncing(True):
@@ -419,8 +423,7 @@ class Reducer:
                 self._restart(index, grad, is_assigned=True)
         if self.full_grads.kept:
             self.full_grads.detect_writes()
-        if self.local_grads.kept:
-            self.local_grads.settle(list(self.local_grads.kept), self._averaged_part)
+        self._settle_local()
         if self.assigned.copies:
             self.assigned.require_unchanged()
 
@@ -546,7 +549,7 @@ class Reducer:
     ) -> None:
         """Queue one op for the shards, and apply it to any full copies and unreduced gradients."""
         if self.local_grads.kept:
-            self.local_grads.settle(indices, self._averaged_part)
+            self._settle_local(indices)
             self.local_grads.apply(indices, to_tensors)
         if self.full_grads.kept:
             self.full_grads.apply(indices, to_tensors)
@@ -561,8 +564,7 @@ class Reducer:
         the other ranks get, to the bit.
         """
         self._coordinator.require_idle("reading a gradient")
-        if self.local_grads.kept:
-            self.local_grads.settle(indices, self._averaged_part)
+        self._settle_local(indices)
         self.mark_seen()
         if self._unreduced_among(indices):
             copies = (self.full(index, Access.READ) for index in indices)

@@ -56,9 +56,10 @@ class WeightStore:
         self.weights: dict[int, Weight] = {}
         # The weights that have a full copy or an export, in the order in which they got it.
         self.tracked: dict[Weight, None] = {}
-        # Those that were used last, and those whose turn to be looked at is still to come.
-        self._recent: dict[Weight, None] = {}
-        self._due: list[Weight] = []
+        # By number, so that a weight which is dropped is freed: those that were used last, and
+        # those whose turn to be looked at is still to come.
+        self._recent: list[int] = []
+        self._due: list[int] = []
         self.gatherer = Gatherer(group, self.shard_groups, options.transport, self._buffers_of)
         self.blocks = Blocks(self.gatherer, self._before_pass)
         # Inside `init_sharded`.
@@ -226,14 +227,17 @@ class WeightStore:
                     return
 
     def _to_look_at(self, used: Collection[Weight]) -> list[Weight]:
-        tracked, found = self.tracked, self._recent | dict.fromkeys(used)
-        self._recent = dict.fromkeys([*list(self._recent)[-_LOOKED_AT:], *used])
-        if not used or len(tracked) <= 2 * _LOOKED_AT:
-            return list(tracked)
-        self._due = self._due or list(tracked)
-        found |= dict.fromkeys(self._due[-_LOOKED_AT:])
-        del self._due[-_LOOKED_AT:]
-        return [weight for weight in found if weight in tracked]
+        """Return the tracked weights among the recent, the used and the next due; or else all."""
+        recent, own = self._recent, sorted(each.number for each in used if each.store is self)
+        self._recent = list(dict.fromkeys([*recent[-_LOOKED_AT:], *own]))
+        if not used or len(self.tracked) <= 2 * _LOOKED_AT:
+            return list(self.tracked)
+        due = self._due or [weight.number for weight in self.tracked]
+        numbers = dict.fromkeys([*recent, *own, *due[-_LOOKED_AT:]])
+        del due[-_LOOKED_AT:]
+        self._due = due
+        found = (self.weights[number] for number in numbers if number in self.weights)
+        return [weight for weight in found if weight in self.tracked]
 
     def _propose_write(self, weight: Weight, timeout: float) -> bool:
         """Reshard a written weight if all ranks propose the same values. False if any is missing.
