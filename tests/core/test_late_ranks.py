@@ -18,6 +18,7 @@ from shardwise._comm.rendezvous import polls
 from shardwise._grads import full_grad
 from shardwise._unshard import server
 from shardwise._utils import timeouts
+from shardwise._utils.messages import warn_of_wait
 from tests.core.pair import Pair
 from tests.core.test_lone_reads import stop
 from tests.large_models.support import Net, stage_3
@@ -98,8 +99,22 @@ def test_each_slower_route_is_logged_once_with_its_cause(pool2):
 def run_warning(call, folder):
     pair = Pair()
     pair.backward()
-    with asking_soon(), mock.patch.object(timeouts, "WARNING", 0), logged() as messages:
-        be_late()
+    ask, warned = pair.optimizer._engine.group.sync_state.ask, folder.with_name("warned")
+
+    def warn(*args):
+        warn_of_wait(*args)
+        if this_rank() == 0:
+            warned.touch()
+
+    with (
+        mock.patch.multiple(timeouts, ASK=0.005, ANSWER=60, WARNING=0),
+        mock.patch.object(late_ranks, "warn_of_wait", warn),
+        logged() as messages,
+    ):
+        if this_rank() == 0:  # until only rank 3 is missing
+            assert any(ask(1).kind and ask(2).kind for _ in polls(60))
+        if this_rank() == 3:
+            assert any(warned.exists() for _ in polls(60))
         pair.step() if call == "step" else shardwise.save_checkpoint(folder, model=pair.model)
     return messages
 

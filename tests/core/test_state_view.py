@@ -21,6 +21,7 @@ from tests.core.test_random_delays import WholeAdamW
 from tests.support.graces import graces
 from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
 
+MODULES = {"copy": copy, "io": io, "np": np, "torch": torch}
 # Each line runs for every parameter `p`, with its entry `s` and the moment `m`, and may set `seen`.
 WITHOUT_GATHER = [
     "seen = [len(state), p in state, sorted(s), list(m.shape), m.numel() * m.element_size()]",
@@ -87,7 +88,7 @@ def no_gathers():
 def run_line(line, model, optimizer, kept):
     seen = []
     for p in model.parameters():
-        names = {**globals(), "p": p, "state": optimizer.state, "kept": kept}
+        names = {**MODULES, "p": p, "state": optimizer.state, "kept": kept}
         names.update(s=optimizer.state[p], m=optimizer.state[p]["exp_avg"])
         exec(line, names)
         seen.append(names.get("seen"))
@@ -344,6 +345,3 @@ def run_nothing_is_kept():
 
 def test_ranks_that_come_together_or_had_no_state_keep_nothing(pool):
     pool.run(run_nothing_is_kept)
-
-
-assert io and np  # for the lines
