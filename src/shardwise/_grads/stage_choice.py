@@ -9,6 +9,8 @@ from shardwise._params.options import Stage
 from shardwise._params.parameters import Parameters
 from shardwise._utils import torch_private
 
+_STAGE_2_OPTIONS = ("reduce_dtype", "reduce_in_step", "offload_gradients")
+
 
 class StageChoice:
     """An optimizer's stage: 1 if DDP averages its gradients, and 2 if it does so itself.
@@ -19,7 +21,7 @@ class StageChoice:
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters, options = parameters, parameters.options
-        self._needs_stage_2 = options.reduce_in_step or options.reduce_dtype is not None
+        self._needs_stage_2 = [name for name in _STAGE_2_OPTIONS if getattr(options, name)]
         # Stage 3 has the gradients of stage 2.
         self._named = 3 if options.stage == 3 else 2
         self.stage: Stage = 2 if self._needs_stage_2 or self._named == 3 else options.stage
@@ -35,7 +37,7 @@ class StageChoice:
         if not self.is_decided:
             under_ddp = bool(find_ddp(self._parameters))
             if under_ddp and self.stage == 2:
-                options = " reduce_dtype and reduce_in_step need stage 2." * self._needs_stage_2
+                options = "".join(f" {name} needs stage 2." for name in self._needs_stage_2)
                 raise RuntimeError(
                     f"At stage {self._named} the optimizer averages the gradients itself, but "
                     "these parameters run under DistributedDataParallel. Remove that wrapper, or "

@@ -11,6 +11,7 @@ from shardwise._optim.engine import Engine
 from shardwise._params.options import SIXTEEN_BIT, Options, Stage
 from shardwise._stage3.api import is_worth_sharding
 from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.store import store_of
 from shardwise._stage3.weight import weight_of
 from shardwise._utils.messages import format_bytes
 from shardwise._utils.subclasses import bytes_of
@@ -36,9 +37,10 @@ class MemoryUse:
 class MemoryReport:
     """The bytes that one rank holds, with and without sharding. Prints as a table.
 
-    Activations, staging buffers and gathered blocks are not counted. `sharded` is what is on the
-    device, and `host` is what is offloaded. `unshardable` is the part of `sharded.parameters` that
-    stage 3 has to leave unsharded, such as quantised weights.
+    Activations and staging buffers are not counted; nor are gathered blocks, unless they are all
+    kept for backward. `sharded` is what is on the device, and `host` is what is offloaded.
+    `unshardable` is the part of `sharded.parameters` that stage 3 has to leave unsharded, such as
+    quantised weights.
     """
 
     ranks: int
@@ -65,14 +67,20 @@ class MemoryReport:
 
 
 def _report(
-    ranks: int, stage: int | str, options: Options, own: MemoryUse, plain: MemoryUse, shards: int
+    ranks: int,
+    stage: int | str,
+    options: Options,
+    own: MemoryUse,
+    plain: MemoryUse,
+    shards: MemoryUse,
 ) -> MemoryReport:
     """Build a report, dividing this rank's use `own` between the device and the host.
 
-    `plain` is the use without sharding. `shards` is the bytes of `own.parameters` that are sharded.
+    `plain` is the use without sharding. `shards` is the part of `own` that is sharded.
     """
     state = (own.state, own.master_weights) if options.offload_optimizer else (0, 0)
-    host = MemoryUse(shards if options.offload_parameters else 0, 0, *state)
+    weights = shards.parameters if options.offload_parameters else 0
+    host = MemoryUse(weights, shards.gradients if options.offload_gradients else 0, *state)
     device = MemoryUse(*map(sub, astuple(own), astuple(host)))
     return MemoryReport(ranks, stage, device, plain, host)
 
@@ -86,6 +94,8 @@ def estimate_memory(
     offload_optimizer: bool = False,
     offload_parameters: bool = False,
     shard_group_size: int | None = None,
+    offload_gradients: bool = False,
+    reshard_after_forward: bool = True,
 ) -> MemoryReport:
     """Estimate what `memory_report()` would give for Adam on that many trainable parameters."""
     for name, count in (("parameters", parameters), ("ranks", ranks)):
@@ -98,6 +108,8 @@ def estimate_memory(
         offload_optimizer=offload_optimizer,
         offload_parameters=offload_parameters,
         shard_group_size=shard_group_size,
+        offload_gradients=offload_gradients,
+        reshard_after_forward=reshard_after_forward,
     )
     if ranks % (shard_group_size or 1):
         raise ValueError(f"shard_group_size={shard_group_size} does not divide the {ranks} ranks.")
@@ -110,9 +122,14 @@ def estimate_memory(
 
     shard = -(-parameters // (shard_group_size or ranks))
     gradients = shard * update if stage > 1 and ranks > 1 else parameters * weight
-    own = use(shard if stage == 3 else parameters, shard, gradients)
+    is_stage_3 = stage == 3 and (ranks > 1 or offload_parameters)
+    # At stage 3 the masters serve as the shards of the weights, unless either is offloaded.
+    shards = use(shard if is_stage_3 and (options.is_offloaded or not has_masters) else 0, shard, 0)
+    shards = replace(shards, gradients=gradients if stage > 1 and ranks > 1 else 0)
+    full = 0 if is_stage_3 and reshard_after_forward else parameters * weight
+    own = replace(shards, parameters=shards.parameters + full, gradients=gradients)
     plain = use(parameters, parameters, parameters * weight)
-    return _report(ranks, stage, options, own, plain, own.parameters)
+    return _report(ranks, stage, options, own, plain, shards)
 
 
 def measure_memory(engine: Engine) -> MemoryReport:
@@ -133,7 +150,10 @@ def measure_memory(engine: Engine) -> MemoryReport:
     replicated_bytes = sum(map(bytes_of, replicated))
     weights = shards + replicated_bytes
     weights += sum(
-        w.meta.nbytes for w in sharded if w.full_copy is not None and (w.writes or w.is_viewed)
+        w.meta.nbytes
+        for w in sharded
+        if (w.full_copy is not None and (w.writes or w.is_viewed))
+        or not store_of(w.param).options.reshard_after_forward
     )
     masters = sum(bucket.master.nbytes for bucket in buckets if bucket.master is not None)
     full_masters = sum(
@@ -142,8 +162,12 @@ def measure_memory(engine: Engine) -> MemoryReport:
         for slot in bucket.slots
         if bucket.master is not None
     )
+    gradient_shards = 0
     if engine.group.size > 1 and engine.choice.stage != 1:
         gradients = sum((b.stop - b.start) * b.update_dtype.itemsize for b in buckets)
+        gradient_shards = sum(
+            (b.stop - b.start) * b.update_dtype.itemsize for b in buckets if not b.is_ignored
+        )
         gradients += (
             full_gradients if engine.options.reduce_in_step else engine.reducer.full_grads.nbytes
         )
@@ -151,7 +175,8 @@ def measure_memory(engine: Engine) -> MemoryReport:
     own = MemoryUse(weights, gradients, state, masters)
     all_weights = sum(w.meta.nbytes for w in sharded) + replicated_bytes
     plain = MemoryUse(all_weights, full_gradients, full_state, full_masters)
-    report = _report(engine.group.size, engine.choice.shown, engine.options, own, plain, shards)
+    in_shards = replace(own, parameters=shards, gradients=gradient_shards)
+    report = _report(engine.group.size, engine.choice.shown, engine.options, own, plain, in_shards)
     if engine.choice.shown != 3 or engine.group.size == 1:
         return report
     return replace(report, unshardable=sum(bytes_of(p) for p in replicated if is_worth_sharding(p)))

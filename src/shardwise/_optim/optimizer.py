@@ -70,6 +70,9 @@ class ShardedOptimizer(Optimizer, Joinable):
         overlap_gather: `step` returns before the new weights have arrived, and whatever uses one
             waits for it. By default, on an accelerator if `module` is given.
         broadcast_buffers: Without DDP, keep the model's buffers equal to rank 0's, as DDP does.
+        offload_gradients: At stages 2 and 3, keep the shards of the gradients in host memory.
+        reshard_after_forward: At stage 3, free each block after its forward pass. False keeps it
+            for backward, which saves one gather of two.
     """
 
     # Whether `state` holds this rank's pieces, as in the classes that some adapters stand in for.
@@ -96,6 +99,8 @@ class ShardedOptimizer(Optimizer, Joinable):
         shard_group_size: int | None = None,
         overlap_gather: bool | None = None,
         broadcast_buffers: bool = True,
+        offload_gradients: bool = False,
+        reshard_after_forward: bool = True,
         **optimizer_kwargs: Any,
     ) -> None:
         settings = {name: value for name, value in locals().items() if name in OPTION_NAMES}

@@ -14,6 +14,7 @@ from shardwise._utils.messages import suggestion
 
 Stage = Literal[1, 2, 3, "auto"]
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
+_OFFLOADS = ("offload_optimizer", "offload_parameters", "offload_gradients")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Options:
     shard_group_size: int | None = None
     overlap_gather: bool | None = None
     broadcast_buffers: bool = True
+    offload_gradients: bool = False
+    reshard_after_forward: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.stage, bool) or self.stage not in (1, 2, 3, "auto"):
@@ -49,17 +52,16 @@ class Options:
                 f"transport must be one of {', '.join(TRANSPORTS)}, not {self.transport!r}."
                 + suggestion(str(self.transport), TRANSPORTS)
             )
-        for name in ("master_weights", "reduce_in_step", "offload_optimizer", "offload_parameters"):
+        for name in ("master_weights", "reduce_in_step", *_OFFLOADS):
             if str(getattr(self, name)).strip().lower() == "nvme":
                 raise ValueError(
                     f"Offloading to NVMe is not supported. {name}=True offloads to host memory."
                 )
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        if not isinstance(self.broadcast_buffers, bool):
-            raise TypeError(
-                f"broadcast_buffers must be True or False, not {self.broadcast_buffers!r}."
-            )
+        for name in ("broadcast_buffers", "reshard_after_forward"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if not isinstance(self.overlap_gather, bool | None):
             raise TypeError(
                 f"overlap_gather must be True, False or None, not {self.overlap_gather!r}."
@@ -71,6 +73,11 @@ class Options:
         if self.stage == 1 and (self.reduce_in_step or self.reduce_dtype is not None):
             name = "reduce_in_step" if self.reduce_in_step else "reduce_dtype"
             raise ValueError(f"{name} needs stage=2: at stage 1 the optimizer reduces nothing.")
+        if self.offload_gradients and (self.stage == 1 or self.reduce_in_step):
+            raise ValueError(
+                "offload_gradients needs stage 2 or 3, without reduce_in_step. Otherwise p.grad is "
+                "an ordinary tensor, which torch keeps beside its parameter."
+            )
         size = self.shard_group_size
         if size is not None and not (_is_number(size) and isinstance(size, int) and size > 0):
             raise ValueError(f"shard_group_size must be a positive whole number, not {size!r}.")
@@ -92,6 +99,7 @@ class Options:
 
     @property
     def is_offloaded(self) -> bool:
+        """Whether anything that the update writes lives in host memory, gradients aside."""
         return self.offload_optimizer or self.offload_parameters
 
     def of_parameters(self) -> dict[str, Any]:
@@ -104,6 +112,7 @@ PARAMETER_OPTIONS = (
     "process_group",
     "shard_group_size",
     "offload_parameters",
+    "reshard_after_forward",
     "bucket_cap_mb",
     "transport",
 )

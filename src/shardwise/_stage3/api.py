@@ -52,8 +52,8 @@ def shard_parameters(
     Args:
         module: The model. Tensors on the meta device get memory, and must then be filled.
         device: Where the model is to run. It moves there without ever being unsharded on it.
-        options: `process_group`, `shard_group_size`, `offload_parameters`, `bucket_cap_mb` and
-            `transport`, as for `ShardedOptimizer`.
+        options: `process_group`, `shard_group_size`, `offload_parameters`, `reshard_after_forward`,
+            `bucket_cap_mb` and `transport`, as for `ShardedOptimizer`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"shard_parameters needs a torch.nn.Module, not {type(module)}.")
@@ -219,7 +219,7 @@ def inherit(options: Options, params: Iterable[Tensor]) -> Options:
 
 
 def _with_defaults_of(store: WeightStore, options: Options) -> Options:
-    unset = [name for name in PARAMETER_OPTIONS if getattr(options, name) in (None, False, "auto")]
+    unset = [name for name in PARAMETER_OPTIONS if getattr(options, name) == getattr(Options, name)]
     if options.process_group is not None:
         is_other = (
             Group.resolve(options.process_group).process_group is not store.group.process_group
