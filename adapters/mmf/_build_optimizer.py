@@ -55,7 +55,7 @@ def build_optimizer(model: nn.Module, config: Config) -> Any:
         if ranks.process_group is None:
             build = partial(constructor, groups)
         optimizer = _finish(build(**arguments), options)
-    if ranks.size == 1 and not any(map(options.get, _schema.OFFLOADS)):
+    if ranks.size == 1 and not any(map(options.get, _schema.OFFLOADS_OF_ONE_PROCESS)):
         warnings.warn(
             f"optimizer.{_schema.FLAG} is true, but there is only one process, so nothing is "
             "sharded. Launch several with torchrun to save memory.",
@@ -149,6 +149,7 @@ def _their_backend(backend: str, options: dict[str, Any]) -> Callable[..., Optim
         "stage": ["auto", 1],
         "master_weights": [False],
         "overlap_gather": [False],
+        "reshard_after_forward": [True, False],  # it acts only at stage 3
         "transport": ["auto"],
         **{key: [False] for key in _schema.OFFLOADS},
     }

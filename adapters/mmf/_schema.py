@@ -14,7 +14,16 @@ from ._values import Config, as_bool, as_count, as_mapping, as_number, check_key
 
 FLAG = "enable_state_sharding"
 BACKENDS = ("shardwise", "torch", "fairscale")
-OFFLOADS = ("offload_optimizer", "offload_parameters")
+# On one process the gradients stay ordinary tensors.
+OFFLOADS_OF_ONE_PROCESS = ("offload_optimizer", "offload_parameters")
+OFFLOADS = (*OFFLOADS_OF_ONE_PROCESS, "offload_gradients")
+_SWITCHES = (
+    "master_weights",
+    "reduce_in_step",
+    "overlap_gather",
+    "broadcast_buffers",
+    "reshard_after_forward",
+)
 # `build_optimizer` is given the module.
 _SHARDING_KEYS = ("backend", *(name for name in OPTION_NAMES if name != "module"))
 
@@ -151,6 +160,14 @@ def _sharding(given: dict[str, Any]) -> dict[str, Any]:
             "optimizer.sharding.offload_parameters needs optimizer.sharding.stage to be 3, since "
             "the other stages keep the weights whole. Set it to 3, or remove the offload."
         )
+    if options.get("offload_gradients") and (
+        options.get("stage") == 1 or options.get("reduce_in_step")
+    ):
+        raise ValueError(
+            "optimizer.sharding.offload_gradients needs optimizer.sharding.stage to be 2 or 3, "
+            "without reduce_in_step, since otherwise the gradients are whole. Change that, or "
+            "remove the offload."
+        )
     return options
 
 
@@ -172,7 +189,7 @@ def _sharding_option(key: str, value: Any, name: str) -> Any:
         return int(size)
     if key == "transport":
         return str(value).lower()
-    if key in ("master_weights", "reduce_in_step", "overlap_gather", "broadcast_buffers"):
+    if key in _SWITCHES:
         return as_bool(value, name)
     if key in ("max_grad_norm", "bucket_cap_mb"):
         if (number := as_number(value, name)) < 0:

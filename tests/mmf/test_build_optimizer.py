@@ -121,6 +121,8 @@ def test_without_fairscale_the_error_says_what_to_install(monkeypatch):
             },
             "torch backend cannot honour optimizer.sharding.offload_optimizer",
         ),
+        ({"sharding": {"offload_gradients": True, "stage": 1}}, "stage to be 2 or 3"),
+        ({"sharding": {"offload_gradients": 1, "reduce_in_step": 1}}, "without reduce_in_step"),
         ({"sharding": {"bucket_cap": 1}}, "Did you mean 'bucket_cap_mb'"),
         ({"sharding": {"backend": "farscale"}}, "Did you mean 'fairscale'"),
         ({"sharding": {"reduce_dtype": "int8"}}, "float16, bfloat16 or float32"),
@@ -145,7 +147,9 @@ def test_a_misplaced_flag_is_refused_but_a_reference_to_the_flag_is_not(kind):
     assert type(build_optimizer(make_model(), kind(config))) is torch.optim.SGD
 
 
-@pytest.mark.parametrize("sharding", [{"stage": 3}, {"offload_optimizer": True}], ids=str)
+@pytest.mark.parametrize(
+    "sharding", [{"stage": 3}, {"offload_optimizer": True}, {"offload_gradients": True}], ids=str
+)
 def test_savings_without_the_flag_are_pointed_out(sharding):
     with pytest.warns(UserWarning, match="Stage 3 and offload need"):
         build_optimizer(make_model(), config_for(sharding=sharding))
@@ -160,6 +164,12 @@ def test_one_process_can_offload():
     optimizer.step()
     report = optimizer.memory_report()
     assert report.host.state > report.sharded.state
+
+
+def test_one_process_is_told_that_it_offloads_no_gradients():
+    config = config_for(enable_state_sharding=True, sharding={"offload_gradients": True})
+    with pytest.warns(UserWarning, match="only one process"):
+        build_optimizer(make_model(), config)
 
 
 def test_masters_without_the_flag_are_pointed_out():

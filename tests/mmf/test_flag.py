@@ -10,7 +10,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.adapters.mmf import build_optimizer, build_scheduler, clip_gradients, registry
-from shardwise.integration import is_sharded
+from shardwise.integration import Controls, is_sharded
 from tests.support.reference import (
     assert_close,
     assert_matches,
@@ -171,6 +171,24 @@ def test_stage_3_offload_and_hybrid_reach_the_core(pool4, sharding, facts, copie
     found, shares = zip(*pool4.run(large_model_options, sharding), strict=True)
     assert found[0] == facts
     assert sum(shares) == pytest.approx(copies)
+
+
+def gradients_and_blocks(sharding):
+    optimizer, _ = check_against_one_process(True, None, **sharding)
+    is_offloaded = optimizer.memory_report().host.gradients > 0
+    return optimizer.stage, is_offloaded, Controls(optimizer).options.reshard_after_forward
+
+
+@pytest.mark.parametrize(
+    ("sharding", "facts"),
+    [
+        ({"offload_gradients": "cpu"}, (2, True, True)),
+        ({"stage": 3, "reshard_after_forward": "no"}, (3, False, False)),
+    ],
+    ids=str,
+)
+def test_offloaded_gradients_and_kept_blocks_reach_the_core(pool2, sharding, facts):
+    assert pool2.run(gradients_and_blocks, sharding) == [facts] * 2
 
 
 def refuses_large_model_options():

@@ -171,10 +171,11 @@ def test_the_options_for_large_models_as_people_type_them(write, typed):
     assert list(map(repr, sharding.values())) == ["3", "True", "False", "8"]
 
 
+@pytest.mark.parametrize("key", ["overlap_gather", "offload_gradients", "reshard_after_forward"])
 @pytest.mark.parametrize(("typed", "meant"), [("'False'", False), ("0", False), ("'yes'", True)])
-def test_overlap_gather_as_people_type_it(write, typed, meant):
-    config = load_config(write(f"optimizer:\n  sharding: {{overlap_gather: {typed}}}\n"))
-    assert config.optimizer.sharding.overlap_gather is meant
+def test_a_switch_as_people_type_it(write, key, typed, meant):
+    config = load_config(write(f"optimizer:\n  sharding: {{{key}: {typed}}}\n"))
+    assert config.optimizer.sharding[key] is meant
 
 
 @pytest.mark.parametrize(
@@ -191,6 +192,7 @@ def test_overlap_gather_as_people_type_it(write, typed, meant):
         ("optimizer.sharding.offload_optimizer=NVMe", "cannot offload to NVMe"),
         ("optimizer.sharding.offload_optimizer={device: nvme}", "cannot offload to NVMe"),
         ("optimizer.sharding.offload_optimizer={device: cpu}", "true or false"),
+        ("optimizer.sharding.reshard_after_forward=8", "true or false, not 8"),
         ("optimizer.sharding.shard_group_size=-1", "a number of ranks"),
         ("optimizer.sharding.shard_group_size=true", "a number of ranks"),
         ("optimizer.sharding.shard_group_size=2.5", "a number of ranks"),
