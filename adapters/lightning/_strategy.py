@@ -21,17 +21,15 @@ from ._replica import Replica
 from ._weights import is_stock_io
 
 _BUFFER_SWITCHES = ("forward_sync_buffers", "broadcast_buffers")
+# DeepSpeed's offload of the optimizer takes the gradients along.
+_OFFLOAD = {"offload_optimizer": True, "offload_gradients": True}
 _ARGUMENTS_BY_NAME: dict[str, dict[str, Any]] = {
     "shardwise": {"stage": 2},
     "shardwise_stage_1": {"stage": 1},
     "shardwise_stage_2": {"stage": 2},
-    "shardwise_stage_2_offload": {"stage": 2, "offload_optimizer": True},
+    "shardwise_stage_2_offload": {"stage": 2, **_OFFLOAD},
     "shardwise_stage_3": {"stage": 3},
-    "shardwise_stage_3_offload": {
-        "stage": 3,
-        "offload_optimizer": True,
-        "offload_parameters": True,
-    },
+    "shardwise_stage_3_offload": {"stage": 3, **_OFFLOAD, "offload_parameters": True},
     "shardwise_spawn": {"stage": 2, "start_method": "spawn"},
     "shardwise_notebook": {"stage": 2, "start_method": "fork"},
     "ddp_sharded": {"stage": 2},
@@ -67,6 +65,8 @@ class Sharding:
         offload_parameters: bool = False,
         shard_group_size: int | None = None,
         overlap_gather: bool | None = None,
+        offload_gradients: bool = False,
+        reshard_after_forward: bool = True,
         **kwargs: Any,
     ) -> None:
         """Takes `ShardedOptimizer`'s options and `DDPStrategy`'s arguments.

@@ -97,13 +97,14 @@ def _fit(module_class, options, path):
     ("module_class", "options"),
     [
         (Net, {"stage": 3}),
-        (Net, {"stage": 2, "offload_optimizer": True}),
+        (Net, {"stage": 2, "offload_optimizer": True, "offload_gradients": True}),
         (
             Late,
             {
                 "stage": 3,
                 "offload_optimizer": True,
                 "offload_parameters": True,
+                "offload_gradients": True,
                 "sharded_checkpoint": True,
             },
         ),

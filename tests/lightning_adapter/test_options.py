@@ -70,6 +70,8 @@ def test_the_names(registry, strategy_class):
         "shardwise_stage_2_offload": (True, False),
         "shardwise_stage_3_offload": (True, True),
     }
+    for name, each in ours.items():
+        assert each._options.offload_gradients == name.endswith("_offload")
 
 
 def test_a_name_that_is_taken_is_left_alone():
@@ -118,6 +120,7 @@ def test_every_option_of_the_core_is_taken(strategy_class):
         ({"master_weight": True}, TypeError, "Did you mean 'master_weights'"),
         ({"offload_optimizer": "nvme"}, (TypeError, ValueError), "(?i)nvme"),
         ({"offload_parameters": True}, ValueError, "stage=3"),
+        ({"stage": 1, "offload_gradients": True}, ValueError, "needs stage 2 or 3"),
         ({"offload_params": True}, TypeError, "Did you mean 'offload_parameters'"),
         ({"sharded_checkpoint": "no"}, TypeError, "True or False"),
         ({"reduce_in_step": True}, ValueError, "still be local"),

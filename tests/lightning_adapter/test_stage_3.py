@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise._checkpoint.reader import Checkpoint
 from shardwise.adapters.lightning.unified import FabricShardedStrategy, ShardedStrategy
-from shardwise.integration import is_sharded
+from shardwise.integration import Controls, is_sharded
 from tests.core.test_overlap import slow_link
 from tests.lightning_adapter.support import (
     NAMES,
@@ -59,6 +59,7 @@ def _configure_model(name, precision):
     module, host = trainer.lightning_module, trainer.optimizers[0].memory_report().host
     assert module.was_born_in_pieces == is_in_pieces(module) == ("stage_3" in name)
     assert (host.state > 0, host.parameters > 0) == OFFLOADED.get(name, (False, False))
+    assert (host.gradients > 0) == (name in OFFLOADED)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
@@ -82,6 +83,30 @@ def _init_module(name, precision):
 @pytest.mark.parametrize("name", [NAMES[3], *OFFLOADED])
 def test_init_module_builds_in_pieces(pool2, name, precision):
     pool2.run(_init_module, name, precision)
+
+
+def _keywords():
+    options = {"stage": 3, "offload_gradients": True, "reshard_after_forward": False}
+
+    def script(fabric):
+        with fabric.init_module():
+            model = make_model(this_rank())
+        model, optimizer = fabric.setup(model, adamw(model))
+        optimizers.append(optimizer.optimizer)
+        return train(fabric, model, optimizer, range(3), max_norm=0.5), [optimizer]
+
+    optimizers = []
+    assert_runs_as_ddp(FabricShardedStrategy(**options), script)
+    trainer = assert_fits_as_ddp(
+        ShardedStrategy(**options), Late, lambda: {"accumulate_grad_batches": 2}
+    )
+    for optimizer in (optimizers[-1], trainer.optimizers[0]):
+        assert not Controls(optimizer).options.reshard_after_forward
+        assert optimizer.memory_report().host.gradients > 0
+
+
+def test_offloaded_gradients_and_kept_blocks_as_keywords(pool2):
+    pool2.run(_keywords)
 
 
 def _other_contexts():
