@@ -76,7 +76,7 @@ def initialize(
     settings = _agree_on(source, group, device, [name for name in given if given[name] is not None])
     # DeepSpeed leaves each rank its own buffers, and scripts rely on that.
     syncs_statistics = "broadcast_buffers" not in options
-    options = {"broadcast_buffers": False} | settings.options() | options | {"module": model}
+    options = {"broadcast_buffers": False} | settings.options(**options) | {"module": model}
     checked = Options(**options)
 
     _precision.cast_model(model, settings)

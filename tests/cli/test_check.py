@@ -57,6 +57,14 @@ def test_stage_3_and_offload_to_the_cpu_are_honoured_and_nvme_is_not(cli, config
     assert "NVMe" in cli("check", file, error="offload_param.device").out
 
 
+@pytest.mark.parametrize(("stage", "verdict"), [(2, "hint"), (3, "honoured")])
+def test_our_own_options_for_gradients_and_blocks(cli, config, stage, verdict):
+    ours = {"offload_gradients": True, "reshard_after_forward": False}
+    file = config(zero_optimization={"stage": stage}, shardwise=ours)
+    found = verdicts(cli("check", file, "--json"))
+    assert [found[f"shardwise.{name}"] for name in ours] == ["honoured", verdict]
+
+
 @pytest.mark.parametrize("content", [None, b'{"train_batch_size": ', b"[1]", b"\xff\x00\x80"])
 def test_a_file_that_is_no_config_is_named(cli, tmp_path, content):
     file = tmp_path / "ds_config.json"

@@ -10,6 +10,7 @@ import torch
 
 from shardwise.adapters.deepspeed._config import DeepSpeedConfigError, Settings, check_config
 from shardwise.adapters.deepspeed._config.keys import KEYS, Key
+from shardwise.integration import Options
 from tests.support.launch import ROOT
 
 TOTAL, MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
@@ -171,8 +172,33 @@ CPU = {"device": "cpu"}
 def test_keys_that_become_options(zero, option, value, acts_at_stage_2):
     for stage, acts in ((3, True), (2, acts_at_stage_2)):
         settings, plain = (Settings(at_stage(stage, each), 4, True) for each in (zero, {}))
-        assert settings.options() == plain.options() | ({option: value} if acts else {})
+        along = {"offload_gradients": True} if option == "offload_optimizer" else {}
+        assert settings.options() == plain.options() | ({option: value, **along} if acts else {})
         assert ("hint" in {verdict.kind for verdict in settings.verdicts}) != acts
+
+
+@pytest.mark.parametrize(
+    ("stage", "ours", "keywords", "is_offloaded"),
+    [
+        (0, {}, {}, False),
+        (0, {}, {"reduce_in_step": False}, False),
+        (1, {}, {}, True),
+        (2, {"offload_gradients": "false"}, {}, False),
+        (2, {}, {"offload_gradients": False}, False),
+        (2, {}, {"offload_optimizer": False}, False),
+        (2, {}, {"reduce_in_step": True}, False),
+        (3, {"offload_gradients": True}, {"offload_optimizer": False}, True),
+    ],
+    ids=str,
+)
+def test_when_the_gradients_follow_the_optimizer(stage, ours, keywords, is_offloaded):
+    settings = Settings(at_stage(stage, {"offload_optimizer": CPU}, shardwise=ours), 4, True)
+    assert Options(**settings.options(**keywords)).offload_gradients == is_offloaded
+
+
+def test_stage_0_has_no_shards_of_gradients_to_offload():
+    with pytest.raises(DeepSpeedConfigError, match="offload_gradients = true: Stage 0"):
+        Settings(at_stage(0, {}, shardwise={"offload_gradients": True}), 4, True)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +225,7 @@ def test_stage_3s_tuning_changes_no_option():
         "zero_hpz_partition_size": 2,
         "mics_shard_size": -1,
         "stage3_max_live_parameters": 1e9,
+        "stage3_max_reuse_distance": 1e9,
         "leaf_module": {"classes": ["Experts"]},
         "offload_optimizer": {"device": "none", "ratio": 0.5, "pin_memory": False},
         "cpu_offload": False,

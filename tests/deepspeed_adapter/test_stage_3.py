@@ -52,6 +52,40 @@ def test_offload(pool1, pool3, stage):
         report, _ = pool.run(train_with, stage, OFFLOAD)[0]
         assert report.host.state > 10 * report.sharded.state
         assert (report.host.parameters > 0) == (stage == 3)
+        assert (report.host.gradients > 0) == (stage > 0 and pool is pool3)
+
+
+def accumulate_and_overflow(stage):
+    def run(**ours):
+        fp16 = {"enabled": True, "initial_scale_power": 8}
+        config = config_of(stage, steps=2, zero=OFFLOAD, fp16=fp16, shardwise=ours)
+        return script.train(OURS, config, steps=6, poisoned=[2])
+
+    assert_same(offloaded := run(), run(offload_gradients=False))
+    assert offloaded["history"][-1]["counters"] == [3, 6, 1]
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_offloaded_gradients_accumulate_and_overflow_as_others_do(pool2, stage):
+    pool2.run(accumulate_and_overflow, stage)
+
+
+def keep_blocks():
+    config = config_of(3, shardwise={"reshard_after_forward": False, "offload_gradients": True})
+    # Only `initialize` sees the config, or only `Init` does, or both.
+    for of_init, of_engine in ((config_of(3), config), (config, config_of(3)), (config, config)):
+        with deepspeed.zero.Init(config_dict_or_path=of_init):
+            model = make_model(dist.get_rank())
+        engine = engine_of(model, of_engine)
+        train_beside_adamw(engine)
+        report = engine.memory_report()
+        assert not Controls(engine.optimizer).options.reshard_after_forward
+        assert report.sharded.parameters > report.unsharded.parameters
+        assert (report.host.gradients > 0) == (of_engine is config)
+
+
+def test_the_shardwise_block_keeps_blocks_and_offloads_gradients(pool2):
+    pool2.run(keep_blocks)
 
 
 def train_on_a_mesh():

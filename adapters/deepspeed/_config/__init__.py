@@ -64,8 +64,11 @@ class Settings(Review):
         is_wider = self["data_types.grad_accum_dtype"] not in (None, self.dtype or torch.float32)
         return self.stage < 2 and not is_wider
 
-    def options(self) -> dict[str, Any]:
-        """The config as `ShardedOptimizer`'s options, but for those that keep their default."""
+    def options(self, **overrides: Any) -> dict[str, Any]:
+        """The config as `ShardedOptimizer`'s options, but for those that keep their default.
+
+        `overrides` win over the config.
+        """
         options = {name: self.values.get(f"shardwise.{name}") for name in OPTION_NAMES} | {
             "stage": max(self.stage, 2),
             "reduce_dtype": self["communication_data_type"] or self["data_types.grad_accum_dtype"],
@@ -74,7 +77,12 @@ class Settings(Review):
             "offload_optimizer": self[OFFLOAD_OPTIMIZER] == "cpu",
             "offload_parameters": self[OFFLOAD_PARAMETERS] == "cpu",
         }
-        return {name: value for name, value in options.items() if value is not None}
+        options = {name: value for name, value in options.items() if value is not None} | overrides
+        # From stage 1 on, DeepSpeed's offload of the optimizer takes the gradients' shards along.
+        is_offloaded = self[OFFLOAD_OPTIMIZER] == "cpu" and options["offload_optimizer"]
+        if is_offloaded and self.stage > 0 and not options["reduce_in_step"]:
+            options.setdefault("offload_gradients", True)
+        return options
 
     def announce(self) -> None:
         """Tell the user of the keys that have no effect."""

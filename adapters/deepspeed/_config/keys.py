@@ -43,6 +43,7 @@ Block = Mapping[str, "Key | Block"]
 STAGE = "zero_optimization.stage"
 OFFLOAD_OPTIMIZER = "zero_optimization.offload_optimizer.device"
 OFFLOAD_PARAMETERS = "zero_optimization.offload_param.device"
+OFFLOAD_GRADIENTS = "shardwise.offload_gradients"
 GATHER_ON_SAVE = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 MODULE_APPLY = "zero_optimization.override_module_apply"
 GROUP_SIZE = "shardwise.shard_group_size"
@@ -126,6 +127,10 @@ _LOGGING = hint("It only steers DeepSpeed's logging.")
 _TRAFFIC = hint("It only tunes DeepSpeed's communication.", values.flag)
 _BUCKET = hint('Buckets are sized by "shardwise": {"bucket_cap_mb": ...}.', values.whole)
 _STAGE_3 = hint("It only tunes the speed and memory of DeepSpeed's stage 3.")
+_REUSE = hint(
+    "Each block is freed after its forward pass. To keep the whole model until backward, set "
+    '"shardwise": {"reshard_after_forward": false}.'
+)
 _OFFLOAD_TUNING = hint("It only tunes DeepSpeed's offload.")
 _ANY_OPTIMIZER = hint("Optimizers need no permission here.", values.flag)
 _ORDER = "It only reorders the arithmetic of the average."
@@ -153,7 +158,6 @@ _STAGE_3_NAMES = [
     "param_persistence_threshold",
     "model_persistence_threshold",
     "max_live_parameters",
-    "max_reuse_distance",
     "module_granularity_threshold",
     "use_all_reduce_for_fetch_params",
     "allgather_sequential",
@@ -208,6 +212,8 @@ _ZERO: Block = {
     "log_trace_cache_warnings": _LOGGING,
     **dict.fromkeys(_STAGE_3_NAMES, _STAGE_3),
     **dict.fromkeys([f"stage3_{name}" for name in _STAGE_3_NAMES], _STAGE_3),
+    # Not reshard_after_forward: the usual 1e9 keeps a bounded part of the model, and that all.
+    **dict.fromkeys(["max_reuse_distance", "stage3_max_reuse_distance"], _REUSE),
     **dict.fromkeys(["sub_group_size", "memory_efficient_linear"], _STAGE_3),
     "pipeline_loading_checkpoint": _STAGE_3,
     "leaf_module": hint("Ranks may always run different layers or experts."),
@@ -289,6 +295,8 @@ KEYS: Block = {
         "gather_dtype": honoured(values.dtype),
         "shard_group_size": honoured(values.count),
         "overlap_gather": honoured(values.flag),
+        "offload_gradients": honoured(values.flag),
+        "reshard_after_forward": Key("honoured", values.flag, needs_stage_3=True),
     },
     "activation_checkpointing": {
         "cpu_checkpointing": Key(

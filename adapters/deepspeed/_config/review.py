@@ -10,7 +10,19 @@ import torch
 
 from . import components, unknown, values
 from .components import REQUIRED, Component
-from .keys import GROUP_SIZE, KEYS, MODULE_APPLY, STAGE, Block, Key, Kind, hint, honoured, walk
+from .keys import (
+    GROUP_SIZE,
+    KEYS,
+    MODULE_APPLY,
+    OFFLOAD_GRADIENTS,
+    STAGE,
+    Block,
+    Key,
+    Kind,
+    hint,
+    honoured,
+    walk,
+)
 from .source import DeepSpeedConfigError, without_notes
 
 TOTAL = "train_batch_size"
@@ -242,7 +254,8 @@ class Review:
                 continue
             if key.needs_stage_3 and self.values[STAGE] != 3:
                 self.values[path] = key.default
-                reason = "As in DeepSpeed, it acts only at stage 3."
+                subject = "It" if path.startswith("shardwise.") else "As in DeepSpeed, it"
+                reason = f"{subject} acts only at stage 3."
                 self._judge(path, self._verdicts[path].value, "hint", reason)
             elif given[path] is not None:
                 meant = key.means or path
@@ -255,6 +268,8 @@ class Review:
             self._refuse(spelled[GROUP_SIZE], f"It must divide the number of ranks ({world_size}).")
         if self.values[STAGE] == 3 and self.values["shardwise.gather_dtype"]:
             self._refuse("shardwise.gather_dtype", 'At stage 3, enable "bf16" or "fp16" instead.')
+        if self.values[STAGE] == 0 and self.values[OFFLOAD_GRADIENTS]:
+            self._refuse(OFFLOAD_GRADIENTS, "Stage 0 shards no gradients. Use stage 1, 2 or 3.")
         if not self.values[MODULE_APPLY]:
             self._refuse(MODULE_APPLY, "Module.apply always reaches the whole weights. Remove it.")
 
