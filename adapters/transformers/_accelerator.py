@@ -19,6 +19,8 @@ from shardwise.integration import Controls, DataParallel, Options, parameters_of
 from . import _checks, _weights
 from ._prepared import PreparedOptimizer
 
+_STAGE_2_OPTIONS = ("reduce_dtype", "offload_gradients")
+
 
 class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     """Takes `Accelerator`'s arguments. Every rank must call `prepare`.
@@ -43,7 +45,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def _start_sharding(self, options: dict[str, Any]) -> None:
         _checks.check_is_data_parallel(self)
         self._sharding = options
-        self._is_stage_2 = options.get("stage") == 2 or options.get("reduce_dtype") is not None
+        self._is_stage_2 = options.get("stage") == 2 or any(map(options.get, _STAGE_2_OPTIONS))
         # Not a set, whose order would differ between the ranks.
         self._stage_3_models = weakref.WeakKeyDictionary[nn.Module, None]()
         self._trained_models = weakref.WeakKeyDictionary[nn.Module, None]()
@@ -175,8 +177,9 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             stack.enter_context(super().no_sync(model))
             if self._is_stage_2:
                 for optimizer in self._optimizers_of(model):
-                    # At stage 3 each batch is reduced: full gradients are as large as the model.
-                    if optimizer.stage != 3:
+                    # Full gradients are as large as the model, and on the device. So at stage 3,
+                    # or if they are to be offloaded, each batch is reduced.
+                    if optimizer.stage != 3 and not Controls(optimizer).options.offload_gradients:
                         stack.enter_context(optimizer.no_sync())
             yield
 

@@ -91,6 +91,22 @@ def test_the_loop_gives_the_same_numbers_and_checkpoints(two, three, tmp_path, s
     three.run(saves_and_resumes, tmp_path / "three", stage)
 
 
+def offloads_gradients():
+    accelerator = start("auto", {"offload_gradients": True}, gradient_accumulation_steps=2)
+    with mock.patch.object(shardwise.ShardedOptimizer, "no_sync") as keeps_full_gradients:
+        ours = Loop(accelerator).run(range(4))
+    keeps_full_gradients.assert_not_called()
+    assert ours.optimizer.optimizer.stage == 2
+    assert ours.optimizer.memory_report().host.gradients > 0
+    theirs = Loop(start(None, gradient_accumulation_steps=2)).run(range(4))
+    assert_matches(ours.model, theirs.model)
+    assert_close(ours.norms, theirs.norms)
+
+
+def test_offloaded_gradients_mean_stage_2_and_accumulate_as_shards(two):
+    two.run(offloads_gradients)
+
+
 def runs_under_the_real_accelerator(folder):
     ours = Loop(start(None), shard=True).run(range(3))
     ours.accelerator.save_state(folder)

@@ -49,7 +49,12 @@ def counting_whole_state_dicts():
         yield gathered
 
 
-BOTH = {"offload_optimizer": True, "offload_parameters": True}
+ALL = {
+    "offload_optimizer": True,
+    "offload_parameters": True,
+    "offload_gradients": True,
+    "reshard_after_forward": False,
+}
 
 
 def trains_and_resumes(folder, stage, sharding):
@@ -62,12 +67,15 @@ def trains_and_resumes(folder, stage, sharding):
     report = ours.memory_report()
     assert (report.host.state > 0) == ("offload_optimizer" in sharding)
     assert (report.host.parameters > 0) == ("offload_parameters" in sharding)
+    assert (report.host.gradients > 0) == ("offload_gradients" in sharding)
+    is_kept = report.sharded.parameters >= report.unsharded.parameters
+    assert is_kept == (stage < 3 or "reshard_after_forward" in sharding)
     share = (report.sharded.state + report.host.state) / report.unsharded.state
     assert share == pytest.approx(1 / sharding.get("shard_group_size", 2), abs=0.1)
     assert_same_run(run("resumed", folder / "ours" / "checkpoint-2"), theirs)
 
 
-@pytest.mark.parametrize(("stage", "sharding"), [(1, {"offload_optimizer": True}), (3, BOTH)])
+@pytest.mark.parametrize(("stage", "sharding"), [(1, {"offload_optimizer": True}), (3, ALL)])
 def test_offload(two, tmp_path, stage, sharding):
     two.run(trains_and_resumes, tmp_path, stage, sharding)
 
