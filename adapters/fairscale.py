@@ -61,7 +61,7 @@ class OSS(WithRanks):
                 raise ValueError(f"{theirs} and {ours} set the same thing: pass only one.")
         self.force_broadcast_object = force_broadcast_object
         self._wants_stage_1 = options.get("stage") == 1
-        reduces = options.get("reduce_dtype") is not None or options.get("reduce_in_step")
+        reduces = any(map(options.get, ("reduce_dtype", "reduce_in_step", "offload_gradients")))
         options = {"stage": 2 if reduces else 1, "master_weights": False, **options}
         super().__init__(lambda: build_optimizer(optim, params, arguments), **options)
 

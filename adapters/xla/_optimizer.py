@@ -122,12 +122,18 @@ class ZeroRedundancyOptimizer(DropIn):
 
     def _core_options(self) -> dict[str, Any]:
         options = dict(self._options)
-        options.setdefault("reduce_in_step", options.get("stage") != 1)
+        is_offloaded = options.get("offload_gradients")
+        options.setdefault("reduce_in_step", options.get("stage") != 1 and not is_offloaded)
         options.setdefault(
             "master_weights", self.optimizer_dtype not in (torch.float16, torch.bfloat16)
         )
         caps = (self.bucket_cap_mb_all_gather, self.bucket_cap_mb_reduce_scatter)
         options.setdefault("bucket_cap_mb", min(filter(None, caps), default=None))
+        if self.use_grad_acc_hook and is_offloaded:
+            raise ValueError(
+                "use_grad_acc_hook keeps full gradients on the device, and offload_gradients "
+                "shards in host memory: pass only one."
+            )
         if self.use_grad_acc_hook and not options["reduce_in_step"]:
             raise ValueError("use_grad_acc_hook needs stage=2 and reduce_in_step=True.")
         if self._sharding_groups is not None:

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.adapters import fairscale, torch_zero, xla
-from shardwise.integration import is_sharded
+from shardwise.integration import Controls, is_sharded
 from tests.drop_ins.common import ADAM, Reference, train
 from tests.support.reference import assert_close, assert_matches, make_model, this_rank
 
@@ -52,6 +52,8 @@ def trains_and_resumes(kind, options):
     assert_close(optimizer.grad_norm, reference.norms[-1])
     assert is_sharded(next(model.parameters())) == (options.get("stage") == 3)
     assert (optimizer.memory_report().host.state > 0) == ("offload_optimizer" in options)
+    assert (optimizer.memory_report().host.gradients > 0) == ("offload_gradients" in options)
+    assert options.items() <= vars(Controls(optimizer).options).items()
     if "xla" not in kind:
         assert (optimizer.rank, optimizer.world_size) == (this_rank(), 4)
 
@@ -73,6 +75,23 @@ OPTIONS = {
 @pytest.mark.parametrize("options", OPTIONS)
 def test_the_options_give_the_reference(pool4, kind, options):
     pool4.run(trains_and_resumes, kind, OPTIONS[options])
+
+
+def offloads_gradients():
+    offload = {"offload_gradients": True}
+    for kind in ("fairscale", "xla"):
+        trains_and_resumes(kind, offload)
+    for kind in ("torch", "fairscale", "xla"):
+        trains_and_resumes(kind, {"stage": 3, "reshard_after_forward": False, **offload})
+    for kind, message in (("torch", "needs stage 2 or 3"), ("xla main_grad", "pass only one")):
+        with pytest.raises(ValueError, match=message):
+            build(kind, make_model(), offload)
+    with pytest.raises(RuntimeError, match="Use stage 1 or 2 without offload"):
+        trains_and_resumes("xla subclass", offload)
+
+
+def test_offloaded_gradients_and_kept_blocks(pool4):
+    pool4.run(offloads_gradients)
 
 
 def runs_a_subclass():
