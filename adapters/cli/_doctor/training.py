@@ -22,13 +22,14 @@ from .findings import Findings, Row, listed, name_ranks
 from .memory import PeakMemory
 
 DDP, _FSDP2 = "DDP", "FSDP2"
+_OFFLOAD = {"offload_optimizer": True, "offload_gradients": True}
 # shardwise's options in each setting.
 SETTINGS: dict[str, dict[str, Any]] = {
     "stage 1": {"stage": 1},
     "stage 2": {"stage": 2},
-    "stage 2, offload": {"stage": 2, "offload_optimizer": True},
+    "stage 2, offload": {"stage": 2, **_OFFLOAD},
     "stage 3": {"stage": 3},
-    "stage 3, offload": {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+    "stage 3, offload": {"stage": 3, **_OFFLOAD, "offload_parameters": True},
     _FSDP2: {},
 }
 _HAS_STAGE_3 = torch.__version__ >= "2.8"
