@@ -102,8 +102,9 @@ def in_shards(value: Any) -> Weight | None:
 
 
 def boxes_of_weight(weight: Weight, limit: int | None = None) -> list[Box]:
-    """Return views that tile this rank's piece of a stage-3 weight."""
+    """Return views that tile this rank's piece of a stage-3 weight, or of its rounded master."""
     start, flat = weight.piece
+    flat = flat.to(weight.meta.dtype)
     return boxes_of_range(flat, weight.meta.shape, memory_order(weight.meta), start, limit)
 
 

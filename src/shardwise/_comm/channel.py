@@ -37,8 +37,11 @@ class _Work:
     """Collectives in flight. On NCCL a wait only orders streams; on gloo it blocks the host."""
 
     def __init__(self, *launches: Launch) -> None:
-        with peer_errors():
+        try:
             self._handles = [launch() for launch in launches]
+        except Exception:
+            with peer_errors():
+                raise
         self._error: Exception | None = None
         self._ended: threading.Event | None = None
 

@@ -13,11 +13,14 @@ from difflib import SequenceMatcher
 from functools import reduce
 from typing import ClassVar, NamedTuple, Protocol
 
+import torch
+
 from shardwise._comm.control import Control
 
 # What a collective is for: to gather one weight, or a block in its forward or its backward pass; or
 # to reduce a bucket of gradients.
 WEIGHT, FORWARD, BACKWARD, BUCKET = range(4)
+ROUNDINGS = (None, torch.bfloat16, torch.float16)
 # What a rank says of a plan as a pass begins. The highest counts.
 REPLAY, REBUILD, NEGOTIATE = range(3)
 # A plan keeps what any of this many passes needed.
@@ -32,6 +35,8 @@ class Step(NamedTuple):
     kind: int
     # The number of the weight, the block or the bucket.
     number: int
+    # For a block that travels rounded to 16 bits, the place of that dtype in `ROUNDINGS`.
+    rounding: int = 0
 
 
 Record = tuple[Step, ...]

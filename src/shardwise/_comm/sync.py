@@ -21,7 +21,7 @@ from torch import Tensor
 from shardwise._comm.control import Exchange, PeerError, Wait, reduce_arrays
 from shardwise._comm.group import Group, OutOfStepError
 from shardwise._comm.late_ranks import NEGOTIATION, SYNC_POINT, Watch
-from shardwise._comm.plan import BACKWARD, NEGOTIATE, Plan, Step, before_sync_point
+from shardwise._comm.plan import BACKWARD, NEGOTIATE, ROUNDINGS, Plan, Step, before_sync_point
 from shardwise._utils import timeouts
 
 # Every sync point's header has six fields of its own, and room for the caller's.
@@ -288,17 +288,17 @@ def _position_of(request: Step) -> int:
     Blocks come in rising order in forward and in falling order in backward, so the rank that is
     furthest behind is served first, and catches up.
     """
-    gatherer, kind, number = request
-    return (gatherer * 4 + kind) * _NUMBERS + (
-        _NUMBERS - 1 - number if kind == BACKWARD else number
-    )
+    gatherer, kind, number, rounding = request
+    place = _NUMBERS - 1 - number if kind == BACKWARD else number
+    return ((gatherer * 4 + kind) * _NUMBERS + place) * len(ROUNDINGS) + rounding
 
 
 def _request_at(position: int) -> Step:
     """Invert `_position_of`."""
-    rest, number = divmod(position, _NUMBERS)
+    rest, rounding = divmod(position, len(ROUNDINGS))
+    rest, number = divmod(rest, _NUMBERS)
     gatherer, kind = divmod(rest, 4)
-    return Step(gatherer, kind, _NUMBERS - 1 - number if kind == BACKWARD else number)
+    return Step(gatherer, kind, _NUMBERS - 1 - number if kind == BACKWARD else number, rounding)
 
 
 def different_calls(first: tuple[int, str], second: tuple[int, str]) -> OutOfStepError:

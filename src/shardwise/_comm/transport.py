@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import ClassVar
@@ -25,6 +25,8 @@ from shardwise._utils.devices import on_device
 Waits = Iterator[Wait]
 # Rank i's shard is `bounds[i]:bounds[i + 1]`. A `range` means that the shards are equal.
 Bounds = Sequence[int]
+# On a device, the staging memory that unfinished operations may hold as the next one begins.
+_MOST_STAGED_BYTES = 512 << 20
 
 
 @dataclass
@@ -45,15 +47,26 @@ class FlatView:
 
     @classmethod
     def of(cls, parts: list[Tensor], start: int = 0) -> "FlatView":
-        starts = list(accumulate(map(len, parts), initial=start))
+        starts = list(accumulate(map(Tensor.numel, parts), initial=start))
         return cls(parts, starts, parts[0].dtype, parts[0].device)
+
+    def as_dtype(self, dtype: torch.dtype) -> "FlatView":
+        if dtype == self.dtype:
+            return self
+        return FlatView(self.parts, self.starts, dtype, self.device, self.factor, self.is_stable)
+
+    def narrow(self, start: int, stop: int) -> "FlatView":
+        """Return a range, with its parts cut once and for all."""
+        parts = self._cut(start, stop)
+        starts = list(accumulate(map(Tensor.numel, parts), initial=start))
+        return FlatView(parts, starts, self.dtype, self.device)
 
     def view(self, start: int, stop: int) -> Tensor | None:
         """Return the range without a copy, if it lies in one part that is fit to send."""
         first = bisect_right(self.starts, start) - 1
         if start == stop or stop > self.starts[first + 1] or self.factor != 1 or not self.is_stable:
             return None
-        part = self.parts[first][start - self.starts[first] : stop - self.starts[first]]
+        part = self._within(first, start, stop)
         return part if part.dtype == self.dtype and part.is_contiguous() else None
 
     def empty(self, start: int, stop: int) -> Tensor:
@@ -66,7 +79,8 @@ class FlatView:
 
     def copy(self, start: int, stop: int, buffer: Tensor | None = None) -> Tensor:
         """Copy the range into the start of `buffer`, or into a new tensor, and return that."""
-        out = self.empty(start, stop) if buffer is None else buffer[: stop - start]
+        out = self.empty(start, stop) if buffer is None else buffer
+        out = out if out.numel() == stop - start else out[: stop - start]
         parts = self._cut(start, stop)
         if len(parts) > 1 and out.device == self.device:
             torch.cat(parts, out=out)
@@ -81,19 +95,26 @@ class FlatView:
             if len(parts) == 1:
                 parts[0].copy_(values)
             elif parts:
+                is_alike = values.dtype == parts[0].dtype and values.device == self.device
                 sizes = list(map(Tensor.numel, parts))
-                torch.split_with_sizes_copy(values.to(parts[0]), sizes, out=parts)
+                values = values if is_alike else values.to(parts[0])
+                torch.split_with_sizes_copy(values, sizes, out=parts)
 
     def _cut(self, start: int, stop: int) -> list[Tensor]:
         if start == stop:
             return []
         starts = self.starts
         first, last = bisect_right(starts, start) - 1, bisect_right(starts, stop - 1) - 1
-        if first == last:
-            return [self.parts[first][start - starts[first] : stop - starts[first]]]
         parts = self.parts[first : last + 1]
-        parts[0], parts[-1] = parts[0][start - starts[first] :], parts[-1][: stop - starts[last]]
+        parts[0] = self._within(first, start, stop)
+        if first != last:
+            parts[-1] = self._within(last, start, stop)
         return parts
+
+    def _within(self, number: int, start: int, stop: int) -> Tensor:
+        """Return what a part has of a range."""
+        part, low, high = self.parts[number], self.starts[number], self.starts[number + 1]
+        return part if start <= low and high <= stop else part[max(start - low, 0) : stop - low]
 
 
 def wait_all(waits: Waits) -> None:
@@ -118,7 +139,8 @@ class ReduceOutput:
         stop = offset + terms[0].numel()
         if stop == offset:
             return
-        target = self.out[offset:stop]
+        length = self.out.numel()
+        target = self.out if stop - offset == length else self.out[offset:stop]
         if self.dtype != target.dtype and len(terms) > 1:
             terms = [_add_up(terms, torch.empty_like(target, dtype=self.dtype))]
         if self.accumulates:
@@ -126,7 +148,7 @@ class ReduceOutput:
                 target.add_(term)
         elif terms[0] is not self.out:
             _add_up(terms, target)
-        if stop == self.out.numel():
+        if stop == length:
             self.on_complete()
 
 
@@ -213,6 +235,8 @@ class NativeTransport(Transport):
         super().__init__(group)
         self._channel, self._device, self._is_one_host = group.data(device), device, is_one_host
         self._all_to_all_channel: Channel | None = None
+        # The staging memory of the last few operations, the newest first.
+        self._staged_bytes: deque[int] = deque(maxlen=self.IN_FLIGHT)
         if group.backend(device) == "nccl":
             with on_device(device):
                 full, own = torch.zeros(group.size, device=device), torch.zeros(1, device=device)
@@ -235,14 +259,21 @@ class NativeTransport(Transport):
             self._all_to_all_channel = channel
         return self._all_to_all_channel
 
+    def _make_room(self) -> Waits:
+        """Finish old operations, until those in flight are few and hold little memory."""
+        return self.drain(bisect_right(list(accumulate(self._staged_bytes)), _MOST_STAGED_BYTES))
+
+    def _start(self, wait: Wait, finish: Callable[[], None], staged_bytes: int) -> None:
+        self._in_flight.append((wait, finish))
+        self._staged_bytes.appendleft(staged_bytes)
+
     def reduce_scatter(self, source: FlatView, bounds: Bounds, total: ReduceOutput) -> Waits:
-        yield from self.drain(self.IN_FLIGHT)
+        yield from self._make_room()
         start, stop = bounds[0], bounds[-1]
         is_direct = total.dtype == total.out.dtype and not total.accumulates
-        widened = replace(source, dtype=total.dtype)
         received = None
         if not isinstance(bounds, range):
-            sent = widened.copy(start, stop)  # `reduce` overwrites its input
+            sent = source.as_dtype(total.dtype).copy(start, stop)  # `reduce` overwrites its input
             shards = split(sent, bounds)
             own, wait = shards[self.group.rank], self._channel.reduce(shards)
         else:
@@ -254,7 +285,7 @@ class NativeTransport(Transport):
                 received = torch.empty_like(sent)
                 wait = self._for_all_to_all().all_to_all(received, sent)
             else:
-                sent = widened.read(start, stop)
+                sent = source.as_dtype(total.dtype).read(start, stop)
                 wait = self._channel.reduce_scatter(own, sent)
 
         def finish(keep_alive: Tensor = sent) -> None:
@@ -262,7 +293,7 @@ class NativeTransport(Transport):
                 torch.sum(received.view(self.group.size, -1), 0, dtype=own.dtype, out=own)
             total.deliver(0, [own])
 
-        self._in_flight.append((wait, finish))
+        self._start(wait, finish, sent.nbytes * (1 if received is None else 2))
 
     def all_reduce(self, own: Tensor, total: ReduceOutput) -> None:
         """Start to sum `own` in place over the ranks, and then deliver it to `total`.
@@ -270,10 +301,10 @@ class NativeTransport(Transport):
         It is called as another operation ends, so it cannot wait. The caller drains.
         """
         wait = self._channel.all_reduce(own, "sum")
-        self._in_flight.append((wait, partial(total.deliver, 0, [own])))
+        self._start(wait, partial(total.deliver, 0, [own]), 0)
 
     def all_gather(self, flat: FlatView, bounds: Bounds) -> Waits:
-        yield from self.drain(self.IN_FLIGHT)
+        yield from self._make_room()
         start, stop = bounds[0], bounds[-1]
         low, high = bounds[self.group.rank], bounds[self.group.rank + 1]
         in_place = flat.view(start, stop)
@@ -286,4 +317,4 @@ class NativeTransport(Transport):
         else:
             wait = self._channel.broadcast(split(full, bounds))
         staged = [(start, full)] if in_place is None else []
-        self._in_flight.append((wait, partial(flat.write, *staged)))
+        self._start(wait, partial(flat.write, *staged), full.nbytes if staged else 0)

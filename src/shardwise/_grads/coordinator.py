@@ -4,7 +4,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from shardwise._comm.control import PeerError
 from shardwise._comm.group import Group, OutOfStepError, named
 from shardwise._comm.plan import NEGOTIATE, Plan, Report
 from shardwise._comm.router import Transports
@@ -32,10 +33,14 @@ from shardwise._grads.reduce_scatter import (
 from shardwise._grads.reducer import Reducer, due_in_replicas
 from shardwise._grads.replica_sync import ReplicaSync
 from shardwise._grads.shards import ABSENT, ZERO
-from shardwise._utils import torch_private
+from shardwise._utils import timeouts, torch_private
+from shardwise._utils.devices import CPU
 
 _STEPS = (Operation.STEP, Operation.PLAIN_STEP)
 _OPERATIONS = list(Operation)
+# A rank's shards of one optimizer's gradients are freed between steps from this size on.
+_LEAST_FREED_BYTES = 256 << 20
+_KEEPS_ON_HOST = "moves the gradients that it has cleared to the host"
 
 _by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" = (
     weakref.WeakValueDictionary()
@@ -268,6 +273,42 @@ class Coordinator:
             each.unreduced or each.sparse or each.shards.group_by_ops().keys() - {ABSENT, ZERO}
             for each in self.reducers.values()
         )
+
+    # Cleared gradients.
+
+    def free_cleared(self, reducer: Reducer) -> None:
+        """Free a device's shards of the gradients if the script has cleared them all.
+
+        Otherwise they would add to the peak, as backward begins. A rank that has yet to clear its
+        own may still read them, so this waits for the others, and keeps the values on the host if
+        any does not come. Only large shards are worth that exchange.
+        """
+        parameters, shards = reducer.parameters, reducer.shards
+        if not shards.takes_memory or parameters.device == CPU or not reducer.has_grad_tensors:
+            return
+        total = sum(b.layout.numel * b.update_dtype.itemsize for b in parameters.buckets)
+        is_large = total >= _LEAST_FREED_BYTES * len(reducer.router.holders)
+        is_busy = self.backward is not None or any(each() for each in self.join_notices)
+        if not is_large or is_busy or self.failure or parameters.options.offload_gradients:
+            return
+        reducer.refresh()
+        if shards.group_by_ops().keys() - {ABSENT, ZERO}:
+            return
+        may_be_read = reducer.source.allows_remote_reads
+        if may_be_read and dist.is_initialized():
+            fields = {"optimizer": reducer.optimizer_id}
+            sync_point = SyncPoint(
+                self.group, "zero_grad", fields, is_counted=False, is_optional=True
+            )
+            with suppress(PeerError), self.lock:  # the next exchange that matters reports that
+                all_present = sync_point.wait(timeouts.LATE_RANK, _KEEPS_ON_HOST)
+                may_be_read = not all_present or sync_point.differs("optimizer")
+        shards.free(may_be_read)
+
+    def before_pass(self) -> None:
+        """Before a stage-3 model's pass, see to what `model.zero_grad()` has cleared unseen."""
+        for reducer in self.reducers.values():
+            self.free_cleared(reducer)
 
     # Sync points.
 

@@ -197,7 +197,8 @@ class GradientReader:
         slot, bucket = self._parameters.slots[index], self._parameters.bucket(index)
         flat = torch.empty(slot.numel, dtype=bucket.update_dtype, device=bucket.device)
         if slot.piece is not None and slot.numel:
-            flat[slot.piece.start : slot.piece.stop] = self._shards.raw_piece(index)
+            own = self._shards.raw_piece(index)
+            flat[slot.piece.start : slot.piece.stop].copy_(own, non_blocking=not flat.is_cpu)
         bounds = [min(max(bound - slot.offset, 0), slot.numel) for bound in bucket.bounds]
         router = self._router
         if is_together:

@@ -3,8 +3,8 @@
 import math
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain, takewhile
@@ -24,11 +24,11 @@ from shardwise._grads.calls import WIDENED, WITHOUT_BACKWARD, Call, Participants
 from shardwise._grads.consistency import SCALED_DIFFERENTLY, sparse_message
 from shardwise._grads.reducer import Reducer, due_in_replicas
 from shardwise._grads.replica_sync import ReplicaSync
-from shardwise._grads.shards import scaled
+from shardwise._grads.shards import GradientShards, scaled
 from shardwise._params.options import SIXTEEN_BIT
 from shardwise._params.parameters import Parameters
 from shardwise._utils import timeouts, torch_private
-from shardwise._utils.devices import on_device
+from shardwise._utils.devices import CPU, OnStream, current_stream, on_device, wait_stream
 from shardwise._utils.torch_private import profiler_label
 
 # An optimizer's id, and the number of one of its buckets.
@@ -106,8 +106,13 @@ class _Progress:
         self.scales: dict[int, float] = {}
         self.squares = reducer.shards.zero_partial_norms()
         # All the reduction's work goes on this stream, whichever one a hook runs on.
-        self.module = torch.get_device_module(device)
-        self.device, self.stream = device, self.module.current_stream(device)
+        self.device, self.stream = device, current_stream(device)
+        # A shard is measured as it arrives, while it is in a CPU's cache or before it is offloaded.
+        # Otherwise one call measures all of them at the end.
+        self.measures_each = device == CPU or parameters.options.offload_gradients
+        # The order in which buckets became ready; and the gradients sent since the last summary.
+        self.ready_at: dict[int, int] = {}
+        self.sent: list[int] = []
 
 
 class Reduction:
@@ -187,20 +192,20 @@ class Reduction:
         if (progress := self._progress.get(optimizer_id)) is None:
             return False
         # Autograd runs each node on the stream of its forward, which may still be writing.
-        if (stream := progress.module.current_stream(progress.device)) != progress.stream:
-            progress.stream.wait_stream(stream)
+        if (own := progress.stream) is not None and own != current_stream(progress.device):
+            wait_stream(own, current_stream(progress.device))
             if (gradient := self.reducers[optimizer_id].unreduced.get(index)) is not None:
-                gradient.record_stream(progress.stream)
+                gradient.record_stream(own)
         if (number := progress.bucket_of.get(index)) is None:
             return False
         awaited = progress.awaited[number]
         awaited.discard(index)
         if awaited:
             return False
-        if self._conditions.has_gathers and progress.summary[_READY_AT, number] == _NEVER:
+        if self._conditions.has_gathers and number not in progress.ready_at:
             self._planner.record(Step(optimizer_id, BUCKET, number))
         self._ready_buckets += 1
-        progress.summary[_READY_AT, number] = self._ready_buckets
+        progress.ready_at[number] = self._ready_buckets
         return bool(self._conditions.has_gathers and self._planner.owed) or self._can_launch()
 
     def launch_ready(self) -> None:
@@ -288,14 +293,14 @@ class Reduction:
         reducer, progress = self.reducers[optimizer_id], self._progress[optimizer_id]
         bucket, shards = reducer.parameters.buckets[number], reducer.shards
         unreduced = reducer.unreduced if reducer.is_syncing else {}
+        progress.sent += filter(unreduced.__contains__, bucket.indices)
         gradients = [unreduced.pop(index, None) for index in bucket.indices]
-        progress.summary[_SENT, bucket.indices] = [each is not None for each in gradients]
 
         # Unless told otherwise, gradients travel as they are and are added in the update's dtype.
         chosen = reducer.parameters.options.reduce_dtype if bucket.dtype.is_floating_point else None
         sum_dtype = chosen or bucket.update_dtype
         is_sent_wide = chosen or self._kind == WIDENED
-        source = bucket.flat_view(gradients, sum_dtype if is_sent_wide else bucket.dtype)
+        source = bucket.pack(gradients, sum_dtype if is_sent_wide else bucket.dtype)
         # A second hook for the same parameter would overwrite a reserved buffer that is being sent.
         source.is_stable = bucket.indices[0] not in reducer.reserved
         # Dividing first keeps a 16-bit sum from overflowing. Otherwise the division stays pending.
@@ -305,9 +310,9 @@ class Reduction:
         scale = progress.scales[number] = reducer.router.scale_factor / divisor / source.factor
         if accumulates := shards.has_data(bucket.indices):
             shards.apply_pending(number, leave=scale)
-        # Measured at once, while the shard is still in the cache.
-        measure = partial(shards.measure, number, progress.squares)
-        output = ReduceOutput(shards.shard(number).flat, sum_dtype, accumulates, measure)
+        output = ReduceOutput(shards.shard(number, not accumulates).flat, sum_dtype, accumulates)
+        if progress.measures_each:
+            output.on_complete = partial(_on_arrival, shards, number, progress.squares)
         return reducer.router.reduce_scatter(source, bucket.bounds, output)
 
     def finish(self) -> dict[int, list[int]]:
@@ -340,11 +345,11 @@ class Reduction:
             self._group.restart_script_collectives()
             for optimizer_id, factors in self._factors.items():
                 self.reducers[optimizer_id].checks.require_same([factors], SCALED_DIFFERENTLY)
-            for optimizer_id in self.reducers:
+            for optimizer_id, reducer in self.reducers.items():
                 self._all_reduce_squares(optimizer_id)
+                reducer.shards.send_home()
         for optimizer_id, progress in self._progress.items():
-            if (stream := progress.module.current_stream(progress.device)) != progress.stream:
-                stream.wait_stream(progress.stream)
+            wait_stream(current_stream(progress.device), progress.stream)
             self.reducers[optimizer_id].source.end_change(progress.device)
         self._update_schedule(ready_at)
 
@@ -363,8 +368,10 @@ class Reduction:
         It is a sync point, since a rank that is still in backward may request weights.
         """
         for optimizer_id, reducer in self.reducers.items():
+            summary = (progress := self._progress[optimizer_id]).summary
+            summary[_SENT, progress.sent], progress.sent = 1, []
+            summary[_READY_AT, list(progress.ready_at)] = list(progress.ready_at.values())
             if reducer.is_syncing:
-                summary = self._progress[optimizer_id].summary
                 summary[_UNSENT, list(reducer.unreduced)] = 1
                 summary[_SPARSE, list(reducer.sparse)] = 1
                 reducer.sparse.clear()
@@ -401,9 +408,18 @@ class Reduction:
         may_be_written = self._kind == WITHOUT_BACKWARD and shards.has_data(parameters.members)
         if not (progress.scales or may_be_written):
             return
-        for number, bucket in enumerate(parameters.buckets):
-            if number not in progress.scales and shards.has_data(bucket.indices):
-                shards.measure(number, progress.squares)
+        due = [
+            number
+            for number, bucket in enumerate(parameters.buckets)
+            if (
+                not progress.measures_each
+                if number in progress.scales
+                else shards.has_data(bucket.indices)
+            )
+        ]
+        for numbers in [[number] for number in due] if progress.measures_each else [due]:
+            shards.measure(numbers, progress.squares)
+            shards.done_reading(numbers)
         shards.forget_norms()
         with on_device(progress.device):
             group = reducer.router.shard_group
@@ -421,14 +437,25 @@ class Reduction:
         keys.reverse()  # among equals, the last layers first
         self._schedule.order = sorted(keys, key=lambda key: ready_at.get(key, math.inf))
 
-    @contextmanager
-    def _on_own_streams(self) -> Iterator[None]:
-        with torch.no_grad(), ExitStack() as stack:
-            stack.enter_context(profiler_label("shardwise.reduce"))
-            for each in self._progress.values():
-                if each.module.current_stream(each.device) != each.stream:
-                    stack.enter_context(each.module.stream(each.stream))
-            yield
+    def _on_own_streams(self) -> AbstractContextManager[object]:
+        """Work without autograd, on the reduction's streams. As a rule a hook does so already."""
+        everyone = self._progress.values()
+        others = [each.stream for each in everyone if current_stream(each.device) != each.stream]
+        if not (others or torch.is_grad_enabled() or torch_private.is_profiling()):
+            return nullcontext()
+        stack = ExitStack()
+        for context in (
+            torch.no_grad(),
+            profiler_label("shardwise.reduce"),
+            *map(OnStream, others),
+        ):
+            stack.enter_context(context)
+        return stack
+
+
+def _on_arrival(shards: GradientShards, number: int, squares: Tensor) -> None:
+    shards.measure([number], squares)
+    shards.send_home([number])
 
 
 def warn_if_compiled_whole(parameters: Parameters) -> bool:

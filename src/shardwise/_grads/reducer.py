@@ -52,6 +52,7 @@ from shardwise._grads.stage_choice import StageChoice
 from shardwise._params.parameters import Parameters
 from shardwise._unshard.source import ReadError, ShardSource
 from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU
 from shardwise._utils.modules import hook_gradient
 from shardwise._utils.strides import is_dense
 
@@ -259,7 +260,7 @@ class Reducer:
             param.grad = self.grad_tensors[index] = make_grad_tensor(self, index, param)
 
     def preallocate(self) -> None:
-        """Make the shards and grad tensors as backward begins.
+        """Make the grad tensors as backward begins, and on a CPU the shards.
 
         On a CPU, small lasting allocations during backward would fragment the heap, and each large
         gradient would then need new pages.
@@ -267,8 +268,9 @@ class Reducer:
         parameters, spare = self.parameters, self._spare_tensors
         for index in parameters.slots.keys() - spare.keys() - self._ignored:
             spare[index] = make_grad_tensor(self, index, self._params[index])
-        for number in parameters.sharded_among(range(len(parameters.buckets))):
-            self.shards.shard(number)
+        if parameters.device == CPU and not parameters.options.offload_gradients:
+            for number in parameters.sharded_among(range(len(parameters.buckets))):
+                self.shards.shard(number)
 
     def on_other_gradient(self, param: Tensor) -> None:
         """Begin a reduction from the hook of a parameter that no sharded optimizer holds."""

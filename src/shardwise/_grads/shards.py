@@ -8,6 +8,8 @@ copy them.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
+from functools import reduce
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +19,11 @@ from torch import Tensor
 from shardwise._comm.group import Group
 from shardwise._comm.sync import fingerprint
 from shardwise._grads import norms
-from shardwise._params.buckets import Bucket
+from shardwise._grads.host_shards import HostShards
+from shardwise._params.buckets import SMALL_TENSOR, Bucket
 from shardwise._params.parameters import Parameters
 from shardwise._utils.devices import CPU, upload, widest_float
 
-# On a CPU, a call for each piece costs more than an extra pass over pieces smaller than this.
-_SMALL_PIECE = 1 << 13
 # In a smaller sum, squares that float32 has lost could matter.
 _LEAST_EXACT_SQUARE = 1e-24
 
@@ -84,7 +85,7 @@ def is_clamped(ops: PendingOps) -> bool:
 def scale_of(ops: PendingOps) -> float | Tensor:
     """Return the product of the factors in `ops`, or 0 for a gradient with no data."""
     ops = ops if isinstance(ops, tuple) else (0.0,)
-    return math.prod((value_of(e) for e in ops if not isinstance(e, Clamp)), start=1.0)
+    return reduce(mul, [value_of(op) for op in ops if not isinstance(op, Clamp)] or [1.0])
 
 
 def device_factors(ops: PendingOps) -> list[Tensor]:
@@ -120,40 +121,27 @@ def apply_ops_(flat: Tensor, ops: PendingOps) -> Tensor:
 
 
 class Shard:
-    """This rank's shard of one bucket's gradients, without their pending ops.
+    """This rank's shard of one bucket's gradients on their device, without their pending ops."""
 
-    It is allocated once.
-    """
+    def __init__(self, bucket: Bucket, flat: Tensor) -> None:
+        self.flat, self._bucket = flat, bucket
+        # By index and flattened, unless they are empty; and shaped like the bucket's `pieces`.
+        self.flat_pieces = dict(zip(bucket.filled, bucket.flat_pieces(flat), strict=True))
+        if bucket.has_flat_pieces:
+            self.pieces = list(self.flat_pieces.values())
+        else:
+            self.pieces = [slot.within(flat) for slot in bucket.owned]
 
-    @torch.inference_mode(False)
-    def __init__(self, bucket: Bucket, old: "Shard | None") -> None:
-        length = bucket.stop - bucket.start
-        self.flat = torch.zeros(length, dtype=bucket.update_dtype, device=bucket.device)
-        if old is not None:
-            self.flat.copy_(old.flat)
-        # Shaped like the bucket's `pieces`; and flattened, by index, unless they are empty.
-        self.pieces = [slot.within(self.flat) for slot in bucket.owned]
-        self.flat_pieces = {
-            slot.index: slot.flatten(piece) if slot.whole else piece
-            for slot, piece in zip(bucket.owned, self.pieces, strict=True)
-            if piece.numel()
-        }
-        self.indices = upload(list(self.flat_pieces), bucket.device, torch.int64)
-        self._starts = [int(piece.storage_offset()) for piece in self.flat_pieces.values()]
-
-    def squares(self) -> Tensor:
+    def squares_on_cpu(self) -> Tensor:
         """Return each piece's sum of squares.
 
         None may overflow or underflow, as it may be scaled.
         """
         flat, pieces = self.flat, list(self.flat_pieces.values())
-        if not flat.is_cpu:
-            # On a GPU float64 costs little here, while a look at the result would wait for it.
-            return norms.partial_norms(pieces, exact=True)
-        are_small = flat.numel() < _SMALL_PIECE * len(pieces)
+        are_small = flat.numel() < SMALL_TENSOR * len(pieces)
         if are_small and flat.dtype in (torch.float32, torch.float64):
             with np.errstate(all="ignore"):  # the gaps between pieces hold zeros
-                sums = np.add.reduceat(np.square(flat.numpy()), self._starts)
+                sums = np.add.reduceat(np.square(flat.numpy()), [*self._bucket.filled.values()])
             squares = torch.from_numpy(sums).double()
         else:
             squares = norms.partial_norms(pieces)
@@ -169,6 +157,9 @@ class GradientShards:
     Invariant: between two sync points only `pending_ops` changes, and never the shards' memory. So
     a rank can serve its raw pieces to a reader at any time, and the reader applies its own ops. The
     ops are the same on all ranks, which each sync point checks by `fingerprint`.
+
+    A shard that has a copy in host memory is served from that. With `offload_gradients` it is on
+    the device only while it is used, and whoever changes it there must `send_home` the result.
     """
 
     def __init__(self, parameters: Parameters) -> None:
@@ -179,19 +170,64 @@ class GradientShards:
         # The same with the pending ops applied, which is needed once a gradient is clamped.
         self.clamped_partial_norms: dict[float, Tensor] = {}
         self._shards: dict[int, Shard] = {}
+        self._host = HostShards(parameters.bytes_to_offload)
+        # For each bucket, the indices of its filled pieces, on the device.
+        self._indices: dict[tuple[int, torch.device], Tensor] = {}
 
     def grow(self) -> None:
         """Extend the lists for parameters that were added to the optimizer."""
         self.pending_ops += [ABSENT] * (len(self._parameters.params) - len(self.pending_ops))
         self.forget_norms()
 
-    def shard(self, number: int) -> Shard:
-        """Return a bucket's shard. It follows the bucket to another dtype or device."""
+    def shard(self, number: int, is_overwritten: bool = False) -> Shard:
+        """Return a bucket's shard, on its device. It follows the bucket to another dtype or device.
+
+        The values of one that `is_overwritten` need not be kept.
+        """
         bucket, shard = self._parameters.buckets[number], self._shards.get(number)
-        kind = (bucket.update_dtype, bucket.device)
-        if shard is None or (shard.flat.dtype, shard.flat.device) != kind:
-            shard = self._shards[number] = Shard(bucket, shard)
+        dtype, device = bucket.update_dtype, bucket.device
+        if shard is not None and shard.flat.dtype == dtype and shard.flat.device == device:
+            return shard
+        with torch.inference_mode(False):
+            flat = torch.empty(bucket.stop - bucket.start, dtype=dtype, device=device)
+            if is_overwritten:
+                pass
+            elif shard is not None:
+                flat.copy_(shard.flat)
+            elif number in self._host.flats:
+                flat.copy_(self._host.read(number), non_blocking=True)
+            else:
+                flat.zero_()
+            shard = self._shards[number] = Shard(bucket, flat)
+        if not self._parameters.options.offload_gradients:
+            self._host.flats.pop(number, None)
         return shard
+
+    # Where the shards lie.
+
+    def send_home(self, numbers: Iterable[int] | None = None) -> None:
+        """Start to move these shards to host memory, if they are offloaded; or move all."""
+        if self._parameters.options.offload_gradients:
+            for number in list(self._shards) if numbers is None else numbers:
+                if number in self._shards:
+                    self._host.write(number, self._shards.pop(number).flat)
+            if numbers is None:
+                self._host.wait()
+
+    @property
+    def takes_memory(self) -> bool:
+        return bool(self._shards or self._host.flats)
+
+    def free(self, may_be_read: bool) -> None:
+        """Free the device's memory, now that no gradient has data on this rank.
+
+        If another rank may yet read the old values, they go to the host.
+        """
+        if may_be_read:
+            self._host.flats.update((n, shard.flat.to(CPU)) for n, shard in self._shards.items())
+        else:
+            self._host.flats.clear()
+        self._shards.clear()
 
     # Pending ops.
 
@@ -268,12 +304,13 @@ class GradientShards:
 
         Gradients that are zero or absent become zeros. The caller updates `partial_norms`.
         """
-        shard, left = self.shard(number), scaled((), leave)
+        left = scaled((), leave)
         groups = self.group_by_ops(self._parameters.buckets[number].indices)
         for ops, indices in groups.items():
             if ops == left:
                 continue
-            due = scaled(ops, 1 / leave) if isinstance(ops, tuple) else ops
+            due = scaled(ops, 1 / leave) if isinstance(ops, tuple) and leave != 1 else ops
+            shard = self.shard(number)
             if len(groups) == 1:
                 apply_ops_(shard.flat, due)
             else:
@@ -283,19 +320,19 @@ class GradientShards:
                 for index in indices:
                     self.pending_ops[index] = left
 
-    def take_scale(self, indices: Sequence[int]) -> float:
+    def take_scale(self, indices: Sequence[int]) -> float | Tensor:
         """Hand the caller the pending factor of these gradients, for a fused kernel to apply.
 
-        That needs their only op to be one factor that the host knows. Otherwise it returns 1.
+        That needs their only op to be one factor. Otherwise it returns 1.
         """
         ops, *others = self.group_by_ops(indices)
         scale = ops[0] if not others and isinstance(ops, tuple) and len(ops) == 1 else None
         # Fused kernels divide by its inverse, in float32.
-        if not isinstance(scale, float) or not 1e-30 < scale < 1e30:
+        if not (isinstance(scale, DeviceFactor) or (type(scale) is float and 1e-30 < scale < 1e30)):
             return 1.0
         for index in indices:
             self.pending_ops[index] = ()
-        return scale
+        return value_of(scale)
 
     def scale_squares(self) -> None:
         """Scale the known sums of squares, before the pending ops of all buckets are applied.
@@ -310,7 +347,14 @@ class GradientShards:
 
     def raw_piece(self, index: int) -> Tensor:
         """Return this rank's piece, flat and with no op applied. The shard server calls this."""
-        return self._shards[self._parameters.bucket_of[index]].flat_pieces[index]
+        number = self._parameters.bucket_of[index]
+        # In this order, since a shard reaches the host before it leaves the device.
+        shard, on_host = self._shards.get(number), self._host.flats.get(number)
+        if on_host is None and shard is not None:
+            return shard.flat_pieces[index]
+        piece = self._parameters.slots[index].piece
+        assert on_host is not None and piece is not None
+        return on_host[piece.offset : piece.offset + piece.stop - piece.start]
 
     @torch.no_grad()
     def overwrite(self, index: int, full: Tensor) -> None:
@@ -318,6 +362,7 @@ class GradientShards:
         self._parameters.place([index])
         if (slot := self._parameters.slots[index]).piece is not None:
             slot.within(self.shard(self._parameters.bucket_of[index]).flat).copy_(slot.cut(full))
+            self.send_home()
         self.mark([index], ())
         self.forget_norms()
 
@@ -332,10 +377,34 @@ class GradientShards:
             len(self.pending_ops), dtype=widest_float(self._device), device=self._device
         )
 
-    def measure(self, number: int, squares: Tensor) -> None:
-        """Write this rank's part of a bucket's sums of squares into `squares`."""
-        if (shard := self.shard(number)).flat_pieces:
-            squares.index_copy_(0, shard.indices, shard.squares())
+    def measure(self, numbers: Iterable[int], squares: Tensor) -> None:
+        """Write this rank's part of these buckets' sums of squares into `squares`."""
+        buckets = self._parameters.buckets
+        by_dtype: dict[torch.dtype, list[int]] = {}
+        for number in (number for number in numbers if buckets[number].filled):
+            if squares.is_cpu:
+                own = self.shard(number).squares_on_cpu()
+                squares.index_copy_(0, self._indices_of(number), own)
+            else:
+                by_dtype.setdefault(buckets[number].update_dtype, []).append(number)
+        for alike in by_dtype.values():
+            pieces = [piece for n in alike for piece in self.shard(n).flat_pieces.values()]
+            # On a GPU float64 costs little here, while a look at the result would wait for it.
+            own = norms.partial_norms(pieces, exact=True)
+            squares.index_copy_(0, torch.cat(list(map(self._indices_of, alike))), own)
+
+    def _indices_of(self, number: int) -> Tensor:
+        bucket = self._parameters.buckets[number]
+        if (key := (number, bucket.device)) not in self._indices:
+            with torch.inference_mode(False):
+                self._indices[key] = upload(list(bucket.filled), bucket.device, torch.int64)
+        return self._indices[key]
+
+    def done_reading(self, numbers: Iterable[int]) -> None:
+        """Free the device's copies of these offloaded shards, which are unchanged."""
+        if self._parameters.options.offload_gradients:
+            for number in numbers:
+                self._shards.pop(number, None)
 
     def norms_from(
         self, partial_norms: Tensor, indices: Sequence[int], order: float, has_ops_applied: bool
@@ -354,14 +423,16 @@ class GradientShards:
     def all_reduce_partial_norms(self, group: Group, order: float, with_ops: bool) -> Tensor:
         """Return every gradient's partial norm over all ranks. Collective."""
         own = self.zero_partial_norms()
-        for shard in map(self.shard, self._shards):
+        for number, bucket in enumerate(self._parameters.buckets):
+            if not (bucket.filled and self.has_data(bucket.indices)):
+                continue
             flat_pieces = [
                 apply_ops_(piece.clone(), self.pending_ops[index]) if with_ops else piece
-                for index, piece in shard.flat_pieces.items()
+                for index, piece in self.shard(number).flat_pieces.items()
             ]
-            if flat_pieces:
-                exact = order not in (1, math.inf)
-                own.index_copy_(0, shard.indices, norms.partial_norms(flat_pieces, order, exact))
+            partial_norms = norms.partial_norms(flat_pieces, order, order not in (1, math.inf))
+            own.index_copy_(0, self._indices_of(number), partial_norms)
+            self.done_reading([number])
         return norms.all_reduce_norms_(own, order, group)
 
     @property

@@ -68,7 +68,7 @@ class Gradients(ABC):
     def attach(self, number: int) -> None:
         """Set `.grad` on a bucket's pieces."""
 
-    def take_scale(self, numbers: list[int]) -> float:
+    def take_scale(self, numbers: list[int]) -> float | Tensor:
         """Return a factor that is pending on these buckets, and leave it to the caller to apply."""
         return 1.0
 
@@ -304,10 +304,11 @@ class ShardedGradients(Gradients):
             reader.end_step()
         with self._changing():
             yield [index for index in members if index not in absent] if absent else members
+            self._shards.send_home()
         if len(members) < len(self.parameters.params):  # some bucket may have been left as it was
             self._shards.forget_norms()
 
-    def take_scale(self, numbers: list[int]) -> float:
+    def take_scale(self, numbers: list[int]) -> float | Tensor:
         buckets = self.parameters.buckets
         return self._shards.take_scale([i for number in numbers for i in buckets[number].indices])
 
@@ -366,6 +367,7 @@ class ShardedGradients(Gradients):
         reducer, params = self._reducer, self.parameters.params
         if cleared := [index for index in reducer.full_grads.kept if params[index].grad is None]:
             reducer.forget(cleared)  # now, so that they take no memory during the forward pass
+        self._coordinator.free_cleared(reducer)
 
     def _changing(self) -> AbstractContextManager[None]:
         return self._reducer.source.changing(self.parameters.device)

@@ -112,7 +112,7 @@ class Controls:
 
         `norm`, `scale` and the update then see edits to those, until the update ends.
         """
-        if self.options.is_offloaded or self.options.stage == 3:
+        if self._engine.offload.is_on or self.options.stage == 3:
             raise RuntimeError(
                 "The inner optimizer's pieces cannot be handed out between the phases of a step at "
                 "stage 3, or while they are offloaded. Use stage 1 or 2 without offload, or edit "

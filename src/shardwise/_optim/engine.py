@@ -156,6 +156,8 @@ class Engine:
         follow_optimizers()
         stores = [store] if store else stores_of(params)
         for each in stores:
+            each.blocks.keeps_for_backward |= not options.reshard_after_forward
+            each.pass_listeners.add(self.coordinator)
             each.arrange()
             each.wait_for_copies()
         # Permuted, so that a tensor in another memory format needs no packed copy.
@@ -174,8 +176,8 @@ class Engine:
         live_engines.discard(self)
         self.coordinator.close(self.reducer, reason)
         follow_optimizers()
-        for shard in self.parameters.weight_shards:
-            shard.is_trained = False
+        for bucket in self.parameters.buckets:
+            bucket.release_shard()
         self._collective_guard = None
         self.overlap.close(self.parameters.buckets)
         overrides.restore_torch()

@@ -1,8 +1,10 @@
 """The inner optimizer: an instance of the user's own class, which steps this rank's pieces."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -23,9 +25,9 @@ from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU
 from shardwise._utils.subclasses import is_bulk
 
-# Each call to `step` costs the host half a millisecond, and only the first delays the gather.
-# A CPU gains less from more of them, since the same cores do the gather.
-_MOST_CPU_CALLS, _MOST_GPU_CALLS = 3, 12
+# The share of the buckets after which each call to `step` ends. A call costs the host a third of a
+# millisecond, and only the first delays the gather, which is slower than the update on a GPU.
+_CPU_CALLS, _GPU_CALLS = (1 / 3, 2 / 3, 1), (1 / 8, 1 / 4, 1 / 2, 1)
 
 
 class PieceState(MutableMapping[Any, Any]):
@@ -308,9 +310,10 @@ class InnerOptimizer:
         # Ranks must start the same gathers together, whichever of their own parameters they step.
         own = [number for number in order if self._parameters.buckets[number].is_ignored]
         order = self._parameters.sharded_among(order)
-        calls = _MOST_CPU_CALLS if self._parameters.device == CPU else _MOST_GPU_CALLS
-        width = max(1, -(-len(order) // calls))
-        batches = [order[start : start + width] for start in range(0, len(order), width)]
+        shares = _CPU_CALLS if self._parameters.device == CPU else _GPU_CALLS
+        is_gathered = self._parameters.options.stage != 3
+        ends = {math.ceil(share * len(order)) for share in (shares if is_gathered else (1,))}
+        batches = [order[start:stop] for start, stop in pairwise(sorted({0, *ends}))]
         return [*batches, own] if own else batches
 
     @contextmanager
@@ -338,7 +341,11 @@ class InnerOptimizer:
             self.update_outer()
 
     def step(
-        self, numbers: list[int], kwargs: Mapping[str, Any], scale: float, found_inf: Tensor | None
+        self,
+        numbers: list[int],
+        kwargs: Mapping[str, Any],
+        scale: float | Tensor,
+        found_inf: Tensor | None,
     ) -> None:
         """Update these buckets' pieces from their `.grad`, which is then cleared."""
         inner, groups = self.optimizer, self.optimizer.param_groups
@@ -354,7 +361,9 @@ class InnerOptimizer:
             for group in inner.param_groups:
                 if group.get("fused") and not _can_be_fused_now(inner, group):
                     group["fused"] = None
-        if scale != 1:
+        if isinstance(scale, Tensor):
+            vars(inner)["grad_scale"] = scale.reciprocal()
+        elif scale != 1:
             inverse = torch.full((), 1 / scale, dtype=torch.float32, device=buckets[0].device)
             vars(inner)["grad_scale"] = inverse
         moves = type(inner) not in STOCK_ELEMENTWISE

@@ -145,7 +145,8 @@ def measure_memory(engine: Engine) -> MemoryReport:
     full_gradients = gradients = sum(param.nbytes for param in params if param.requires_grad)
     params = list({*params, *(param for model in engine.models() for param in model.parameters())})
     sharded = [weight_of(param) for param in params if is_sharded(param)]
-    shards = sum(shard.flat.nbytes for shard in {weight.shard for weight in sharded} if shard)
+    apart = {w.shard for w in sharded if w.shard and w.shard.flat is not w.shard.master}
+    shards = sum(shard.flat.nbytes for shard in apart)
     replicated = [param for param in params if not is_sharded(param)]
     replicated_bytes = sum(map(bytes_of, replicated))
     weights = shards + replicated_bytes
@@ -153,7 +154,7 @@ def measure_memory(engine: Engine) -> MemoryReport:
         w.meta.nbytes
         for w in sharded
         if (w.full_copy is not None and (w.writes or w.is_viewed))
-        or not store_of(w.param).options.reshard_after_forward
+        or store_of(w.param).blocks.keeps_for_backward
     )
     masters = sum(bucket.master.nbytes for bucket in buckets if bucket.master is not None)
     full_masters = sum(

@@ -36,7 +36,7 @@ class Offload:
     def __init__(self, parameters: Parameters, inner: InnerOptimizer) -> None:
         self._parameters, self._inner, options = parameters, inner, parameters.options
         self.holds_state = options.offload_optimizer
-        self.is_on = options.is_offloaded
+        self.is_on = options.is_offloaded or options.offload_gradients
         self._streams: dict[torch.device, tuple[Any, Any]] = {}
         # During a step: each slot's memory, and the event after which it is free.
         self._ring: Iterator[tuple[Tensor, Any]] = iter(())

@@ -23,6 +23,8 @@ from shardwise._utils.overrides import Lease
 
 # A module that holds more than this share of the model's bytes is not one block, if it has parts.
 _LARGEST_SHARE = 1 / 4
+# Of a step, as a rule. A block waits for all of one, and each costs the host a few calls.
+_MOST_GATHERS = 12
 _LITTLE_EFFECT = (
     "overlap_gather has little effect, since step must wait for most of the weights: {}. The "
     "results are the same."
@@ -128,11 +130,12 @@ class Overlap:
 
         On return, all that other ranks need of this one is queued.
         """
-        chosen = [buckets[number] for number in numbers]
-        if chosen:
+        width = -(-len(buckets) // _MOST_GATHERS)
+        for first in range(0, len(numbers), width):
+            chosen = [buckets[number] for number in numbers[first : first + width]]
             wait = run_on_side_stream(router.device, partial(_gather, router, chosen, self._errors))
             self._gathers.append(
-                _Gather(numbers[0], [s.param for b in chosen for s in b.slots], wait)
+                _Gather(numbers[first], [s.param for b in chosen for s in b.slots], wait)
             )
             self._guarded.append(self._gathers[-1])
 
@@ -223,7 +226,8 @@ def _divide(module: nn.Module, limit: float) -> Iterator[tuple[nn.Module, list[n
 
 def _own_views(bucket: Bucket) -> list[int]:
     """Return, for each parameter of a bucket, how many tensors of ours live on its storage."""
-    ours = [*(slot.param for slot in bucket.slots), *bucket.weights.parts, *bucket.pieces]
+    ours = [*(slot.param for slot in bucket.slots), *bucket.pieces]
+    ours += (*bucket.weights.parts, *bucket.own.parts)
     params = {id(slot.param) for slot in bucket.slots}
     bases = [base for each in ours if (base := torch_private.view_base(each)) is not None]
     views = {id(each): each for each in ours + bases if id(each) not in params}

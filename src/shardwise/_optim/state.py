@@ -255,9 +255,10 @@ class ShardedState:
         return slot.within(master)
 
     def master(self, param: Tensor) -> Tensor | None:
-        """Return this rank's piece of a placed parameter's master, as a view."""
+        """Return this rank's piece of a placed parameter's master, as a view to write to."""
         slot = self._slot(param)
-        master = self._parameters.bucket(slot.index).master
+        (bucket := self._parameters.bucket(slot.index)).before_master_write()
+        master = bucket.master
         return None if master is None or slot.piece is None else slot.within(master)
 
     def _slot(self, param: Tensor) -> Slot:
@@ -307,6 +308,8 @@ class ShardedState:
         for live, group in zip(parameters.param_groups, merged, strict=True):
             live.update(group)
         parameters.state.update(shared)
+        for bucket in parameters.buckets:
+            bucket.before_master_write()
         for slot, piece in self._inner.pieces():
             if (bucket := parameters.bucket(slot.index)).master is not None:
                 master = state.get(slot.param, {}).get(MASTER_KEY)

@@ -25,7 +25,7 @@ from shardwise._grads.consistency import (
 from shardwise._grads.full_grad import CLIPPED_APART
 from shardwise._grads.norms import clip_factor
 from shardwise._optim.engine import Engine
-from shardwise._params.buckets import Bucket
+from shardwise._params.buckets import Bucket, round_masters_into_weights
 from shardwise._utils.torch_private import profiler_label
 
 
@@ -136,15 +136,16 @@ def _update(
                 buckets[number].absorb_outside_writes()
                 (engine.ignored if buckets[number].is_ignored else gradients).attach(number)
             inner.step(chunk, kwargs, scale, found_inf)
-            for number in chunk:
-                buckets[number].round_master_into_weights()
+            round_masters_into_weights(buckets[number] for number in chunk)
+        if engine.options.offload_gradients:
+            engine.reducer.shards.send_home(chunk)
 
 
 def _start_gathers(router: Router, numbers: list[int], buckets: Sequence[Bucket]) -> None:
-    for bucket in (buckets[number] for number in numbers):
-        if bucket.shard is None:  # at stage 3 each block is gathered when it runs
-            with profiler_label("shardwise.gather"):
-                router.start_gather(bucket.gathered, bucket.bounds)
+    # At stage 3 each block is gathered when it runs.
+    for bucket in (buckets[number] for number in numbers if buckets[number].shard is None):
+        with profiler_label("shardwise.gather"):
+            router.start_gather(bucket.gathered, bucket.bounds)
 
 
 def gather(engine: Engine) -> None:
@@ -162,7 +163,7 @@ def gather(engine: Engine) -> None:
             engine.state.partly_updated_until_done("step"),
         ):
             for number, bucket in enumerate(engine.parameters.buckets):
-                bucket.round_master_into_weights()
+                round_masters_into_weights([bucket])
                 if not bucket.is_ignored:
                     _start_gathers(engine.router, [number], engine.parameters.buckets)
             engine.router.finish()

@@ -5,9 +5,9 @@ whatever relies on their storage goes on working: cuDNN's flat weights, CUDA IPC
 serialisers. At stage 3 a bucket has only this rank's shard of that range.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from itertools import accumulate
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -16,12 +16,16 @@ from torch import Tensor
 from shardwise._comm.transport import FlatView
 from shardwise._params.layout import BucketLayout, Piece
 from shardwise._params.options import SIXTEEN_BIT, Options
+from shardwise._stage3.store import store_of
 from shardwise._stage3.weight import WeightShard
-from shardwise._utils.devices import host_memory
+from shardwise._utils import torch_private
+from shardwise._utils.devices import CPU, host_memory
 from shardwise._utils.strides import memory_order
 
 # Elements compared at a time. Temporaries stay in a CPU's cache, and small beside a GPU's memory.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 23
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 25
+# On a CPU, a call for each tensor costs more than an extra pass over tensors smaller than this.
+SMALL_TENSOR = 1 << 13
 
 
 class Slot:
@@ -32,7 +36,7 @@ class Slot:
     ) -> None:
         self.index, self.param, self.offset, self.piece = index, param, offset, piece
         self.shape, self.numel, self.order = param.shape, param.numel(), memory_order(param)
-        self._is_permuted = self.order != tuple(range(len(self.shape)))
+        self.is_permuted = self.order != tuple(range(len(self.shape)))
         self.is_vector = len(self.shape) == 1
         # Whether its piece has the parameter's shape, and is not a flat slice.
         self.whole = not sliced or self.numel == 0 or not self.shape
@@ -44,10 +48,10 @@ class Slot:
         """
         if self.is_vector:
             return tensor
-        return (tensor.permute(self.order) if self._is_permuted else tensor).reshape(-1)
+        return (tensor.permute(self.order) if self.is_permuted else tensor).reshape(-1)
 
     def unflatten(self, flat: Tensor) -> Tensor:
-        if not self._is_permuted:
+        if not self.is_permuted:
             return flat.view(self.shape)
         inverse = sorted(range(len(self.order)), key=self.order.__getitem__)
         return flat.view([self.shape[dim] for dim in self.order]).permute(inverse)
@@ -57,7 +61,7 @@ class Slot:
         assert self.piece is not None
         if not self.whole:
             return self.flatten(tensor)[self.piece.start : self.piece.stop].contiguous()
-        if self._is_permuted:
+        if self.is_permuted:
             return self.unflatten(self.flatten(tensor).contiguous())
         return tensor.contiguous()
 
@@ -72,7 +76,8 @@ class Bucket:
     """Parameters that travel together, with this rank's pieces of them and their fp32 master.
 
     Invariant: after a step, each weight is its master rounded. So a weight that differs from that
-    was written by the script, and replaces its master before the next update.
+    was written by the script, and replaces its master before the next update. At stage 3 the master
+    also serves as the shard of the weights, for as long as neither is written; see `WeightShard`.
     """
 
     def __init__(
@@ -103,7 +108,6 @@ class Bucket:
         ]
         self.owned = [slot for slot in self.slots if slot.piece is not None]
         self.indices = [slot.index for slot in self.slots]
-        self._are_vectors = all(slot.is_vector for slot in self.slots)
         # The padding after each slot.
         ends = [*layout.offsets[1:], layout.numel]
         self._gaps = [end - s.offset - s.numel for s, end in zip(self.slots, ends, strict=True)]
@@ -111,7 +115,20 @@ class Bucket:
             [s.numel, gap][: 2 if gap else 1] for s, gap in zip(self.slots, self._gaps, strict=True)
         ]
         self._starts = list(accumulate((size for pair in sizes for size in pair), initial=0))
+        # The pieces that are not empty; and the lengths into which they and the gaps cut the shard.
+        spans = {
+            s.index: (s.piece.offset, s.piece.stop - s.piece.start) for s in self.owned if s.piece
+        }
+        self.filled = {index: offset for index, (offset, length) in spans.items() if length}
+        cuts = sorted(
+            {0, self.stop - self.start, *(x for at, n in spans.values() for x in (at, at + n))}
+        )
+        self._lengths = [high - low for low, high in pairwise(cuts)]
+        self._places = [bisect_left(cuts, offset) for offset in self.filled.values()]
+        self.has_flat_pieces = not any(slot.whole for slot in self.owned)
         self.master: Tensor | None = None
+        # With `offload_parameters`, the shard's copy on the device, during its update.
+        self._visitor: Tensor | None = None
         self.bind()
 
     def bind(self) -> None:
@@ -123,13 +140,14 @@ class Bucket:
         self._padding = [
             (place + 1, self._zeros[:gap]) for place, gap in enumerate(self._gaps) if gap
         ][::-1]
+        is_cheap = self.device != CPU or self.layout.numel < SMALL_TENSOR * len(self.slots)
+        self._packs = is_cheap and not any(slot.is_permuted for slot in self.slots)
         if self.shard is None:
             for slot in self.slots:
                 if not slot.param.permute(slot.order).is_contiguous():
                     slot.param.data = slot.unflatten(slot.flatten(slot.param.data).contiguous())
             self.weights = self.flat_view([slot.param.data for slot in self.slots], self.dtype)
-        else:
-            self.weights = FlatView.of([self.shard.flat], self.start)
+            self._own = self.weights.narrow(self.start, self.stop)
 
         wire = None if self.is_ignored else self._options.gather_dtype
         is_rounded = wire and self.dtype.is_floating_point and wire.itemsize < self.dtype.itemsize
@@ -138,7 +156,7 @@ class Bucket:
         is_widened = self._options.master_weights and self.dtype in SIXTEEN_BIT
         self.update_dtype = torch.float32 if is_widened else self.dtype
         if is_widened or is_rounded:
-            known = self.weights.read(self.start, self.stop) if self.master is None else self.master
+            known = self.own.read(self.start, self.stop) if self.master is None else self.master
             like = torch.empty_like(known, dtype=self.update_dtype, device="meta")
             if self._options.offload_optimizer:
                 self.master = host_memory(like, self.device, self._needed)
@@ -149,22 +167,37 @@ class Bucket:
             self.master = None
         # What the inner optimizer updates, one for each of `owned`.
         self.pieces = self._cut_pieces()
+        if self.shard is not None and self.master is not None and not self._options.is_offloaded:
+            store_of(first).use_master(self.shard, self.master)
 
     def _cut_pieces(self) -> list[Tensor]:
         if self.master is None:
             return [self.own_weight(slot) for slot in self.owned]
         return [slot.within(self.master) for slot in self.owned]
 
+    def flat_pieces(self, shard: Tensor) -> list[Tensor]:
+        """Return flat views of the `filled` pieces of a tensor that is laid out like the shard."""
+        if len(self._lengths) <= 1:
+            return [shard.detach() for _ in self._places]
+        return list(map(shard.split_with_sizes(self._lengths).__getitem__, self._places))
+
+    @property
+    def own(self) -> FlatView:
+        """This rank's shard of the weights."""
+        if self.shard is None:
+            return self._own
+        return FlatView.of(
+            [self.shard.flat if self._visitor is None else self._visitor], self.start
+        )
+
     def own_weight(self, slot: Slot) -> Tensor:
         """Return this rank's piece of a weight, as a view."""
-        return (
-            slot.cut(slot.param.data) if self.shard is None else slot.within(self.weights.parts[0])
-        )
+        return slot.cut(slot.param.data) if self.shard is None else slot.within(self.own.parts[0])
 
     @property
     def gathered(self) -> FlatView:
-        """The weights as they travel."""
-        return replace(self.weights, dtype=self.wire_dtype)
+        """The weights as they travel, below stage 3."""
+        return self.weights.as_dtype(self.wire_dtype)
 
     def empty(self) -> Tensor:
         return torch.empty(self.layout.numel, dtype=self.dtype, device=self.device)
@@ -175,7 +208,7 @@ class Bucket:
         if self.master is not None and self._options.offload_optimizer:
             found.append(self.master)
         if self.shard is not None and self._options.offload_parameters:
-            found.append(self.weights.parts[0])
+            found.append(self.own.parts[0])
         return found
 
     def move_offloaded(self, move: Callable[[Tensor], Tensor]) -> None:
@@ -186,56 +219,96 @@ class Bucket:
             if tensor is self.master:
                 self.master = move(tensor)
             else:
-                self.weights = FlatView.of([move(tensor)], self.start)
+                visitor = move(tensor)
+                self._visitor = visitor if self._visitor is None else None
         for piece, moved in zip(self.pieces, self._cut_pieces(), strict=True):
             piece.data = moved
 
     def flat_view(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> FlatView:
         """Return one tensor for each slot as the bucket's flat range. None reads as zeros."""
+        parts = [
+            self._zeros[:1].expand(slot.numel) if tensor is None else slot.flatten(tensor)
+            for slot, tensor in zip(self.slots, tensors, strict=True)
+        ]
+        return FlatView(self._padded(parts), self._starts, dtype, self.device)
+
+    def pack(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> FlatView:
+        """Do `flat_view` for tensors that are only read. Where calls cost most, one joins them."""
         parts = [tensor for tensor in tensors if tensor is not None]
-        if len(parts) < len(tensors) or not self._are_vectors:
-            parts = [
-                self._zeros[:1].expand(slot.numel) if tensor is None else slot.flatten(tensor)
-                for slot, tensor in zip(self.slots, tensors, strict=True)
-            ]
+        if not self._packs or len(parts) < len(tensors):
+            return self.flat_view(tensors, dtype)
+        flat = torch_private.flatten_together(self._padded(parts))
+        return FlatView([flat], (0, self.layout.numel), dtype, self.device)
+
+    def _padded(self, parts: list[Tensor]) -> list[Tensor]:
         for place, padding in self._padding:
             parts.insert(place, padding)
-        return FlatView(parts, self._starts, dtype, self.device)
+        return parts
 
-    def round_master_into_weights(self) -> None:
-        """Write the rounded master into this rank's shard, so all ranks compute with the same."""
-        if self.master is not None:
-            self.weights.write((self.start, self.master.to(self.wire_dtype)))
+    @property
+    def _is_master_the_shard(self) -> bool:
+        return self.shard is not None and self.shard.flat is self.master
+
+    def before_master_write(self) -> None:
+        """Keep the weights as they are, before anything but a step writes to the master."""
+        if self.shard is not None and self.shard.master is not None:
+            store_of(self.slots[0].param).separate_from_master(self.shard)
+
+    def release_shard(self) -> None:
+        """Leave the stage-3 shard to its store, as the optimizer closes."""
+        self.before_master_write()
+        if self.shard is not None:
+            self.shard.is_trained, self.shard.master = False, None
 
     def absorb_outside_writes(self) -> None:
         """Replace the master wherever the script has written to the weight.
 
         Comparing values also catches writes through `.data`, which no version counter sees.
         """
-        if self.master is not None:
+        if self.master is not None and not self._is_master_the_shard:
             self._absorb_into(self.master)
 
     def current_master(self) -> Tensor | None:
         """Return the master as the next step would find it. It stays, as a write may be undone."""
-        if self.master is None:
-            return None
+        if self.master is None or self._is_master_the_shard:
+            return self.master
         if all(rounded.eq(live).all() for _, rounded, live in self._chunks(self.master)):
             return self.master
         return self._absorb_into(self.master.clone())
 
     def _chunks(self, master: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        size = _CPU_CHUNK if master.is_cpu else _ACCELERATOR_CHUNK
+        size, own = _CPU_CHUNK if master.is_cpu else _ACCELERATOR_CHUNK, self.own
+        is_one = self.stop - self.start <= size
         for start in range(self.start, self.stop, size):
             stop = min(start + size, self.stop)
-            exact = master[start - self.start : stop - self.start]
-            yield exact, exact.to(self.wire_dtype), self.weights.read(start, stop).to(exact.device)
+            exact = master if is_one else master[start - self.start : stop - self.start]
+            live = torch_private.flatten_together(own.parts) if is_one else own.read(start, stop)
+            yield exact, exact.to(self.wire_dtype), live.to(exact.device)
 
     def _absorb_into(self, master: Tensor) -> Tensor:
         for exact, rounded, live in self._chunks(master):
             # On a GPU the test would cost more than it saves: it waits for the device.
             if not (exact.is_cpu and rounded.dtype == live.dtype and _same_bits(rounded, live)):
-                torch.where(rounded == live, exact, live.to(exact.dtype), out=exact)
+                torch.where(rounded.eq(live), exact, live, out=exact)
         return master
+
+
+def round_masters_into_weights(buckets: Iterable[Bucket]) -> None:
+    """Write each rounded master into this rank's shard, so all ranks compute with the same."""
+    targets: list[Tensor] = []
+    sources: list[Tensor] = []
+    for bucket in buckets:
+        if (master := bucket.master) is None:
+            continue
+        if bucket.shard is not None and bucket.shard.master is not None:
+            bucket.shard.flat = master
+        elif bucket.wire_dtype != bucket.dtype or master.device != bucket.own.device:
+            bucket.own.write((bucket.start, master.to(bucket.wire_dtype)))
+        else:
+            targets += (parts := bucket.own.parts)
+            sources += master.split_with_sizes(list(map(Tensor.numel, parts)))
+    if targets:
+        torch_private.foreach_copy_(targets, sources)
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

@@ -299,6 +299,8 @@ def bytes_to_offload(params: Sequence[Tensor], shards: int, options: Options) ->
         has_master = options.master_weights and param.dtype in SIXTEEN_BIT
         if options.offload_optimizer and param.requires_grad:
             total += 12 * param.numel() if has_master else 2 * param.nbytes
+        if options.offload_gradients and param.requires_grad:
+            total += 4 * param.numel() if has_master else param.nbytes
         total += param.nbytes if options.offload_parameters else 0
     return total // shards
 

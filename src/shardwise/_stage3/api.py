@@ -317,6 +317,7 @@ def take_module(
     store.replicated |= {id(param): param for param in replicated}
     _copy_from(0, store, replicated)
     store.models[module] = None
+    store.blocks.keeps_for_backward |= not options.reshard_after_forward
     store.blocks.hook(module, store)
     for each in module.modules():
         if any(map(is_sharded, each.parameters(recurse=False))):

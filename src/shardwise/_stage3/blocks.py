@@ -4,21 +4,21 @@ Start at `Blocks.pre_forward`.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardwise._comm.plan import BACKWARD, FORWARD, Step
+from shardwise._comm.plan import BACKWARD, FORWARD, ROUNDINGS, Step
 from shardwise._stage3.gather import GatherBuffer, Gatherer
+from shardwise._stage3.lost_writes import LostWrites
 from shardwise._stage3.partition import find_blocks, find_callers
 from shardwise._stage3.saved import SavedWeights
 from shardwise._stage3.weight import Weight, WeightShard, require_eager, weight_of
 from shardwise._utils import torch_private
-from shardwise._utils.devices import Download, as_real, as_words
+from shardwise._utils.devices import autocast_dtype, current_stream
 
 # A backward pass that reduces gradients has its plan from its first gradient on. It gathers at most
 # this often before that, as a rule, so a pass that goes on gathering is another kind.
@@ -28,11 +28,14 @@ _GATHERS_BEFORE_A_GRADIENT = 2
 class Block:
     """Weights that are gathered together, as those of one FSDP unit are."""
 
-    def __init__(self, number: int, weights: list[Weight]) -> None:
-        self.number, self.weights = number, weights
+    def __init__(self, number: int, weights: list[Weight], is_compiled: bool) -> None:
+        self.number, self.weights, self._is_compiled = number, weights, is_compiled
         # What to prefetch: the block that followed it last time, in forward (False) and backward.
         self.next: dict[bool, Block] = {}
         self.uses = 0
+        # Of its last forward pass: the dtype in which it could travel, and when it ended.
+        self.rounding: torch.dtype | None = None
+        self.ended = 0
         # By `training`, how many weights its first pass wrote.
         self._writes: dict[bool, int] = {}
 
@@ -49,13 +52,26 @@ class Block:
                 lambda: self._writes.setdefault(is_training, sum(check() for check in checks))
             )
 
-    def buffers(self) -> list[GatherBuffer]:
+    def rounding_now(self, is_training: bool) -> torch.dtype | None:
+        """Return autocast's dtype, if training has so far used every weight in that alone.
+
+        This is only a forecast. Any other use of a rounded weight gathers it exactly.
+        """
+        if not (is_training and self.weights) or self._is_compiled or self._writes.get(True) != 0:
+            return None
+        dtype = autocast_dtype(self.weights[0].device)
+        is_enough = dtype in ROUNDINGS[1:] and all(
+            w.used_as == {dtype} and w.meta.dtype == torch.float32 for w in self.weights
+        )
+        return dtype if is_enough else None
+
+    def buffers(self, rounding: torch.dtype | None) -> list[GatherBuffer]:
         """Return one unallocated buffer for each bucket that holds weights of this block."""
         by_shard: dict[WeightShard | None, list[Weight]] = {}
         for weight in self.weights:
             by_shard.setdefault(weight.shard, []).append(weight)
         return [
-            GatherBuffer.of(weights, is_whole_bucket=True)
+            GatherBuffer(shard, 0, shard.layout.numel, weights, rounding or shard.dtype)
             for shard, weights in by_shard.items()
             if shard
         ]
@@ -65,8 +81,8 @@ class Blocks:
     """Hooks the blocks of one store's models, and keeps the few that are gathered.
 
     Invariant: a gathered block equals the shards, because every change to the shards begins with
-    `reshard_all`. A block is resharded only when another needs gathering, so backward begins with
-    the last blocks at hand. A buffer that anything still views is never used for another block.
+    `reshard_all`. A block is resharded only when another is used, so backward begins with the last
+    one at hand. A buffer that anything still views is never used for another block.
     """
 
     def __init__(self, gatherer: Gatherer, before_pass: Callable[[], None]) -> None:
@@ -74,7 +90,7 @@ class Blocks:
         self.blocks: list[Block] = []
         self.hooks: dict[nn.Module, list[Any]] = {}
         # The gathered blocks, least recently used first; each with the streams that may use it.
-        self._gathered: dict[Block, tuple[list[GatherBuffer], set[Any]]] = {}
+        self._gathered: dict[Block, tuple[list[GatherBuffer], list[torch.Stream | None]]] = {}
         # Buffers of resharded blocks: those to use again, and those that something still views.
         self._spare: list[Tensor] = []
         self._viewed: dict[tuple[Any, ...], GatherBuffer] = {}
@@ -87,6 +103,13 @@ class Blocks:
         # The final callback of the running backward pass, which autograd frees if that raises.
         self._end_of_backward: weakref.ref[Callable[[], None]] | None = None
         self._hooks_made = 0
+        # Whether the module that was called last is training.
+        self._is_training = False
+        # Without `reshard_after_forward`: the blocks that backward will need, each with the time at
+        # which its forward pass began. That counts the uses of blocks.
+        self.keeps_for_backward = self._expects_backward = False
+        self._kept: dict[Block, int] = {}
+        self._time = 0
 
     def hook(self, model: nn.Module, store: object) -> None:
         """Hook a model's blocks, for the weights of `store`.
@@ -101,7 +124,9 @@ class Blocks:
             if not weights:
                 continue
             if (block := weights[0].block) is None or block.weights != weights:
-                self.blocks.append(block := Block(len(self.blocks), weights))
+                inside = (each for module in modules for each in module.modules())
+                is_compiled = any(map(torch_private.is_compiled, inside))
+                self.blocks.append(block := Block(len(self.blocks), weights, is_compiled))
                 for weight in weights:
                     self.remove(weight)
                     weight.block = block
@@ -139,8 +164,10 @@ class Blocks:
         blocks = hook.blocks
         weights = [weight for block in blocks for weight in block.weights]
         require_eager(weights)
-        if not self._depth and not torch_private.is_in_backward():
+        is_backward, self._is_training = torch_private.is_in_backward(), is_training
+        if not self._depth and not is_backward:
             self._last = (None, False)
+            self._expects_backward = self.keeps_for_backward and torch.is_grad_enabled()
             self._end_backward()
             self._before_pass()
             if self._gatherer.expect_pass((hook.number, is_training, torch.is_grad_enabled())):
@@ -148,21 +175,39 @@ class Blocks:
         self._depth += 1
         stack.callback(self._leave)
         for block in blocks:
-            buffers = self._unshard(block) if not block.uses else []
+            buffers = []
+            if not block.uses:
+                block.rounding = block.rounding_now(is_training)
+                buffers = self._unshard(block, block.rounding)
+            if self._expects_backward and not is_backward:
+                self._time += 1
+                self._kept.setdefault(block, self._time)
             block.uses += 1
             stack.callback(self._post_forward, block, buffers)
-            for buffer in buffers:
-                self.lost_writes.prepare(buffer)
-            views = {weight: buffer.view(weight) for buffer in buffers for weight in buffer.weights}
-            for weight in block.weights:
-                weight.bind(views.get(weight))
-                stack.callback(weight.unbind)
-            if buffers:
-                block.watch(is_training, stack)
+            self._bind(block, buffers, is_training, stack)
         if blocks and torch_private.may_hook_saved_tensors():
             stack.enter_context(
                 SavedWeights(weights, self._unshard_for_backward, defer=False).in_force()
             )
+
+    def _bind(
+        self, block: Block, buffers: list[GatherBuffer], is_training: bool, stack: ExitStack
+    ) -> None:
+        """Give a block's weights their values. With no `buffers`, they have them or full copies."""
+        views = {weight: buffer.view(weight) for buffer in buffers for weight in buffer.weights}
+        if buffers and buffers[0].is_rounded:
+            for weight, view in views.items():
+                weight.rounded = view
+                stack.callback(setattr, weight, "rounded", None)
+            return
+        for buffer in buffers:
+            self.lost_writes.prepare(buffer)
+        for weight in block.weights:
+            if weight.rounded is None:
+                weight.bind(views.get(weight))
+                stack.callback(weight.unbind)
+        if buffers:
+            block.watch(is_training, stack)
 
     def _leave(self) -> None:
         self._depth -= 1
@@ -175,7 +220,8 @@ class Blocks:
         torch.clear_autocast_cache()  # which would keep a copy of every weight
         # A pass that checkpointing repeats has been checked, and saved tensors view its buffers.
         if block in self._gathered and not torch_private.is_in_backward():
-            for buffer in buffers:
+            block.ended = self._time
+            for buffer in (buffer for buffer in buffers if not buffer.is_rounded):
                 self.lost_writes.check(buffer)
                 buffer.has_escaped |= torch_private.shares_memory(buffer.tensor)
         self._touch(block)
@@ -188,15 +234,26 @@ class Blocks:
         if block in self._gathered:
             self._gathered[block] = self._gathered.pop(block)
 
-    def _unshard_for_backward(self, weight: Weight) -> Tensor:
-        """Return a weight that autograd saved, and gather its block again if it was resharded."""
-        if weight.full_copy is not None or weight.block is None:
+    def _unshard_for_backward(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        """Return a weight that autograd saved in `dtype`, and gather its block again if need be."""
+        block = weight.block
+        if weight.full_copy is not None or block is None:
             return weight.read()
-        return _view(weight, self._unshard(weight.block))
+        rounding = dtype if dtype == block.rounding else None
+        if block.uses and not self._is_gathered(block, rounding):
+            return weight.read()
+        return _view(weight, self._unshard(block, rounding))
+
+    def _is_gathered(self, block: Block, rounding: torch.dtype | None) -> bool:
+        """Tell whether a block is gathered, and either exactly or with that rounding."""
+        if block not in self._gathered:
+            return False
+        first = self._gathered[block][0][0]
+        return not first.is_rounded or first.dtype == rounding
 
     def view_if_gathered(self, weight: Weight) -> Tensor | None:
-        """Return the weight's place in its block's buffers, if the block is gathered."""
-        if weight.block not in self._gathered:
+        """Return the weight's place in its block's buffers, if the block is gathered exactly."""
+        if not self._is_gathered(weight.block, None):
             return None
         return _view(weight, self._wait_for(weight.block))
 
@@ -206,32 +263,45 @@ class Blocks:
         if buffers[0] in self._gatherer.in_flight:
             self._gatherer.finish()
         for buffer in buffers:  # the model may run a block on a stream of its own
-            if (stream := _current_stream(buffer)) not in streams:
+            if (stream := current_stream(buffer.shard.device)) not in streams and stream:
                 self._gatherer.wait_on_this_stream(buffer.shard.device)
-                buffer.tensor.record_stream(stream)
-        streams.update(map(_current_stream, buffers))
+                for each in buffers:
+                    if each.shard.device == buffer.shard.device:
+                        each.tensor.record_stream(stream)
+                streams.append(stream)
         return buffers
 
-    def _unshard(self, block: Block) -> list[GatherBuffer]:
+    def _unshard(self, block: Block, rounding: torch.dtype | None) -> list[GatherBuffer]:
         """Gather a block, prefetch the one that will follow it, and return its buffers.
 
         It returns none if every weight has a full copy, since those are used instead.
         """
-        if not self._start_gather(block):
+        (last, was_backward), is_backward = self._last, torch_private.is_in_backward()
+        if is_backward and self._kept and last is not block:
+            self._kept = {each: at for each, at in self._kept.items() if at <= block.ended}
+        if not self._start_gather(block, rounding):
             return []
         if (step := self._prefetched.pop(block, None)) is not None:
             self._gatherer.planner.record(step)
         buffers = self._wait_for(block)
         self._touch(block)
-        (last, was_backward), is_backward = self._last, torch_private.is_in_backward()
         if last is not block or was_backward != is_backward:
             if last is not None and was_backward == is_backward:
                 last.next[is_backward] = block
             self._last = (block, is_backward)
             following = self._following(block, is_backward)
             if following and self._gatherer.can_overlap(buffers[0].shard.device):
-                self._start_gather(following, current=block)
+                now = (
+                    following.rounding if is_backward else following.rounding_now(self._is_training)
+                )
+                self._start_gather(following, now, current=block)
+            if not is_backward or self.keeps_for_backward:
+                self._reshard(self._idle(block, following))
         return buffers
+
+    def _idle(self, *needed: Block | None) -> list[Block]:
+        """Return the gathered blocks that are not in use, kept for backward, or `needed`."""
+        return [x for x in self._gathered if not (x.uses or x in needed or x in self._kept)]
 
     def _following(self, block: Block, is_backward: bool) -> Block | None:
         """Return the block to prefetch: the plan's next, or else the one that last followed it."""
@@ -239,7 +309,7 @@ class Blocks:
         if following in self._gathered or not self._gatherer.planner.is_replaying:
             return following
         kind = BACKWARD if is_backward else FORWARD
-        is_ours = owed and owed[0] == self._gatherer.step(kind, owed[0].number)
+        is_ours = owed and (owed[0].owner, owed[0].kind) == (self._gatherer.source.key, kind)
         return self.blocks[owed[0].number] if is_ours else None
 
     def expect_backward(self) -> None:
@@ -257,32 +327,32 @@ class Blocks:
             self._end_of_backward = None
             self._gatherer.end_pass()
 
-    def _start_gather(self, block: Block, current: Block | None = None) -> bool:
+    def _start_gather(
+        self, block: Block, rounding: torch.dtype | None, current: Block | None = None
+    ) -> bool:
         """Reshard the idle blocks and start to gather this one. Returns whether it is gathered.
 
         It is a prefetch if another block is `current`.
         """
-        if block in self._gathered:
+        if self._is_gathered(block, rounding) or (current and block.uses):
             return True
         if all(weight.full_copy is not None for weight in block.weights):
             return False
-        idle = [each for each in self._gathered if not each.uses and each is not current]
-        # The one that ran last may still be running on a device, and backward will begin with it.
-        self._reshard(idle[:-1] if current and not torch_private.is_in_backward() else idle)
+        self._reshard([*self._idle(current, block), *self._gathered.keys() & {block}])
         # Views that have outlasted the last gather are then the block's own again.
         buffers = [
             self._viewed.get(_key(buffer)) or buffer.allocate(self._spare)
-            for buffer in block.buffers()
+            for buffer in block.buffers(rounding)
         ]
         self._spare.clear()
         for buffer in buffers:
             self._check_escaped(buffer)
         if is_backward := torch_private.is_in_backward():
             self.expect_backward()
-        step = self._gatherer.step(BACKWARD if is_backward else FORWARD, block.number)
+        step = self._gatherer.step(BACKWARD if is_backward else FORWARD, block.number, rounding)
         if not self._gatherer.start(step, buffers, is_prefetch=current is not None):
             return False
-        self._gathered[block] = buffers, set(map(_current_stream, buffers))
+        self._gathered[block] = buffers, [current_stream(each.shard.device) for each in buffers]
         if current is None:
             self._prefetched.pop(block, None)
         else:
@@ -367,6 +437,7 @@ class Blocks:
     def reshard_all(self) -> None:
         """Reshard every block, before the shards change."""
         self._gatherer.finish()
+        self._kept.clear()
         self._reshard(list(self._gathered))
         self._spare.clear()
 
@@ -379,81 +450,12 @@ class Blocks:
                     yield weight, buffer.view(weight)
 
 
-class LostWrites:
-    """Finds writes to a gathered block that torch did not count, and that never reach the shards.
-
-    Each rank compares its own part with its shard, so all is covered. The verdict is made on the
-    device. A step reads it only once it has arrived, and never waits.
-    """
-
-    def __init__(self) -> None:
-        # By device: 0, or 1 more than the number of the first weight of a buffer that has changed.
-        self._found: dict[torch.device, Tensor] = {}
-        self._under_way: list[Download] = []
-        self._known = 0
-
-    def prepare(self, buffer: GatherBuffer) -> None:
-        """Keep this rank's part before the block runs, so an offloaded shard is copied once."""
-        if buffer.shard.flat.device != buffer.tensor.device:
-            buffer.own_before = buffer.own()[0].clone()
-
-    @torch.no_grad()
-    @torch.inference_mode(False)
-    def check(self, buffer: GatherBuffer) -> None:
-        """Compare a buffer with the shard, but for the weights whose value is in a full copy."""
-        (now, stored), before, buffer.own_before = buffer.own(), buffer.own_before, None
-        before = stored.to(now.device, non_blocking=True) if before is None else before
-        spans = [slice(None)]
-        if any(weight.full_copy is not None for weight in buffer.weights):
-            starts = (w.offset - buffer.shard.start for w in buffer.weights)
-            spans = [
-                slice(max(start, 0), max(start + weight.meta.numel(), 0))
-                for start, weight in zip(starts, buffer.weights, strict=True)
-                if weight.full_copy is None and weight.shard is buffer.shard
-            ]
-        for span in spans:
-            self._compare([as_words(as_real(each[span])) for each in (now, before)], buffer)
-
-    def _compare(self, pair: Sequence[Tensor], buffer: GatherBuffer) -> None:
-        code, device = buffer.weights[0].number + 1, pair[0].device
-        if not pair[0].is_cpu:
-            if device not in self._found:
-                self._found[device] = torch.zeros((), dtype=torch.int64, device=device)
-            self._found[device].masked_fill_(pair[0].ne(pair[1]).any(), code)
-        elif not np.array_equal(np.from_dlpack(pair[0]), np.from_dlpack(pair[1])):
-            self._known = code
-
-    def take(self, waits: bool) -> int | None:
-        """Return the number of a weight in a block that has changed, if that is known by now."""
-        if waits or not self._under_way:
-            self._under_way += map(Download, self._found.values())
-            self._found.clear()
-        if waits or all(each.has_arrived() for each in self._under_way):
-            self._known = max([self._known, *(each() for each in self._under_way)])
-            self._under_way.clear()
-        known, self._known = self._known, 0
-        return known - 1 if known else None
-
-
-def lost_write_message(name: str) -> str:
-    return (
-        f"The script has written to {name}, or to another weight of its block, in a way that torch "
-        "does not count: through numpy, a view's .data, or a view that was kept from a forward "
-        "pass. At stage 3 that write is lost. Write through the parameter or its own .data, as in "
-        "weight.data[0].zero_(), and restart from a checkpoint."
-    )
-
-
 def _key(buffer: GatherBuffer) -> tuple[Any, ...]:
-    return buffer.shard, *buffer.weights
+    return buffer.shard, buffer.dtype, *buffer.weights
 
 
 def _view(weight: Weight, buffers: list[GatherBuffer]) -> Tensor:
     return next(buffer.view(weight) for buffer in buffers if buffer.shard is weight.shard)
-
-
-def _current_stream(buffer: GatherBuffer) -> Any:
-    return torch.get_device_module(buffer.shard.device).current_stream(buffer.shard.device)
 
 
 class _Hook:

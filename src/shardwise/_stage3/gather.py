@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,7 @@ from torch import Tensor
 from shardwise._comm.control import PeerError
 from shardwise._comm.group import Group, named
 from shardwise._comm.late_ranks import log_route
-from shardwise._comm.plan import FORWARD, Planner, Step
+from shardwise._comm.plan import FORWARD, ROUNDINGS, Planner, Step
 from shardwise._comm.router import Router, Transports
 from shardwise._comm.sync import fingerprint, negotiate_gather, negotiate_plan
 from shardwise._comm.topology import Partition, read_scheme
@@ -22,7 +21,14 @@ from shardwise._stage3.weight import Weight, WeightShard
 from shardwise._unshard.server import Request
 from shardwise._unshard.source import ShardSource
 from shardwise._utils import timeouts, torch_private
-from shardwise._utils.devices import CPU, on_device
+from shardwise._utils.devices import (
+    CPU,
+    OnStream,
+    current_stream,
+    new_stream,
+    on_device,
+    wait_stream,
+)
 
 
 @dataclass(eq=False)
@@ -33,6 +39,8 @@ class GatherBuffer:
     start: int
     stop: int
     weights: Sequence[Weight]
+    # The weights' own, unless they travel rounded.
+    dtype: torch.dtype
     tensor: Tensor = field(init=False)
     # A view of the buffer has outlasted the forward pass of its block.
     has_escaped: bool = False
@@ -40,20 +48,19 @@ class GatherBuffer:
     own_before: Tensor | None = None
 
     @classmethod
-    def of(cls, weights: Sequence[Weight], is_whole_bucket: bool = False) -> "GatherBuffer":
-        """Describe a buffer for all of a bucket, or for its one weight.
+    def of(cls, weight: Weight) -> "GatherBuffer":
+        """Describe a buffer for one weight. `allocate` gives it memory."""
+        assert weight.shard is not None
+        stop = weight.offset + weight.kind_in_shard[0].numel()
+        return cls(weight.shard, weight.offset, stop, [weight], weight.shard.dtype)
 
-        `allocate` gives it memory.
-        """
-        first, shard = weights[0], weights[0].shard
-        assert shard is not None
-        if is_whole_bucket:
-            return cls(shard, 0, shard.layout.bounds[-1], weights)
-        return cls(shard, first.offset, first.offset + first.kind_in_shard[0].numel(), weights)
+    @property
+    def is_rounded(self) -> bool:
+        return self.dtype != self.shard.dtype
 
     def allocate(self, spare: list[Tensor] | None = None) -> "GatherBuffer":
         """Allocate `tensor`, or take one of the right size and type from `spare`."""
-        kind = (self.stop - self.start, self.shard.flat.dtype, self.shard.device)
+        kind = (self.stop - self.start, self.dtype, self.shard.device)
         for place, each in enumerate(spare or ()):
             if spare and (len(each), each.dtype, each.device) == kind:
                 self.tensor = spare.pop(place)
@@ -66,9 +73,12 @@ class GatherBuffer:
         """Return this rank's part of the buffer, and the same elements of its shard."""
         shard = self.shard
         start = max(self.start, shard.start)
-        count = max(min(self.stop, shard.start + len(shard.flat)) - start, 0)
+        flat, length = shard.flat, shard.flat.numel()
+        count = max(min(self.stop, shard.start + length) - start, 0)
         here, there = start - self.start, start - shard.start
-        return self.tensor[here : here + count], shard.flat[there : there + count]
+        return self.tensor[here : here + count], flat if count == length else flat[
+            there : there + count
+        ]
 
     def view(self, weight: Weight) -> Tensor:
         """Return a weight's place in the buffer. It is no torch view, which would hold a base."""
@@ -94,15 +104,15 @@ class Gatherer:
         """Register with the group. Collective. `buffers_of` returns what a request would fill."""
         self._group, self._shard_groups, self._transport = group, shard_groups, transport
         self._buffers_of = buffers_of
-        # This rank's piece of each weight, by number. Other ranks may read it after this has gone.
-        self.pieces: dict[int, Tensor] = {}
+        # By number, what finds this rank's piece of a weight. Ranks may read after this has gone.
+        self.pieces: dict[int, Callable[[], tuple[int, Tensor]]] = {}
         pieces = self.pieces
-        self.source = ShardSource(group, "a sharded weight", lambda request: pieces[request.item])
+        self.source = ShardSource(group, "a sharded weight", lambda read: pieces[read.item]()[1])
         self.close = weakref.finalize(self, self.source.release)
         self.close.atexit = False
         self._transports: Transports = {}
         # By device. The stream is ours, so that copies from the host overlap the model's work.
-        self._routers: dict[torch.device, tuple[Router, Any]] = {}
+        self._routers: dict[torch.device, tuple[Router, torch.Stream | None]] = {}
         self.in_flight: list[GatherBuffer] = []
         # Devices whose side stream has work that no other stream has waited for.
         self._busy: set[torch.device] = set()
@@ -126,7 +136,7 @@ class Gatherer:
                     self._shard_groups,
                     finishes_together=False,
                 )
-                self._routers[device] = router, torch.get_device_module(device).Stream()
+                self._routers[device] = router, new_stream(device)
         return self._routers[device][0]
 
     def devices(self) -> list[torch.device]:
@@ -143,7 +153,7 @@ class Gatherer:
     def _on_own_stream(self, device: torch.device) -> Iterator[Router]:
         router, stream = self._routers[device]
         try:
-            with on_device(device), torch.get_device_module(device).stream(stream), torch.no_grad():
+            with OnStream(stream):
                 yield router
         except (KeyboardInterrupt, SystemExit) as interrupt:
             # The transport is half-way, so a save must not begin by launching the rest of the plan.
@@ -151,8 +161,8 @@ class Gatherer:
                 self._group.control.unfinished.add(type(interrupt))
             raise
 
-    def step(self, kind: int, number: int) -> Step:
-        return Step(self.source.key, kind, number)
+    def step(self, kind: int, number: int, rounding: torch.dtype | None = None) -> Step:
+        return Step(self.source.key, kind, number, ROUNDINGS.index(rounding))
 
     def expect_pass(self, facts: object, after: int = 0) -> bool:
         """Announce a pass of the kind that `facts` tell. If True, the caller must `end_pass`."""
@@ -244,8 +254,7 @@ class Gatherer:
         for buffer in buffers:
             device = buffer.shard.device
             # Their memory may be that of a block which the current stream has yet to run.
-            current = torch.get_device_module(device).current_stream(device)
-            self._routers[device][1].wait_stream(current)
+            wait_stream(self._routers[device][1], current_stream(device))
             with self._on_own_stream(device) as router:
                 self._launch(router, buffer)
             self.in_flight.append(buffer)
@@ -261,7 +270,9 @@ class Gatherer:
             with self._on_own_stream(buffer.shard.device) as router:
                 if (changed := self.source.last_change) is not None and buffer.shard.device != CPU:
                     changed.wait()
-                own = GatherBuffer(buffer.shard, buffer.start, buffer.stop, buffer.weights)
+                own = GatherBuffer(
+                    buffer.shard, buffer.start, buffer.stop, buffer.weights, buffer.dtype
+                )
                 self._launch(router, own.allocate())
                 filled.append(own.tensor)
         return filled
@@ -287,12 +298,12 @@ class Gatherer:
         while self._staged:
             buffer, filled = self._staged.pop()
             buffer.tensor.data.copy_(filled)
-            if (device := filled.device) != CPU:
-                filled.record_stream(torch.get_device_module(device).current_stream(device))
+            if (stream := current_stream(filled.device)) is not None:
+                filled.record_stream(stream)
         self.in_flight.clear()
 
     def wait_on_this_stream(self, device: torch.device) -> None:
-        torch.get_device_module(device).current_stream(device).wait_stream(self._routers[device][1])
+        wait_stream(current_stream(device), self._routers[device][1])
 
     @torch.no_grad()
     def _read_remotely(self, buffer: GatherBuffer) -> None:
@@ -309,5 +320,7 @@ class Gatherer:
 
 def _copy_own(buffer: GatherBuffer) -> None:
     gathered, stored = buffer.own()
-    if len(stored):
+    if buffer.is_rounded:  # or the host might round an offloaded shard, before its update is home
+        stored = stored.to(gathered.device, non_blocking=True)
+    if stored.numel():
         gathered.copy_(stored, non_blocking=True)

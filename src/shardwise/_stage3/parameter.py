@@ -40,6 +40,11 @@ _OF_KIND = frozenset(
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
 # The memory is then used by its address, which nothing shows.
 _ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "_typed_storage"})
+# Functions that autocast runs in 16 bits. A weight that only these use need not travel in more.
+_AUTOCAST = frozenset(
+    {nn.functional.linear, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul}
+    | {getattr(torch, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)}
+)
 # Takes a deferred tensor, and returns the one whose memory and class it is to take.
 Read = Callable[[Tensor], Tensor]
 
@@ -68,6 +73,9 @@ class WeightLike(Protocol):
 
     @staticmethod
     def using(weights: Sequence[Any], is_shared: bool) -> AbstractContextManager[None]: ...
+    @staticmethod
+    def call_rounded(weights: Sequence[Any], call: Callable[[], Tensor]) -> Tensor | None: ...
+    def need_exact(self) -> None: ...
     def assign(self, value: Tensor) -> None: ...
     def state_dict_entry(self) -> Tensor: ...
     def on_copy(self, param: nn.Parameter) -> None: ...
@@ -132,7 +140,17 @@ class ShardedParameter(UnshardedParameter):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         (name, needs_values), kwargs = read_call(func), kwargs or {}
-        if not needs_values or (name in _ADDRESSES and torch_private.is_being_compiled()):
+        if func in _AUTOCAST and "out" not in kwargs and set(types) <= {cls, Tensor}:
+            weights = [x.sharded_weight for x in (*args, *kwargs.values()) if type(x) is cls]
+            result = (
+                weights[0].call_rounded(weights, lambda: func(*args, **kwargs)) if weights else None
+            )
+            if result is not None:
+                return result
+        is_described = name in _ADDRESSES and torch_private.is_being_compiled()
+        if is_described:
+            args[0].sharded_weight.need_exact()  # or each use would break the graph
+        if not needs_values or is_described:
             with torch_private.without_torch_function():
                 return func(*args, **kwargs)
         if func is torch.autograd.grad:

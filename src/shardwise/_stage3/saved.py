@@ -9,6 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._stage3.parameter import is_sharded
 from shardwise._utils import torch_private
+from shardwise._utils.devices import autocast_dtype
 
 
 class InUse(Protocol):
@@ -17,6 +18,10 @@ class InUse(Protocol):
     param: Any
     # The addresses of its memory.
     span: range
+    used_as: set[torch.dtype]
+
+    @property
+    def device(self) -> torch.device: ...
 
 
 class _Reference(NamedTuple):
@@ -43,14 +48,14 @@ class SavedWeights:
     """
 
     def __init__(
-        self, weights: Sequence[InUse], read: Callable[[Any], Tensor], defer: bool
+        self, weights: Sequence[InUse], read: Callable[[Any, torch.dtype], Tensor], defer: bool
     ) -> None:
         self._outer, self._read = torch_private.saved_tensor_hooks(), read
         outer = getattr(self._outer[0], "__self__", None) if self._outer else None
         self._is_on_foreign = self._outer is not None and not isinstance(outer, SavedWeights)
         self._has_foreign: bool = self._is_on_foreign or getattr(outer, "_has_foreign", False)
         self._weights = () if defer and self._has_foreign else weights
-        self._casts = bool(weights) and _is_autocast(weights[0].param.device.type)
+        self._casts = bool(weights) and autocast_dtype(weights[0].device) is not None
 
     def in_force(self) -> saved_tensors_hooks:
         return saved_tensors_hooks(self._pack, self._unpack)
@@ -96,6 +101,7 @@ class SavedWeights:
                 offset = int(tensor.storage_offset())
             else:
                 continue
+            weight.used_as.add(tensor.dtype)
             version = torch_private.write_count(param)
             return _Reference(weight, tensor.dtype, tensor.shape, tensor.stride(), offset, version)
         return None
@@ -104,16 +110,12 @@ class SavedWeights:
     def _unpack(self, saved: Any) -> Tensor:
         if type(saved) is _Reference:
             _require_unchanged(saved.weight.param, saved.version)
-            full = self._read(saved.weight).to(saved.dtype)
+            full = self._read(saved.weight, saved.dtype).to(saved.dtype)
             offset = int(full.storage_offset()) + saved.offset
             return full.as_strided(saved.shape, saved.strides, offset)
         if self._outer is not None:
             return self._outer[1](saved[0])
         return _require_unchanged(*saved)
-
-
-def _is_autocast(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
 def _is_alike(cast: Tensor, param: Tensor) -> bool:

@@ -1,9 +1,11 @@
 """The weight store: where sharded weights lie, and how the script's writes reach the shards."""
 
 import warnings
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,19 +13,20 @@ from torch import Tensor, nn
 from shardwise._comm.control import PeerError
 from shardwise._comm.group import Group, OutOfStepError, named
 from shardwise._comm.late_ranks import log_route
-from shardwise._comm.plan import WEIGHT, Step
+from shardwise._comm.plan import ROUNDINGS, WEIGHT, Step
 from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import SyncPoint, fingerprint, gather_objects, sync_ranks
 from shardwise._comm.topology import read_shard_groups
 from shardwise._params.layout import BucketLayout, TensorSpec, flat_layout
 from shardwise._params.options import Options
 from shardwise._stage3.aliases import tensors_on
-from shardwise._stage3.blocks import Blocks, lost_write_message
+from shardwise._stage3.blocks import Blocks
 from shardwise._stage3.gather import GatherBuffer, Gatherer
+from shardwise._stage3.lost_writes import lost_write_message
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import Weight, WeightShard, owns_its_memory, weight_of
 from shardwise._utils import timeouts, torch_private
-from shardwise._utils.devices import CPU, digest, host_memory, on_device, wait_for
+from shardwise._utils.devices import CPU, as_words, digest, host_memory, on_device, wait_for
 from shardwise._utils.strides import overlaps
 
 # Larger than below stage 3, since each bucket of gradients may be launched at a sync point.
@@ -34,6 +37,12 @@ _LARGE_BYTES = 256 << 20
 # loop over all weights, as in `state_dict`, then takes linear time.
 _LOOKED_AT = 4
 _KEEPS_WRITES = "keeps the weights that it has written unsharded"
+
+
+class PassListener(Protocol):
+    """A `Coordinator`, which frees cleared gradients before a forward pass."""
+
+    def before_pass(self) -> None: ...
 
 
 class WeightStore:
@@ -62,6 +71,11 @@ class WeightStore:
         self._due: list[int] = []
         self.gatherer = Gatherer(group, self.shard_groups, options.transport, self._buffers_of)
         self.blocks = Blocks(self.gatherer, self._before_pass)
+        self.blocks.keeps_for_backward = not options.reshard_after_forward
+        # Those that train these weights.
+        self.pass_listeners: weakref.WeakSet[PassListener] = weakref.WeakSet()
+        # The shards that have been written, or whose masters have, since the last pass.
+        self._separated: dict[WeightShard, None] = {}
         # Inside `init_sharded`.
         self.is_building = False
         # The models whose blocks are hooked; and by id, their parameters that stay replicated.
@@ -121,7 +135,6 @@ class WeightStore:
                 shard.flat = self._new_flat(shard.flat, device).copy_(shard.flat)
                 shard.device = device
                 weight.follow_shard_to(device)
-                self.gatherer.pieces[weight.number] = weight.piece[1]
 
     def replicate(self, weight: Weight) -> None:
         """Make a weight an ordinary parameter on every rank. Collective."""
@@ -158,15 +171,15 @@ class WeightStore:
     def _buffers_of(self, request: Step) -> list[GatherBuffer]:
         """Return the buffers that a request fills, or none if this rank lacks those weights."""
         if request.kind != WEIGHT:
-            return self.blocks.blocks[request.number].buffers()
+            return self.blocks.blocks[request.number].buffers(ROUNDINGS[request.rounding])
         weight = self.weights.get(request.number)
-        return [] if weight is None else [GatherBuffer.of([weight])]
+        return [] if weight is None else [GatherBuffer.of(weight)]
 
     def gather(self, weight: Weight) -> Tensor:
         """Return a weight's shards as a new full tensor. One rank may call this alone."""
         if (view := self.blocks.view_if_gathered(weight)) is not None:
             return view.clone()
-        buffer = GatherBuffer.of([weight]).allocate()
+        buffer = GatherBuffer.of(weight).allocate()
         if torch_private.is_in_backward():
             self.blocks.expect_backward()
         self.gatherer.start(self.gatherer.step(WEIGHT, weight.number), [buffer])
@@ -175,7 +188,7 @@ class WeightStore:
 
     def _all_gather(self, weight: Weight) -> Tensor:
         """Return a weight's shards as a new full tensor, where all ranks are known to call this."""
-        self.gatherer.all_gather([buffer := GatherBuffer.of([weight]).allocate()])
+        self.gatherer.all_gather([buffer := GatherBuffer.of(weight).allocate()])
         self.gatherer.finish()
         return buffer.view(weight)
 
@@ -184,6 +197,9 @@ class WeightStore:
         for weight in list(self.tracked):
             weight.before_pass()
         self.reshard_idle()
+        self._rejoin_masters()
+        for listener in list(self.pass_listeners):
+            listener.before_pass()
         if not any(weight.is_trained for weight in self.weights.values()):  # so no step will come
             self.require_no_lost_write(waits=False)
         if self._is_filled and not self.uninitialised:
@@ -430,7 +446,7 @@ class WeightStore:
         position = router.positions[self.group.rank]
         start, stop = layout.bounds[position], layout.bounds[position + 1]
         flat = self._new_flat(weights[0].meta.new_empty(stop - start), device)
-        shard = WeightShard(layout, start, flat.zero_(), device)
+        shard = WeightShard(layout, start, flat.zero_(), flat.dtype, device)
         self.move(list(zip(weights, layout.offsets, strict=True)), shard, source)
         return shard
 
@@ -440,6 +456,35 @@ class WeightStore:
             return torch.empty_like(like, device=device)
         ranks = len(self.gatherer.router(device).holders)
         return host_memory(like, device, lambda: self.nbytes() // ranks)
+
+    def use_master(self, shard: WeightShard, master: Tensor) -> None:
+        """Serve a shard from a master that rounds to it, and free its own memory."""
+        shard.master = master
+        self._replace_memory(shard, master)
+
+    @torch.inference_mode(False)
+    def separate_from_master(self, shard: WeightShard) -> None:
+        """Give a shard memory of its own, since it or its master is about to be written."""
+        if shard.master is not None:
+            self._separated[shard] = None
+        if shard.flat is shard.master:
+            self._replace_memory(shard, shard.flat.to(shard.dtype))
+
+    def _rejoin_masters(self) -> None:
+        """Free the shards that equal their masters rounded, as after a load. The host waits."""
+        while self._separated:
+            shard, _ = self._separated.popitem()
+            if (master := shard.master) is None or shard.flat is master:
+                continue
+            if torch.equal(as_words(master.to(shard.dtype)), as_words(shard.flat)):
+                self._replace_memory(shard, master)
+
+    def _replace_memory(self, shard: WeightShard, flat: Tensor) -> None:
+        """Give a shard other memory for the same weights. No gather or reader keeps the old."""
+        self.gatherer.finish()
+        self.gatherer.source.mark_written(shard.device)
+        shard.flat = flat
+        self.gatherer.source.repeat_answers()
 
     def nbytes(self) -> int:
         return sum(weight.meta.nbytes for weight in self.weights.values())
@@ -456,10 +501,13 @@ class WeightStore:
             elif not weight.is_uninitialised:
                 full = self._all_gather(weight).as_strided((weight.meta.numel(),), (1,))
             with self._changing_shards(weight.device, on_host=True):
+                self.separate_from_master(shard)
                 weight.shard, weight.offset, weight.kind_in_shard = shard, offset, weight.kind
                 start, piece = weight.piece
                 piece[:] = torch.nan if full is None else full[start : start + len(piece)]
-                self.gatherer.pieces[weight.number] = piece
+                self.gatherer.pieces[weight.number] = partial(
+                    shard.piece, offset, weight.meta.numel()
+                )
             for _, view in self.blocks.viewed([weight]):
                 view.copy_(weight.unshard())
             del full
@@ -484,10 +532,14 @@ class WeightStore:
     def changing(self, weights: Collection[Weight], on_host: bool = False) -> Iterator[None]:
         """Surround a write to the shards of these weights. Collective, after `commit_writes`.
 
+        `on_host` is for any write but a step's, and it is to the weights and not to their masters.
         Afterwards, whatever the script still views of them shows the new values.
         """
         device = next((weight.device for weight in weights), CPU)
         with self._changing_shards(device, on_host):
+            if on_host:
+                for shard in {weight.shard for weight in weights if weight.shard}:
+                    self.separate_from_master(shard)
             yield
         torch.autograd.graph.increment_version([weight.param for weight in weights])
         for weight in list(self.tracked):

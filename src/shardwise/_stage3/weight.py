@@ -24,23 +24,36 @@ from shardwise._stage3.parameter import (
 )
 from shardwise._stage3.saved import SavedWeights
 from shardwise._utils import torch_private
-from shardwise._utils.devices import CPU, digest
+from shardwise._utils.devices import CPU, autocast_dtype, digest
 from shardwise._utils.strides import is_dense
 
 
 @dataclass(eq=False)
 class WeightShard:
-    """This rank's shard of one bucket of weights. It is in host memory if they are offloaded."""
+    """This rank's shard of one bucket of weights. It is in host memory if they are offloaded.
+
+    16-bit weights are their `master` rounded, so `flat` is that very tensor, and is cast as it is
+    sent. Before anything but a step writes to either, the store gives the weights memory of their
+    own: a write to them may be undone, and must then have left the master exact.
+    """
 
     layout: BucketLayout
     start: int
     flat: Tensor
-    # Where the weights are used.
+    # Of the weights, and where they are used.
+    dtype: torch.dtype
     device: torch.device
+    master: Tensor | None = None
     # An optimizer steps it, so its layout must stay.
     is_trained: bool = False
     # That optimizer has gone on this rank. Another rank may not have collected it yet.
     is_orphan: bool = False
+
+    def piece(self, offset: int, numel: int) -> tuple[int, Tensor]:
+        """Return where this rank's part of a range of the bucket begins in it, and that part."""
+        first, flat = offset - self.start, self.flat
+        start, stop = (min(max(at, 0), flat.numel()) for at in (first, first + numel))
+        return start - first if start < stop else 0, flat[start:stop]
 
 
 class StoreLike(Protocol):
@@ -105,6 +118,10 @@ class Weight:
         # While it is bound: by how many users, the addresses of its data, and that data.
         self.uses, self.span = 0, range(0)
         self._bound: Tensor | None = None
+        # The dtypes in which its block has been seen to use it. If that is only autocast's, the
+        # block may travel rounded; its values are then here while it runs, and it is not bound.
+        self.used_as: set[torch.dtype] = set()
+        self.rounded: Tensor | None = None
         self._export: _Export | None = None
         # Set while others may hold the full copy's memory. Some writes show in nothing else.
         self._digest: Tensor | None = None
@@ -146,11 +163,12 @@ class Weight:
 
     @property
     def piece(self) -> tuple[int, Tensor]:
-        """The offset of this rank's first element, and its elements in memory order."""
+        """The offset of this rank's first element, and its elements in memory order.
+
+        They are the master's, unrounded, if that is the shard.
+        """
         assert self.shard is not None
-        first, flat = self.offset - self.shard.start, self.shard.flat
-        start, stop = (min(max(at, 0), len(flat)) for at in (first, first + self.meta.numel()))
-        return start - first if start < stop else 0, flat[start:stop]
+        return self.shard.piece(self.offset, self.meta.numel())
 
     # In use.
 
@@ -230,7 +248,7 @@ class Weight:
                     weight.bind()
                     stack.callback(weight.unbind)
             if weights and torch_private.may_hook_saved_tensors():
-                hooks = SavedWeights(weights, Weight.read, defer=True)
+                hooks = SavedWeights(weights, lambda weight, _: weight.read(), defer=True)
                 if torch.is_grad_enabled():
                     stack.enter_context(hooks.in_force())
                 else:
@@ -239,6 +257,32 @@ class Weight:
         finally:
             with torch_private.hidden_from_checkpointing():
                 stack.close()
+
+    @staticmethod
+    def call_rounded(weights: Sequence["Weight"], call: Callable[[], Tensor]) -> Tensor | None:
+        """Run a function of autocast's on rounded weights, or return None if it needs exact ones.
+
+        Each is widened again, so that autocast, autograd and checkpointing see the usual
+        operations. Rounding twice gives what rounding once does.
+        """
+        rounded = [w.rounded for w in weights if w.rounded is not None and w.full_copy is None]
+        dtype = autocast_dtype(weights[0].device)
+        if len(rounded) < len(weights) or any(each.dtype != dtype for each in rounded):
+            return None
+        with ExitStack() as stack:
+            with torch_private.hidden_from_checkpointing():
+                for weight, values in zip(weights, rounded, strict=True):
+                    weight.bind(values.to(weight.meta.dtype))
+                    stack.callback(weight.unbind)
+            result = call()
+            with torch_private.hidden_from_checkpointing():
+                stack.close()
+        return result if result.dtype == dtype else None
+
+    def need_exact(self) -> None:
+        """Keep its block from travelling rounded again, if it is running so now."""
+        if self.rounded is not None:
+            self.used_as.add(self.meta.dtype)
 
     @contextmanager
     def as_plain(self) -> Iterator[None]:
@@ -267,6 +311,7 @@ class Weight:
             self._set_data(self._set_full_copy(self._bound.clone()))
             self._version = version
         elif self.full_copy is None:
+            self.need_exact()
             self._set_full_copy(self.store.gather(self))
         assert self.full_copy is not None
         return self.full_copy

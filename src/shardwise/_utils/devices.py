@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from shardwise._utils import torch_private
 from shardwise._utils.messages import format_bytes
 
 CPU = torch.device("cpu")
@@ -24,6 +25,47 @@ def on_device(device: torch.device | None) -> AbstractContextManager[Any]:
     """Make `device` current. A script need not have, and the default is every rank's device 0."""
     guard = getattr(torch.get_device_module(device or CPU), "device", None)
     return guard(device) if guard else nullcontext()
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
+    """Return a device's current stream. A CPU has none."""
+    return None if device.type == "cpu" else torch_private.current_stream(device.index)
+
+
+def new_stream(device: torch.device) -> torch.Stream | None:
+    return None if device.type == "cpu" else torch.Stream(device)
+
+
+def wait_stream(waiting: torch.Stream | None, awaited: torch.Stream | None) -> None:
+    """Have one stream wait for what is queued on another, unless there is only one or none."""
+    if waiting is not None and awaited is not None and waiting != awaited:
+        waiting.wait_stream(awaited)
+
+
+class OnStream:
+    """Makes a stream and its device current, at a tenth of the cost of `torch.cuda.stream`."""
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        if self._stream is not None:
+            self._device = torch_private.current_device()
+            self._before = torch_private.current_stream(self._stream.device_index)
+            torch_private.set_stream(self._stream)
+
+    def __exit__(self, *_: object) -> None:
+        if self._stream is not None:
+            torch_private.set_stream(self._before)
+            if self._device != self._stream.device_index:
+                torch_private.set_device(self._device)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype to which autocast now lowers operations on that device, if it is on."""
+    kind = device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 @cache

@@ -27,6 +27,13 @@ LAYOUT_BY_NAME: Any = torch.serialization._get_layout
 foreach_norm, foreach_copy_ = torch._foreach_norm, torch._foreach_copy_
 foreach_mul_, foreach_zero_ = torch._foreach_mul_, torch._foreach_zero_
 check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+# Joins tensors of any shapes into a flat one. Of a single contiguous tensor it gives a view.
+flatten_together = vars(torch._C._nn)["flatten_dense_tensors"]
+# As `torch.accelerator`'s functions, which take several times as long to check their arguments.
+current_stream, set_stream = torch._C._accelerator_getStream, torch._C._accelerator_setStream
+current_device = torch._C._accelerator_getDeviceIndex
+set_device = torch._C._accelerator_setDeviceIndex
+is_profiling = torch._C._autograd._profiler_enabled
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 map_tensors = partial(_pytree.tree_map_only, Tensor)
 map_leaves, leaves = _pytree.tree_map, _pytree.tree_leaves
@@ -340,7 +347,7 @@ def after_backward(callback: Callable[[], None]) -> bool:
 
 def profiler_label(name: str | None) -> AbstractContextManager[Any]:
     """A range in torch's profiler. With none running, it costs next to nothing."""
-    is_shown = name is not None and torch._C._autograd._profiler_enabled()
+    is_shown = name is not None and is_profiling()
     return torch.profiler.record_function(str(name)) if is_shown else nullcontext()
 
 
