@@ -39,8 +39,10 @@ lint: $(VENV)/.dev
 lowest:
 	PYTHON=$(PYTHON) .ci/lowest $(ARGS)
 
-bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks --chart docs/performance.svg $(ARGS)
+# The first sections run on the null GPU. ARGS names sections; ARGS=--saved only redraws the chart.
+bench: $(VENV)/.dev $(CUDA_VENV)/.bench
+	$(BIN)/python -m benchmarks --null-gpu-python $(CUDA_VENV)/bin/python \
+		--chart docs/performance.svg $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -58,6 +60,11 @@ $(CUDA_VENV)/.null-gpu: Makefile pyproject.toml constraints.txt | $(CUDA_VENV)/b
 	sed 's/^torch==.*/$(CUDA_TORCH)/' constraints.txt > $(CUDA_VENV)/constraints.txt
 	$(CUDA_INSTALL) $(CUDA_TORCH)
 	$(CUDA_INSTALL) --editable ".[mmf,deepspeed]" psutil pytest pytest-timeout
+	touch $@
+
+# The real DeepSpeed, as a peer.
+$(CUDA_VENV)/.bench: $(CUDA_VENV)/.null-gpu
+	$(CUDA_INSTALL) deepspeed
 	touch $@
 
 # The test of released names imports every adapter.

@@ -4,7 +4,8 @@ import importlib
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import shardwise
 from benchmarks import ranks
 from benchmarks.models import Workload
-from benchmarks.systems import SYSTEMS
+from benchmarks.systems import OURS, SYSTEMS, Step
 
+BUILT_SHARDED = "shardwise, stage 3, built under init_sharded"
 _MEMORY_STEPS = 5
 _LOSS_TOLERANCE = 1e-3
 # Imported before the baseline is read, so that no system is charged for its code.
@@ -43,9 +46,9 @@ def times(
 
 
 def timings(results: Sequence[Any], names: Sequence[str]) -> dict[str, Timing]:
-    """From each rank's `time_steps`, with ratios to the first of `names`."""
+    """From each rank's `interleave`, with ratios to the first of `names`."""
     losses = results[0]["losses"]
-    if not all(
+    if losses and not all(
         math.isclose(losses[name], losses[names[0]], rel_tol=_LOSS_TOLERANCE) for name in names
     ):
         raise RuntimeError(f"The final losses differ: {losses}")
@@ -62,18 +65,29 @@ def time_steps(
     device: torch.device, workload: Workload, names: Sequence[str], rounds: int
 ) -> object:
     steps = {name: SYSTEMS[name](workload.model(device)) for name in names}
+    return interleave(steps, lambda number: workload.batch(number, dist.get_rank(), device), rounds)
+
+
+def interleave(
+    steps: Mapping[str, Step],
+    batch_of: Callable[[int], torch.Tensor | None],
+    rounds: int,
+    warm_up: int = ranks.WARM_UP_ROUNDS,
+    awaits_device: bool = True,
+) -> object:
+    """Each system's seconds in each round and, if it awaits the device, its last loss."""
+    names, losses = list(steps), {}
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    losses = {}
-    for number in range(ranks.WARM_UP_ROUNDS + rounds):
-        batch = workload.batch(number, dist.get_rank(), device)
-        first = number % len(names)
+    for number in range(warm_up + rounds):
+        batch, first = batch_of(number), number % len(names)
         for name in (*names[first:], *names[:first]):
             dist.barrier()
             start = time.perf_counter()
-            losses[name] = float(steps[name](batch))
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            if number >= ranks.WARM_UP_ROUNDS:
+            loss = steps[name](batch)
+            if awaits_device:
+                losses[name] = float(loss)
+                torch.get_device_module(loss.device).synchronize()
+            if number >= warm_up:
                 seconds[name].append(time.perf_counter() - start)
     return {"seconds": seconds, "losses": losses}
 
@@ -81,7 +95,7 @@ def time_steps(
 def peak_bytes_a_parameter(
     device_type: str, workload: Workload, name: str, count: int = 2
 ) -> float:
-    """On `count` ranks, from before the model is built."""
+    """On `count` ranks, from before the model is built. `name` may also be BUILT_SHARDED."""
     return float(max(ranks.run(_peak_growth, device_type, workload, name, ranks=count)))
 
 
@@ -90,9 +104,11 @@ def _peak_growth(device: torch.device, workload: Workload, name: str) -> float:
     if module := _LAZY_IMPORTS.get(name.split()[0].rstrip(",")):
         importlib.import_module(module)
     before = _status("VmRSS")
-    model = workload.model(device)
+    is_sharded = name == BUILT_SHARDED
+    with shardwise.init_sharded() if is_sharded else nullcontext():
+        model = workload.model(device)
     count = sum(param.numel() for param in model.parameters())
-    step = SYSTEMS[name](model)
+    step = SYSTEMS[OURS](model, stage=3, module=model) if is_sharded else SYSTEMS[name](model)
     for number in range(_MEMORY_STEPS):
         step(workload.batch(number, dist.get_rank(), device))
     if device.type == "cuda":

@@ -1,9 +1,10 @@
 """Each system's best training step: AdamW with the fused kernel, and clipping at 1.0."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,6 +18,7 @@ DDP, OURS = "DDP, unsharded", "shardwise"
 TORCH_ZERO, OURS_UNDER_DDP = "torch ZeroRedundancyOptimizer", "shardwise, stage 1 under DDP"
 OURS_WITHOUT_SHM, FSDP2 = "shardwise, shared memory off", "FSDP2, not resharding after forward"
 FSDP2_AT_3, DEEPSPEED_AT_3, OURS_AT_3 = "FSDP2, stage 3", "DeepSpeed stage 3", "shardwise, stage 3"
+DEEPSPEED = "DeepSpeed stage 2"
 AT_STAGE_3 = (DEEPSPEED_AT_3, FSDP2_AT_3, OURS_AT_3)
 
 
@@ -63,13 +65,16 @@ def _fairscale(model: nn.Module) -> Step:
     )
 
 
-def _deepspeed(model: nn.Module, stage: int = 2) -> Step:
+def _deepspeed(
+    model: nn.Module, stage: int = 2, zero: Mapping[str, Any] | None = None, **sections: Any
+) -> Step:
     import deepspeed
 
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": CLIP,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 5_000_000},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 5_000_000, **(zero or {})},
+        **sections,
     }
     optimizer = AdamW(model.parameters(), LR, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
@@ -78,18 +83,21 @@ def _deepspeed(model: nn.Module, stage: int = 2) -> Step:
         loss: Tensor = engine(batch)
         engine.backward(loss)
         engine.step()
+        if engine.skipped_steps:
+            raise RuntimeError("DeepSpeed skipped an update, which would flatter it.")
         return loss.detach()
 
     return step
 
 
-def _fsdp2(model: nn.Module, reshards: bool = False) -> Step:
+def _fsdp2(model: nn.Module, reshards: bool = False, dtype: torch.dtype | None = None) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(dtype)
     for module in (*getattr(model, "blocks", ()), model):
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshards)
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
     return _loop(model, AdamW(model.parameters(), LR, fused=True))
 
 
@@ -108,15 +116,15 @@ def _shardwise_under_ddp(model: nn.Module) -> Step:
     return _shardwise(model, has_ddp=True, process_group=dist.new_group())
 
 
-def _shardwise_at_3(model: nn.Module) -> Step:
-    return _shardwise(model, stage=3, module=model, process_group=dist.new_group())
+def _shardwise_at_3(model: nn.Module, **options: Any) -> Step:
+    return _shardwise(model, stage=3, module=model, process_group=dist.new_group(), **options)
 
 
-SYSTEMS: dict[str, Callable[[nn.Module], Step]] = {
+SYSTEMS: dict[str, Callable[..., Step]] = {
     DDP: _ddp,
     TORCH_ZERO: _torch_zero,
     "fairscale OSS + ShardedDDP": _fairscale,
-    "DeepSpeed stage 2": _deepspeed,
+    DEEPSPEED: _deepspeed,
     FSDP2: _fsdp2,
     OURS_UNDER_DDP: _shardwise_under_ddp,
     OURS_WITHOUT_SHM: _shardwise_without_shm,

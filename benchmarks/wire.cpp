@@ -9,9 +9,7 @@
 #include <thread>
 #include <utility>
 
-#ifdef WITH_CUDA
 namespace at::cuda { void sleep(int64_t cycles); }
-#endif
 
 using Tensors = std::vector<at::Tensor>;
 using Done = c10::intrusive_ptr<c10d::Work>;
@@ -60,9 +58,7 @@ struct Wire : c10d::Backend {
       devices.push_back(first.device());
     }
     effect();
-#ifdef WITH_CUDA
     if (work->event) at::cuda::sleep((kLatency + bytes / bandwidth) * cycles);
-#endif
     if (work->event) work->event->record(*stream);
     if (future) {
       work->future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
@@ -100,6 +96,8 @@ struct Wire : c10d::Backend {
   Done reduce(Tensors& tensors, const c10d::ReduceOptions&) override { return run(tensors, 1); }
   Done barrier(const c10d::BarrierOptions&) override { return run({at::zeros({1})}, 0); }
   const std::string getBackendName() const override { return "wire"; }
+  // For its timeout. Not marked as an override, since older versions of torch have no such method.
+  c10::intrusive_ptr<Options> getBackendOptions() { return c10::make_intrusive<Options>("wire"); }
 };
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
