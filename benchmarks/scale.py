@@ -88,7 +88,7 @@ def as_on_a_gpu(shrink: int = 1) -> Iterator[None]:
         mock.patch.object(Tensor, "is_cpu", False),
         mock.patch.object(parameters, "_GPU_BUCKET_BYTES", bounds),
         mock.patch.object(store, "_CPU_BUCKET_BYTES", float("inf")),
-        mock.patch.object(inner, "_MOST_CPU_CALLS", inner._MOST_GPU_CALLS),
+        mock.patch.object(inner, "_CPU_CALLS", inner._GPU_CALLS),
     ):
         yield
 
