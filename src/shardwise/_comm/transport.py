@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import ClassVar
@@ -20,6 +20,7 @@ from torch import Tensor
 from shardwise._comm.channel import Channel
 from shardwise._comm.control import Wait
 from shardwise._comm.group import Group
+from shardwise._utils import torch_private
 from shardwise._utils.devices import on_device
 
 Waits = Iterator[Wait]
@@ -44,6 +45,8 @@ class FlatView:
     factor: float = 1.0
     # Whether the parts stay as they are until a transport is done with them.
     is_stable: bool = True
+    # The ranges that `narrow` has cut, with their parts.
+    known: dict[tuple[int, int], list[Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, parts: list[Tensor], start: int = 0) -> "FlatView":
@@ -53,11 +56,11 @@ class FlatView:
     def as_dtype(self, dtype: torch.dtype) -> "FlatView":
         if dtype == self.dtype:
             return self
-        return FlatView(self.parts, self.starts, dtype, self.device, self.factor, self.is_stable)
+        return replace(self, dtype=dtype)
 
     def narrow(self, start: int, stop: int) -> "FlatView":
         """Return a range, with its parts cut once and for all."""
-        parts = self._cut(start, stop)
+        parts = self.known[start, stop] = self._cut(start, stop)
         starts = list(accumulate(map(Tensor.numel, parts), initial=start))
         return FlatView(parts, starts, self.dtype, self.device)
 
@@ -76,6 +79,11 @@ class FlatView:
         """Return the range as a view or a copy. The caller must not write to it."""
         found = self.view(start, stop)
         return self.copy(start, stop, buffer) if found is None else found
+
+    def join(self, start: int, stop: int) -> Tensor:
+        """Do `read` in one call, for dense parts with no factor, and a range that is not empty."""
+        flat: Tensor = torch_private.flatten_together(self._cut(start, stop))
+        return flat if flat.dtype == self.dtype else flat.to(self.dtype)
 
     def copy(self, start: int, stop: int, buffer: Tensor | None = None) -> Tensor:
         """Copy the range into the start of `buffer`, or into a new tensor, and return that."""
@@ -103,6 +111,8 @@ class FlatView:
     def _cut(self, start: int, stop: int) -> list[Tensor]:
         if start == stop:
             return []
+        if (parts := self.known.get((start, stop))) is not None:
+            return parts
         starts = self.starts
         first, last = bisect_right(starts, start) - 1, bisect_right(starts, stop - 1) - 1
         parts = self.parts[first : last + 1]
@@ -282,7 +292,7 @@ class NativeTransport(Transport):
             # and be added wide; but between hosts it would send more than a ring of wide ones.
             if source.dtype != total.dtype and self._is_one_host:
                 sent = source.read(start, stop)
-                received = torch.empty_like(sent)
+                received = sent.new_empty((self.group.size, bounds.step))
                 wait = self._for_all_to_all().all_to_all(received, sent)
             else:
                 sent = source.as_dtype(total.dtype).read(start, stop)
@@ -290,7 +300,7 @@ class NativeTransport(Transport):
 
         def finish(keep_alive: Tensor = sent) -> None:
             if received is not None:
-                torch.sum(received.view(self.group.size, -1), 0, dtype=own.dtype, out=own)
+                torch.sum(received, 0, dtype=own.dtype, out=own)
             total.deliver(0, [own])
 
         self._start(wait, finish, sent.nbytes * (1 if received is None else 2))
@@ -309,12 +319,19 @@ class NativeTransport(Transport):
         low, high = bounds[self.group.rank], bounds[self.group.rank + 1]
         in_place = flat.view(start, stop)
         full = flat.empty(start, stop) if in_place is None else in_place
-        own = full[low - start : high - start]
-        if in_place is None:
-            flat.copy(low, high, own)
+        if in_place is None and isinstance(bounds, range):
+            own = flat.join(low, high)
+        else:
+            own = full[low - start : high - start]
+            if in_place is None:
+                flat.copy(low, high, own)
         if isinstance(bounds, range):
             wait = self._channel.all_gather(full, own)
         else:
             wait = self._channel.broadcast(split(full, bounds))
-        staged = [(start, full)] if in_place is None else []
-        self._start(wait, partial(flat.write, *staged), full.nbytes if staged else 0)
+
+        def finish(keep_alive: Tensor = own) -> None:
+            if in_place is None:
+                flat.write((start, full))
+
+        self._start(wait, finish, full.nbytes if in_place is None else 0)

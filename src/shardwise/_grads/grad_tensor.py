@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import is_
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -73,6 +74,8 @@ class GradTensor(Tensor):
     pin: Tensor | None = None
     # Stood for a gradient that turned out not to exist, and reads as zero.
     is_withdrawn = False
+    # Its strides are those of a tensor of the script's, and need not be its parameter's.
+    has_own_strides = False
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
@@ -145,6 +148,7 @@ class GradTensor(Tensor):
             self.reducer.replace(self.param_index, value.detach())
         else:
             self.value = value.detach()
+        self.has_own_strides = True
         _DATA.__set__(self, make_grad_tensor(self.reducer, self.param_index, value))
 
     # What torch does not dispatch.
@@ -203,10 +207,9 @@ def make_grad_tensor(reducer: ReducerLike, index: int, like: Tensor) -> GradTens
     return grad
 
 
-def is_as_new(grad: GradTensor, param: Tensor) -> bool:
+def is_as_new(grad: GradTensor) -> bool:
     """Tell whether nothing in torch holds this grad tensor, and nothing has marked it."""
-    is_used = torch_private.use_count(grad) > 1 or vars(grad) or grad.requires_grad
-    return not is_used and grad.stride() == param.stride()
+    return not (torch_private.use_count(grad) > 1 or grad.__dict__ or grad.requires_grad)
 
 
 @torch.inference_mode(False)
@@ -302,6 +305,9 @@ def forbid_differentiation(grad: Tensor | None, param: Tensor) -> None:
 def _by_reducer(tensors: Sequence[Tensor], access: Access) -> dict[ReducerLike | None, list[Any]]:
     """Sort current grad tensors' indices under their reducers, and ordinary tensors under None."""
     found: dict[ReducerLike | None, list[Any]] = {None: []}
+    # As a rule they are all the gradients of one optimizer.
+    if tensors and type(first := tensors[0]) is GradTensor and _is_each(tensors, first.reducer):
+        return {**found, first.reducer: list(range(len(tensors)))}
     for tensor in tensors:
         if type(tensor) is not GradTensor:
             found[None].append(tensor)
@@ -312,6 +318,11 @@ def _by_reducer(tensors: Sequence[Tensor], access: Access) -> dict[ReducerLike |
         else:
             found[None].append(tensor.full(access))
     return found
+
+
+def _is_each(tensors: Sequence[Tensor], reducer: ReducerLike) -> bool:
+    current = reducer.grad_tensors
+    return len(tensors) == len(current) and all(map(is_, tensors, current))
 
 
 def _write(tensors: Sequence[Tensor], method: str, plain: Callable[..., Any], *args: Any) -> None:
@@ -335,10 +346,9 @@ def _norms(tensors: Sequence[Tensor], ord: Any = 2, dtype: torch.dtype | None = 
     results: dict[ReducerLike | None, Sequence[Tensor]] = {}
     found = _by_reducer(tensors, Access.READ)
     # Now, since a reduction may change which grad tensors are current.
-    reducers = [
-        t.reducer if type(t) is GradTensor and (not found[None] or t.is_current) else None
-        for t in tensors
-    ]
+    reducers: list[ReducerLike | None] = list(found)[1:] * len(tensors)
+    if found[None] or len(found) > 2:
+        reducers = [t.reducer if type(t) is GradTensor and t.is_current else None for t in tensors]
     for reducer, operands in found.items():
         if reducer is None:
             results[None] = [torch.linalg.vector_norm(each, ord, dtype=dtype) for each in operands]

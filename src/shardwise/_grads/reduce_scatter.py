@@ -107,6 +107,9 @@ class _Progress:
         self.squares = reducer.shards.zero_partial_norms()
         # All the reduction's work goes on this stream, whichever one a hook runs on.
         self.device, self.stream = device, current_stream(device)
+        # Each hook asks whether it runs on that stream. `int` gives a CPU's constant answer.
+        self.read_stream = int if self.stream is None else torch_private.stream_reader(device)
+        self.stream_id = self.read_stream()
         # A shard is measured as it arrives, while it is in a CPU's cache or before it is offloaded.
         # Otherwise one call measures all of them at the end.
         self.measures_each = device == CPU or parameters.options.offload_gradients
@@ -192,7 +195,7 @@ class Reduction:
         if (progress := self._progress.get(optimizer_id)) is None:
             return False
         # Autograd runs each node on the stream of its forward, which may still be writing.
-        if (own := progress.stream) is not None and own != current_stream(progress.device):
+        if progress.read_stream() != progress.stream_id and (own := progress.stream) is not None:
             wait_stream(own, current_stream(progress.device))
             if (gradient := self.reducers[optimizer_id].unreduced.get(index)) is not None:
                 gradient.record_stream(own)
@@ -440,7 +443,7 @@ class Reduction:
     def _on_own_streams(self) -> AbstractContextManager[object]:
         """Work without autograd, on the reduction's streams. As a rule a hook does so already."""
         everyone = self._progress.values()
-        others = [each.stream for each in everyone if current_stream(each.device) != each.stream]
+        others = [each.stream for each in everyone if each.read_stream() != each.stream_id]
         if not (others or torch.is_grad_enabled() or torch_private.is_profiling()):
             return nullcontext()
         stack = ExitStack()

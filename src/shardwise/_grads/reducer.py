@@ -142,6 +142,7 @@ class Reducer:
         # What is in each `p.grad` now. Any other grad tensor of this reducer's is out of date.
         self.grad_tensors: list[GradTensor | None] = []
         self._spare_tensors: dict[int, GradTensor] = {}
+        self._spare_generation = parameters.generation
         # Aliases of those, such as `p.grad.detach()`. One outlasts its gradient, as any view does.
         self._aliases: dict[int, list[weakref.ref[GradTensor]]] = {}
 
@@ -162,6 +163,36 @@ class Reducer:
         This is the post-accumulate hook. Every parameter has it, since a pass may reach only that
         one and must still begin a reduction.
         """
+        coordinator = self._coordinator
+        with coordinator.lock:
+            backward = coordinator.backward
+            is_running = backward is not None and backward.end() is not None and self.is_syncing
+            if is_running and self._take_new_gradient(index, param):
+                coordinator.on_gradient_ready(self, index)
+                return
+        self._take_any_gradient(index, param)
+
+    def _take_new_gradient(self, index: int, param: Tensor) -> bool:
+        """Take a dense gradient that has no earlier part, as nearly all are; or return False."""
+        with torch_private.without_torch_function():
+            grad, spare = param.grad, self._spare_tensors.get(index)
+            if type(grad) is not Tensor or spare is None or self.grad_tensors[index] is not None:
+                return False
+            if grad.is_sparse or torch.is_grad_enabled() or index in self.unreduced:
+                return False
+            try:
+                param.grad = self.grad_tensors[index] = spare
+            except RuntimeError:  # the parameter has changed its dtype or device since
+                return False
+        del self._spare_tensors[index]
+        if index in self.reserved:
+            self._add_unreduced(index, grad, copy=False)
+        else:
+            self.unreduced[index] = grad
+        return True
+
+    def _take_any_gradient(self, index: int, param: Tensor) -> None:
+        """Serve the first hook of a pass, accumulation, assigned gradients and create_graph."""
         if not self.choice.is_decided:
             self.choice.decide()
         if self.choice.stage == 1:
@@ -212,7 +243,8 @@ class Reducer:
             self.forget([index])
         if is_assigned and torch_private.is_in_backward() and _can_be_full_copy(grad):
             # Autograd would add to it in place, so it stays the gradient's memory.
-            self._spare_tensors[index] = make_grad_tensor(self, index, grad)
+            spare = self._spare_tensors[index] = make_grad_tensor(self, index, grad)
+            spare.has_own_strides = True
             self.full_grads.keep(index, grad.detach())
             self.full_grads.access(index, Access.SHARE)
         elif is_assigned:
@@ -266,11 +298,14 @@ class Reducer:
         gradient would then need new pages.
         """
         parameters, spare = self.parameters, self._spare_tensors
+        if self._spare_generation != parameters.generation:  # a parameter may have new strides
+            self._spare_generation = parameters.generation
+            spare.clear()
         for index in parameters.slots.keys() - spare.keys() - self._ignored:
             spare[index] = make_grad_tensor(self, index, self._params[index])
         if parameters.device == CPU and not parameters.options.offload_gradients:
             for number in parameters.sharded_among(range(len(parameters.buckets))):
-                self.shards.shard(number)
+                _ = self.shards.shard(number).pieces
 
     def on_other_gradient(self, param: Tensor) -> None:
         """Begin a reduction from the hook of a parameter that no sharded optimizer holds."""
@@ -431,7 +466,8 @@ class Reducer:
 
     def _grads(self) -> list[Any]:
         """Return each `p.grad`, with None for the parameters that are not averaged."""
-        grads = list(map(_GRAD, self._params))
+        with torch_private.without_torch_function():
+            grads = list(map(_GRAD, self._params))
         for index in self._ignored:
             grads[index] = None
         return grads
@@ -441,11 +477,9 @@ class Reducer:
         cleared: list[Any] = [*self.grad_tensors, object()]
         self.grad_tensors[:] = repeat(None, len(self.grad_tensors))
         *counts, unheld = map(sys.getrefcount, cleared)
-        for index, (grad, param, count) in enumerate(
-            zip(cleared, self._params, counts, strict=False)
-        ):
-            if count == unheld and is_as_new(grad, param):
-                self._spare_tensors[index] = grad
+        for index, count in enumerate(counts):
+            if count == unheld and is_as_new(cleared[index]):
+                self._spare_tensors[index] = cleared[index]
 
     def _resolve(self, index: int, grad: Tensor) -> Tensor:
         """Return an assigned gradient as an ordinary tensor, unless it aliases the present one."""

@@ -8,7 +8,7 @@ copy them.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from functools import reduce
+from functools import cached_property, reduce
 from operator import mul
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from shardwise._grads import norms
 from shardwise._grads.host_shards import HostShards
 from shardwise._params.buckets import SMALL_TENSOR, Bucket
 from shardwise._params.parameters import Parameters
+from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, upload, widest_float
 
 # In a smaller sum, squares that float32 has lost could matter.
@@ -125,12 +126,18 @@ class Shard:
 
     def __init__(self, bucket: Bucket, flat: Tensor) -> None:
         self.flat, self._bucket = flat, bucket
-        # By index and flattened, unless they are empty; and shaped like the bucket's `pieces`.
-        self.flat_pieces = dict(zip(bucket.filled, bucket.flat_pieces(flat), strict=True))
-        if bucket.has_flat_pieces:
-            self.pieces = list(self.flat_pieces.values())
-        else:
-            self.pieces = [slot.within(flat) for slot in bucket.owned]
+
+    @cached_property
+    def flat_pieces(self) -> dict[int, Tensor]:
+        """The pieces that are not empty, flattened, by index."""
+        return dict(zip(self._bucket.filled, self._bucket.flat_pieces(self.flat), strict=True))
+
+    @cached_property
+    def pieces(self) -> list[Tensor]:
+        """The pieces, shaped like the bucket's."""
+        if self._bucket.has_flat_pieces:
+            return list(self.flat_pieces.values())
+        return [slot.within(self.flat) for slot in self._bucket.owned]
 
     def squares_on_cpu(self) -> Tensor:
         """Return each piece's sum of squares.
@@ -188,7 +195,7 @@ class GradientShards:
         dtype, device = bucket.update_dtype, bucket.device
         if shard is not None and shard.flat.dtype == dtype and shard.flat.device == device:
             return shard
-        with torch.inference_mode(False):
+        with torch_private.outside_inference_mode():
             flat = torch.empty(bucket.stop - bucket.start, dtype=dtype, device=device)
             if is_overwritten:
                 pass
@@ -198,7 +205,7 @@ class GradientShards:
                 flat.copy_(self._host.read(number), non_blocking=True)
             else:
                 flat.zero_()
-            shard = self._shards[number] = Shard(bucket, flat)
+        shard = self._shards[number] = Shard(bucket, flat)
         if not self._parameters.options.offload_gradients:
             self._host.flats.pop(number, None)
         return shard

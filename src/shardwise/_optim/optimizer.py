@@ -250,8 +250,9 @@ class ShardedOptimizer(Optimizer, Joinable):
         """Drop the gradients, or with `set_to_none=False` make them zero. Takes both spellings."""
         params = parameters_of(self)
         if resolve_set_to_none(set_to_none, set_grads_to_None):
-            for param in params:
-                param.grad = None
+            with torch_private.without_torch_function():
+                for param in params:
+                    param.grad = None
         else:
             for param in params:
                 if param.grad is not None and param.grad.requires_grad:

@@ -282,8 +282,12 @@ class Bucket:
         for start in range(self.start, self.stop, size):
             stop = min(start + size, self.stop)
             exact = master if is_one else master[start - self.start : stop - self.start]
-            live = torch_private.flatten_together(own.parts) if is_one else own.read(start, stop)
-            yield exact, exact.to(self.wire_dtype), live.to(exact.device)
+            live = own.join(start, stop) if is_one else own.read(start, stop)
+            yield (
+                exact,
+                exact.to(self.wire_dtype),
+                live if live.is_cpu == exact.is_cpu else live.to(exact.device),
+            )
 
     def _absorb_into(self, master: Tensor) -> Tensor:
         for exact, rounded, live in self._chunks(master):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,11 @@ from shardwise._stage3.store import (
     stores_of,
 )
 from shardwise._stage3.weight import WeightShard, weight_of
+from shardwise._utils import torch_private
 
 ParamGroups = list[dict[str, Any]]
 State = dict[Any, Any]
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 # On a CPU, small buckets free gradients early and stay in the cache.
 _CPU_BUCKET_BYTES = 2 << 20
@@ -91,7 +94,8 @@ class Parameters:
 
     @property
     def device(self) -> torch.device | None:
-        return self.params[0].device if self.params else None
+        with torch_private.without_torch_function():
+            return self.params[0].device if self.params else None
 
     @property
     def real_dtype(self) -> torch.dtype:
@@ -101,7 +105,8 @@ class Parameters:
 
     def trainable(self) -> list[bool]:
         """Return, for each parameter, whether it takes an averaged gradient."""
-        flags = [param.requires_grad for param in self.params]
+        with torch_private.without_torch_function():
+            flags = list(map(_REQUIRES_GRAD, self.params))
         for index in self.ignored:
             flags[index] = False
         return flags

@@ -234,15 +234,16 @@ class Blocks:
         if block in self._gathered:
             self._gathered[block] = self._gathered.pop(block)
 
-    def _unshard_for_backward(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        """Return a weight that autograd saved in `dtype`, and gather its block again if need be."""
+    def _unshard_for_backward(self, weight: Weight, dtype: torch.dtype) -> tuple[Tensor, int]:
+        """Find a weight that autograd saved in `dtype`, and gather its block again if need be."""
         block = weight.block
         if weight.full_copy is not None or block is None:
-            return weight.read()
+            return weight.read(dtype)
         rounding = dtype if dtype == block.rounding else None
         if block.uses and not self._is_gathered(block, rounding):
-            return weight.read()
-        return _view(weight, self._unshard(block, rounding))
+            return weight.read(dtype)
+        buffer = _buffer_of(weight, self._unshard(block, rounding))
+        return buffer.tensor, weight.offset - buffer.start
 
     def _is_gathered(self, block: Block, rounding: torch.dtype | None) -> bool:
         """Tell whether a block is gathered, and either exactly or with that rounding."""
@@ -255,7 +256,7 @@ class Blocks:
         """Return the weight's place in its block's buffers, if the block is gathered exactly."""
         if not self._is_gathered(weight.block, None):
             return None
-        return _view(weight, self._wait_for(weight.block))
+        return _buffer_of(weight, self._wait_for(weight.block)).view(weight)
 
     def _wait_for(self, block: Block) -> list[GatherBuffer]:
         """Make the current stream wait for a block's gather, and return its buffers."""
@@ -454,8 +455,8 @@ def _key(buffer: GatherBuffer) -> tuple[Any, ...]:
     return buffer.shard, buffer.dtype, *buffer.weights
 
 
-def _view(weight: Weight, buffers: list[GatherBuffer]) -> Tensor:
-    return next(buffer.view(weight) for buffer in buffers if buffer.shard is weight.shard)
+def _buffer_of(weight: Weight, buffers: list[GatherBuffer]) -> GatherBuffer:
+    return next(buffer for buffer in buffers if buffer.shard is weight.shard)
 
 
 class _Hook:

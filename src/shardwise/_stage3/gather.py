@@ -65,7 +65,7 @@ class GatherBuffer:
             if spare and (len(each), each.dtype, each.device) == kind:
                 self.tensor = spare.pop(place)
                 return self
-        with torch.inference_mode(False):
+        with torch_private.outside_inference_mode():
             self.tensor = torch.empty(kind[0], dtype=kind[1], device=kind[2])
         return self
 

@@ -28,13 +28,11 @@ class LostWrites:
         if buffer.shard.flat.device != buffer.tensor.device:
             buffer.own_before = buffer.own()[0].clone()
 
-    @torch.no_grad()
-    @torch.inference_mode(False)
     def check(self, buffer: GatherBuffer) -> None:
         """Compare a buffer with the shard, but for the weights whose value is in a full copy."""
         (now, stored), before, buffer.own_before = buffer.own(), buffer.own_before, None
         before = stored.to(now, non_blocking=True) if before is None else before
-        spans = [slice(None)]
+        pairs = [(now, before)]
         if any(weight.full_copy is not None for weight in buffer.weights):
             starts = (w.offset - buffer.shard.start for w in buffer.weights)
             spans = [
@@ -42,14 +40,16 @@ class LostWrites:
                 for start, weight in zip(starts, buffer.weights, strict=True)
                 if weight.full_copy is None and weight.shard is buffer.shard
             ]
-        for span in spans:
-            self._compare([as_words(as_real(each[span])) for each in (now, before)], buffer)
+            pairs = [(now[span], before[span]) for span in spans]
+        for pair in pairs:
+            self._compare([as_words(as_real(each)) for each in pair], buffer)
 
     def _compare(self, pair: Sequence[Tensor], buffer: GatherBuffer) -> None:
         code, device = buffer.weights[0].number + 1, pair[0].device
         if not pair[0].is_cpu:
             if device not in self._found:
-                self._found[device] = torch.zeros((), dtype=torch.int64, device=device)
+                with torch.inference_mode(False):
+                    self._found[device] = torch.zeros((), dtype=torch.int64, device=device)
             self._found[device].masked_fill_(pair[0].ne(pair[1]).any(), code)
         elif not np.array_equal(np.from_dlpack(pair[0]), np.from_dlpack(pair[1])):
             self._known = code

@@ -200,9 +200,9 @@ def _without_gather(
     return NotImplemented
 
 
-@torch_private.hidden_from_checkpointing()
 def _sample(param: Tensor) -> Tensor:
-    return torch.empty(0, dtype=param.dtype, device=param.device)
+    with torch_private.hidden_from_checkpointing():
+        return torch.empty(0, dtype=param.dtype, device=param.device)
 
 
 def _run_on_full_tensors(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

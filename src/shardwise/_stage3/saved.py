@@ -11,6 +11,9 @@ from shardwise._stage3.parameter import is_sharded
 from shardwise._utils import torch_private
 from shardwise._utils.devices import autocast_dtype
 
+# Given a weight and the dtype that is wanted: a tensor in whose storage it lies, and its offset.
+Read = Callable[[Any, torch.dtype], tuple[Tensor, int]]
+
 
 class InUse(Protocol):
     """A weight that is unsharded just now."""
@@ -47,9 +50,7 @@ class SavedWeights:
     on too.
     """
 
-    def __init__(
-        self, weights: Sequence[InUse], read: Callable[[Any, torch.dtype], Tensor], defer: bool
-    ) -> None:
+    def __init__(self, weights: Sequence[InUse], read: Read, defer: bool) -> None:
         self._outer, self._read = torch_private.saved_tensor_hooks(), read
         outer = getattr(self._outer[0], "__self__", None) if self._outer else None
         self._is_on_foreign = self._outer is not None and not isinstance(outer, SavedWeights)
@@ -71,7 +72,7 @@ class SavedWeights:
             hooks.__exit__()
             hooks.__enter__()
 
-    @torch_private.never_compiled
+    @torch_private.never_intercepted
     def _pack(self, tensor: Tensor) -> Any:
         if is_sharded(tensor):  # itself, it would hold a placeholder by then
             tensor = tensor.detach()
@@ -94,6 +95,8 @@ class SavedWeights:
             base = torch_private.view_base(tensor)
             leaf = torch_private.cast_leaf(tensor if base is None else base)
         for weight in self._weights:
+            if address not in weight.span and leaf is None:
+                continue
             param: Any = weight.param
             if address in weight.span and tensor.dtype == param.dtype:
                 offset = (address - weight.span.start) // tensor.itemsize
@@ -106,16 +109,23 @@ class SavedWeights:
             return _Reference(weight, tensor.dtype, tensor.shape, tensor.stride(), offset, version)
         return None
 
-    @torch_private.never_compiled
+    @torch_private.never_intercepted
     def _unpack(self, saved: Any) -> Tensor:
         if type(saved) is _Reference:
-            _require_unchanged(saved.weight.param, saved.version)
-            full = self._read(saved.weight, saved.dtype).to(saved.dtype)
-            offset = int(full.storage_offset()) + saved.offset
-            return full.as_strided(saved.shape, saved.strides, offset)
+            return self._resolve(saved)
         if self._outer is not None:
             return self._outer[1](saved[0])
         return _require_unchanged(*saved)
+
+    @torch_private.never_compiled
+    def _resolve(self, saved: _Reference) -> Tensor:
+        with torch_private.without_torch_function():
+            _require_unchanged(saved.weight.param, saved.version)
+        memory, offset = self._read(saved.weight, saved.dtype)
+        if memory.dtype != saved.dtype:
+            shape, strides, *_ = saved.weight.kind
+            memory, offset = memory.as_strided(shape, strides, offset).to(saved.dtype), 0
+        return memory.as_strided(saved.shape, saved.strides, offset + saved.offset)
 
 
 def _is_alike(cast: Tensor, param: Tensor) -> bool:

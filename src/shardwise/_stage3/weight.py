@@ -248,7 +248,7 @@ class Weight:
                     weight.bind()
                     stack.callback(weight.unbind)
             if weights and torch_private.may_hook_saved_tensors():
-                hooks = SavedWeights(weights, lambda weight, _: weight.read(), defer=True)
+                hooks = SavedWeights(weights, Weight.read, defer=True)
                 if torch.is_grad_enabled():
                     stack.enter_context(hooks.in_force())
                 else:
@@ -293,13 +293,14 @@ class Weight:
         finally:
             self.param.__class__ = UnshardedParameter
 
-    def read(self) -> Tensor:
-        """Return the full weight for backward."""
-        if not is_sharded(self.param):  # it has been restored since
-            alias: Tensor = self.param.detach()
-            return alias
-        self.store.reshard_idle(keep=[self])
-        return self.unshard()
+    def read(self, dtype: torch.dtype) -> tuple[Tensor, int]:
+        """Return the full weight for backward, and its offset in its storage."""
+        if is_sharded(self.param):
+            self.store.reshard_idle(keep=[self])
+        full = (
+            self.unshard() if is_sharded(self.param) else self.param.detach()
+        )  # if restored since
+        return full, int(full.storage_offset())
 
     # The full copy.
 

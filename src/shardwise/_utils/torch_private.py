@@ -194,9 +194,17 @@ def collective_count(group: Any) -> int:
     return 0
 
 
-@contextmanager
-def hidden_from_checkpointing() -> Iterator[None]:
+def hidden_from_checkpointing() -> AbstractContextManager[None]:
     """Hide operations from selective checkpointing, which pairs a pass with its recomputation."""
+    return _without_pairing_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+@contextmanager
+def _without_pairing_modes() -> Iterator[None]:
     pairing = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     depth = next((n for n, mode in enumerate(modes) if isinstance(mode, pairing)), len(modes))
@@ -356,12 +364,30 @@ def never_compiled(function: _Function) -> _Function:
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
+def never_intercepted(function: _Function) -> _Function:
+    """As `never_compiled` and at no cost for each call, for a function that only C++ calls."""
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return never_compiled(function)
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def stream_reader(device: torch.device) -> Callable[[], object]:
+    """Return the quickest function whose result tells an accelerator's current stream apart."""
+    read = getattr(torch._C, f"_{device.type}_getCurrentRawStream", current_stream)
+    return partial(read, device.index)
+
+
 def is_fsdp_parameter(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    options = getattr(group._get_backend(device), "options", None)
+    backend, options = group._get_backend(device), None
+    with suppress(AttributeError, RuntimeError):  # a backend need not have any
+        options = backend.options
     return cast(timedelta, getattr(options, "_timeout", None) or dist.default_pg_timeout)
 
 
