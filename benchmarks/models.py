@@ -52,7 +52,8 @@ class GPT(nn.Module):
         if tokens is None:
             hidden = _sum_of([self.tokens.weight, self.positions.weight])
         else:
-            hidden = self.tokens(tokens[:, :-1]) + self.positions.weight[: tokens.shape[1] - 1]
+            places = torch.arange(tokens.shape[1] - 1, device=tokens.device)
+            hidden = self.tokens(tokens[:, :-1]) + self.positions(places)
         for block in self.blocks:
             hidden = block(hidden, tokens is None)
         if tokens is None:

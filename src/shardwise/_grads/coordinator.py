@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from shardwise._grads.local_grad import EDITED_APART
 from shardwise._grads.reduce_scatter import (
     HOLDS_GRADIENTS,
     Conditions,
+    Progress,
     Reduction,
     Schedule,
     hook_timeout,
@@ -76,6 +77,8 @@ class BackwardPass:
     end: Callable[[], object] = lambda: None
     # None while some rank has not entered the sync point.
     reduction: Reduction | None = None
+    # The reduction's, by optimizer, for the hooks.
+    progress: dict[int, Progress] = field(default_factory=dict)
 
 
 class _Hooked(NamedTuple):
@@ -187,6 +190,7 @@ class Coordinator:
             sync_point = self._complete(backward.call, backward.sync_point)
             with self.exchanging(Operation.BACKWARD):
                 backward.reduction = self._start_reduction(sync_point, False, backward.blocks_host)
+            backward.progress = backward.reduction.progress
         return backward.reduction
 
     def _start_reduction(

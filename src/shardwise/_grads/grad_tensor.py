@@ -6,10 +6,10 @@ gathers the full gradient and runs on that as plain torch, so it is right withou
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -21,6 +21,7 @@ from shardwise._utils.strides import is_dense
 
 _DATA: Any = Tensor.data
 STAGE_1 = "use stage=1 under DistributedDataParallel, where p.grad is an ordinary tensor"
+AS_NEW = (1, False, False)
 # A larger factor could bring back what has underflowed in the sums of squares, even in float64.
 _LARGEST_FACTOR = 1e30
 # Writes that give the same average whether they come before the averaging or after it.
@@ -207,9 +208,14 @@ def make_grad_tensor(reducer: ReducerLike, index: int, like: Tensor) -> GradTens
     return grad
 
 
-def is_as_new(grad: GradTensor) -> bool:
-    """Tell whether nothing in torch holds this grad tensor, and nothing has marked it."""
-    return not (torch_private.use_count(grad) > 1 or grad.__dict__ or grad.requires_grad)
+def signs_of_use(grads: Sequence[GradTensor]) -> Iterator[tuple[int, bool, bool]]:
+    """Yield `AS_NEW` for each grad tensor that nothing in torch holds, and nothing has marked."""
+    return zip(
+        map(torch_private.use_count, grads),
+        map(bool, map(vars, grads)),
+        map(attrgetter("requires_grad"), grads),
+        strict=True,
+    )
 
 
 @torch.inference_mode(False)

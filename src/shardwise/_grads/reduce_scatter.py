@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, chain, takewhile
+from itertools import accumulate, chain, compress, repeat, takewhile
+from operator import is_not
 
 import numpy as np
 import numpy.typing as npt
@@ -90,15 +91,15 @@ class Conditions:
     uneven: dict[int, Flags]
 
 
-class _Progress:
+class Progress:
     """One optimizer's part in a reduction."""
 
     def __init__(self, reducer: Reducer, expected: Flags) -> None:
         parameters, device = reducer.parameters, reducer.router.device
         self.bucket_of = parameters.bucket_of
         # For each bucket, the gradients that it still waits for.
-        is_awaited = (expected & reducer.is_syncing).tolist()
-        self.awaited = [{i for i in each.indices if is_awaited[i]} for each in parameters.buckets]
+        is_awaited = (expected & reducer.is_syncing).tolist().__getitem__
+        self.awaited = [set(filter(is_awaited, each.indices)) for each in parameters.buckets]
         self.summary = np.zeros((4, len(parameters.params)), dtype=np.int32)
         self.summary[_READY_AT] = _NEVER
         self.used = np.zeros(len(parameters.params), dtype=bool)
@@ -166,13 +167,13 @@ class Reduction:
         self._batch = 1 if conditions.has_gathers else math.ceil(len(order) / _MOST_SYNC_POINTS)
         # Pending factors that only the device knows, since adding to them would hide a difference.
         self._factors: dict[int, Tensor] = {}
-        self._progress: dict[int, _Progress] = {}
+        self.progress: dict[int, Progress] = {}
         for optimizer_id, reducer in reducers.items():
             if schedule.order is None:
                 expected = np.array(reducer.parameters.trainable(), dtype=bool)
             else:
                 expected = schedule.expected(optimizer_id, len(reducer.parameters.params))
-            self._progress[optimizer_id] = _Progress(reducer, expected)
+            self.progress[optimizer_id] = Progress(reducer, expected)
             if reducer.shards.has_device_factors():
                 self._factors[optimizer_id] = reducer.shards.scale_vector()
         for reducer in reducers.values():
@@ -192,7 +193,7 @@ class Reduction:
 
     def mark_ready(self, optimizer_id: int, index: int) -> bool:
         """Record that a gradient is in, and tell whether a bucket can now be launched."""
-        if (progress := self._progress.get(optimizer_id)) is None:
+        if (progress := self.progress.get(optimizer_id)) is None:
             return False
         # Autograd runs each node on the stream of its forward, which may still be writing.
         if progress.read_stream() != progress.stream_id and (own := progress.stream) is not None:
@@ -231,7 +232,7 @@ class Reduction:
         return self._stalled is None and bool(self._queue) and self._is_ready(self._queue[0])
 
     def _is_ready(self, key: BucketKey) -> bool:
-        return not self._progress[key[0]].awaited[key[1]]
+        return not self.progress[key[0]].awaited[key[1]]
 
     def _launch_or_stall(self, key: BucketKey) -> None:
         waits = self._launch(*key)
@@ -293,11 +294,11 @@ class Reduction:
 
     def _launch(self, optimizer_id: int, number: int) -> Waits:
         """Start one bucket's reduce-scatter, from this rank's gradients into its shard."""
-        reducer, progress = self.reducers[optimizer_id], self._progress[optimizer_id]
+        reducer, progress = self.reducers[optimizer_id], self.progress[optimizer_id]
         bucket, shards = reducer.parameters.buckets[number], reducer.shards
         unreduced = reducer.unreduced if reducer.is_syncing else {}
-        progress.sent += filter(unreduced.__contains__, bucket.indices)
-        gradients = [unreduced.pop(index, None) for index in bucket.indices]
+        gradients = list(map(unreduced.pop, bucket.indices, repeat(None)))
+        progress.sent += compress(bucket.indices, map(is_not, gradients, repeat(None)))
 
         # Unless told otherwise, gradients travel as they are and are added in the update's dtype.
         chosen = reducer.parameters.options.reduce_dtype if bucket.dtype.is_floating_point else None
@@ -340,7 +341,7 @@ class Reduction:
                 for optimizer_id, summary in summaries.items():
                     label = self.reducers[optimizer_id].parameters.label
                     sparse += map(label, np.flatnonzero(summary[_SPARSE]).tolist())
-                    for number in range(len(self._progress[optimizer_id].awaited)):
+                    for number in range(len(self.progress[optimizer_id].awaited)):
                         ready_at.setdefault((optimizer_id, number), int(summary[_READY_AT, number]))
                     self._follow_summary(optimizer_id, summary)
                 if not self._queue:
@@ -351,12 +352,12 @@ class Reduction:
             for optimizer_id, reducer in self.reducers.items():
                 self._all_reduce_squares(optimizer_id)
                 reducer.shards.send_home()
-        for optimizer_id, progress in self._progress.items():
+        for optimizer_id, progress in self.progress.items():
             wait_stream(current_stream(progress.device), progress.stream)
             self.reducers[optimizer_id].source.end_change(progress.device)
         self._update_schedule(ready_at)
 
-        used = {key: np.flatnonzero(each.used).tolist() for key, each in self._progress.items()}
+        used = {key: np.flatnonzero(each.used).tolist() for key, each in self.progress.items()}
         if highest_due:
             idle = [optimizer_id for optimizer_id, indices in used.items() if not indices]
             sync = ReplicaSync(self._group, self.reducers, due, after_backward=True)
@@ -371,14 +372,14 @@ class Reduction:
         It is a sync point, since a rank that is still in backward may request weights.
         """
         for optimizer_id, reducer in self.reducers.items():
-            summary = (progress := self._progress[optimizer_id]).summary
+            summary = (progress := self.progress[optimizer_id]).summary
             summary[_SENT, progress.sent], progress.sent = 1, []
             summary[_READY_AT, list(progress.ready_at)] = list(progress.ready_at.values())
             if reducer.is_syncing:
                 summary[_UNSENT, list(reducer.unreduced)] = 1
                 summary[_SPARSE, list(reducer.sparse)] = 1
                 reducer.sparse.clear()
-        own = [each.summary for each in self._progress.values()]
+        own = [each.summary for each in self.progress.values()]
         fields, payload = {"checksum": checksum}, np.hstack(own)
         sync_point = SyncPoint(
             self._group, "a summary", fields, "backward", is_counted=False, payload=payload
@@ -386,15 +387,15 @@ class Reduction:
         sync_point.wait()
         assert sync_point.payload is not None
         summaries = np.hsplit(sync_point.payload, list(accumulate(x.shape[1] for x in own[:-1])))
-        by_optimizer = dict(zip(self._progress, summaries, strict=True))
+        by_optimizer = dict(zip(self.progress, summaries, strict=True))
         return by_optimizer, int(sync_point.highest("checksum")), int(sync_point.lowest("checksum"))
 
     def _follow_summary(self, optimizer_id: int, summary: np.ndarray) -> None:
         """Mark the gradients that any rank sent, and queue the buckets of those still held."""
-        reducer, progress = self.reducers[optimizer_id], self._progress[optimizer_id]
+        reducer, progress = self.reducers[optimizer_id], self.progress[optimizer_id]
         was_sent, buckets = summary[_SENT].tolist(), reducer.parameters.buckets
         for number, scale in progress.scales.items():
-            sent = [index for index in buckets[number].indices if was_sent[index]]
+            sent = filter(was_sent.__getitem__, buckets[number].indices)
             reducer.shards.mark(sent, scaled((), scale))
         progress.used |= summary[_SENT] > 0
         progress.summary[:_READY_AT] = 0
@@ -405,7 +406,7 @@ class Reduction:
 
     def _all_reduce_squares(self, optimizer_id: int) -> None:
         """Sum the squares while all ranks are present, so a 2-norm later needs no sync point."""
-        reducer, progress = self.reducers[optimizer_id], self._progress[optimizer_id]
+        reducer, progress = self.reducers[optimizer_id], self.progress[optimizer_id]
         shards, parameters = reducer.shards, reducer.parameters
         # A written gradient may have been resharded, with no bucket sent.
         may_be_written = self._kind == WITHOUT_BACKWARD and shards.has_data(parameters.members)
@@ -429,20 +430,20 @@ class Reduction:
             shards.partial_norms[2.0] = norms.all_reduce_norms_(progress.squares, 2.0, group)
 
     def _update_schedule(self, ready_at: Mapping[BucketKey, int]) -> None:
-        self._schedule.used.append({key: each.used for key, each in self._progress.items()})
+        self._schedule.used.append({key: each.used for key, each in self.progress.items()})
         keys = []
         for optimizer_id, reducer in self.reducers.items():
             parameters = reducer.parameters
             expected = self._schedule.expected(optimizer_id, len(parameters.params)).tolist()
             for number, bucket in enumerate(parameters.buckets):
-                if any(expected[index] for index in bucket.indices):
+                if any(map(expected.__getitem__, bucket.indices)):
                     keys.append((optimizer_id, number))
         keys.reverse()  # among equals, the last layers first
         self._schedule.order = sorted(keys, key=lambda key: ready_at.get(key, math.inf))
 
     def _on_own_streams(self) -> AbstractContextManager[object]:
         """Work without autograd, on the reduction's streams. As a rule a hook does so already."""
-        everyone = self._progress.values()
+        everyone = self.progress.values()
         others = [each.stream for each in everyone if each.read_stream() != each.stream_id]
         if not (others or torch.is_grad_enabled() or torch_private.is_profiling()):
             return nullcontext()

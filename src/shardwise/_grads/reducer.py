@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from operator import attrgetter, is_
 from threading import RLock
 from typing import Any, Protocol
@@ -25,12 +25,13 @@ from shardwise._grads.calls import FOR_A_READ, SCHEDULED, WITHOUT_BACKWARD, Call
 from shardwise._grads.consistency import DeviceChecks
 from shardwise._grads.full_grad import Access, AssignedGradients, FullGrads, GradientReader
 from shardwise._grads.grad_tensor import (
+    AS_NEW,
     GradTensor,
     clamp_each_,
     empty_like,
     forbid_differentiation,
-    is_as_new,
     make_grad_tensor,
+    signs_of_use,
 )
 from shardwise._grads.local_grad import LocalGrads
 from shardwise._grads.norms import partial_norms, root
@@ -109,6 +110,7 @@ class Reducer:
         )
         self._coordinator, group = coordinator, coordinator.group
         self._params, self._ignored = parameters.params, parameters.ignored
+        self._is_stage_3 = parameters.options.stage == 3
         # Tells the optimizers of a process group apart. It is the same on every rank.
         self.optimizer_id = -1
         # False on one rank, and once the optimizer is closed.
@@ -163,33 +165,44 @@ class Reducer:
         This is the post-accumulate hook. Every parameter has it, since a pass may reach only that
         one and must still begin a reduction.
         """
-        coordinator = self._coordinator
-        with coordinator.lock:
-            backward = coordinator.backward
-            is_running = backward is not None and backward.end() is not None and self.is_syncing
-            if is_running and self._take_new_gradient(index, param):
-                coordinator.on_gradient_ready(self, index)
-                return
-        self._take_any_gradient(index, param)
+        if self._is_stage_3:  # whose parameters would take each access through Python
+            with torch_private.without_torch_function():
+                awaited = self._take_new_gradient(index, param)
+        else:
+            awaited = self._take_new_gradient(index, param)
+        if awaited is None:
+            self._take_any_gradient(index, param)
+        elif not awaited:
+            with self._coordinator.lock:
+                self._coordinator.on_gradient_ready(self, index)
 
-    def _take_new_gradient(self, index: int, param: Tensor) -> bool:
-        """Take a dense gradient that has no earlier part, as nearly all are; or return False."""
-        with torch_private.without_torch_function():
-            grad, spare = param.grad, self._spare_tensors.get(index)
-            if type(grad) is not Tensor or spare is None or self.grad_tensors[index] is not None:
-                return False
-            if grad.is_sparse or torch.is_grad_enabled() or index in self.unreduced:
-                return False
-            try:
-                param.grad = self.grad_tensors[index] = spare
-            except RuntimeError:  # the parameter has changed its dtype or device since
-                return False
-        del self._spare_tensors[index]
+    def _take_new_gradient(self, index: int, param: Tensor) -> set[int] | None:
+        """Take a gradient like nearly all, and return those that its bucket still waits for.
+
+        That is a dense one with no earlier part, on the stream of a reduction that is under way.
+        For any other it returns None. It writes only this index's entries, and so needs no lock.
+        """
+        backward, grad = self._coordinator.backward, param.grad
+        if backward is None or backward.end() is None or type(grad) is not Tensor:
+            return None
+        progress, spares = backward.progress.get(self.optimizer_id), self._spare_tensors
+        if progress is None or progress.read_stream() != progress.stream_id or not self.is_syncing:
+            return None
+        if index not in spares or self.grad_tensors[index] is not None or index in self.unreduced:
+            return None
+        if grad.is_sparse or torch.is_grad_enabled():
+            return None
+        try:
+            awaited: set[int] = progress.awaited[progress.bucket_of[index]]
+            param.grad = self.grad_tensors[index] = spares.pop(index)
+        except (LookupError, RuntimeError):  # it has no bucket yet, or a new dtype or device
+            return None
         if index in self.reserved:
             self._add_unreduced(index, grad, copy=False)
         else:
             self.unreduced[index] = grad
-        return True
+        awaited.discard(index)
+        return awaited
 
     def _take_any_gradient(self, index: int, param: Tensor) -> None:
         """Serve the first hook of a pass, accumulation, assigned gradients and create_graph."""
@@ -340,7 +353,8 @@ class Reducer:
 
     def install_missing(self, indices: Iterable[int]) -> None:
         """Give these a grad tensor if they have none, as where only other ranks had a gradient."""
-        for index in [index for index in indices if self.grad_tensors[index] is None]:
+        grads = self.grad_tensors
+        for index in [index for index in indices if grads[index] is None]:
             self._install(index)
 
     # Accumulation.
@@ -477,9 +491,10 @@ class Reducer:
         cleared: list[Any] = [*self.grad_tensors, object()]
         self.grad_tensors[:] = repeat(None, len(self.grad_tensors))
         *counts, unheld = map(sys.getrefcount, cleared)
-        for index, count in enumerate(counts):
-            if count == unheld and is_as_new(cleared[index]):
-                self._spare_tensors[index] = cleared[index]
+        indices = list(compress(range(len(counts)), map(unheld.__eq__, counts)))
+        grads = list(map(cleared.__getitem__, indices))
+        is_as_new = map(AS_NEW.__eq__, signs_of_use(grads))
+        self._spare_tensors.update(compress(zip(indices, grads, strict=True), is_as_new))
 
     def _resolve(self, index: int, grad: Tensor) -> Tensor:
         """Return an assigned gradient as an ordinary tensor, unless it aliases the present one."""

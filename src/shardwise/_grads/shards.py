@@ -152,8 +152,9 @@ class Shard:
             squares = torch.from_numpy(sums).double()
         else:
             squares = norms.partial_norms(pieces)
-        for place, value in enumerate(squares.tolist()):
-            if not _LEAST_EXACT_SQUARE < value < math.inf and pieces[place].count_nonzero():
+        values = squares.numpy()
+        for place in np.flatnonzero(~((values > _LEAST_EXACT_SQUARE) & (values < math.inf))):
+            if pieces[place].count_nonzero():
                 squares[place] = norms.partial_norms([pieces[place]], exact=True)[0]
         return squares
 
@@ -451,4 +452,6 @@ def select(values: Tensor, indices: Sequence[int]) -> Tensor:
     """Return `values[indices]`, which as written would wait for the device."""
     if len(indices) == 1:
         return values[indices[0] : indices[0] + 1]
+    if list(indices) == list(range(len(values))):
+        return values
     return values.index_select(0, upload(indices, values.device, torch.int64))

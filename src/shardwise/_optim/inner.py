@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import pairwise
+from itertools import pairwise, repeat
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from shardwise._utils.subclasses import is_bulk
 # The share of the buckets after which each call to `step` ends. A call costs the host a third of a
 # millisecond, and only the first delays the gather, which is slower than the update on a GPU.
 _CPU_CALLS, _GPU_CALLS = (1 / 3, 2 / 3, 1), (1 / 8, 1 / 4, 1 / 2, 1)
+_GRAD = attrgetter("grad")
 
 
 class PieceState(MutableMapping[Any, Any]):
@@ -52,6 +54,10 @@ class PieceState(MutableMapping[Any, Any]):
         if entry is None or (type(entry) is not dict and isinstance(entry, dict) and not entry):
             return self._new_entry(key)
         return entry
+
+    def entries(self, pieces: Sequence[Tensor]) -> list[Any]:
+        """Return the entries of many pieces at once, with None for each that has none."""
+        return list(map(self.outer.get, map(self._param_of.__getitem__, map(id, pieces))))
 
     def _new_entry(self, key: Any) -> Any:
         """Make an entry. A piece of this rank's gets an ordinary dict, and not a `NoState`."""
@@ -352,8 +358,8 @@ class InnerOptimizer:
         buckets = [self._parameters.buckets[number] for number in numbers]
         if self._is_offloaded:
             start_missing_state(inner, {id(piece) for each in buckets for piece in each.pieces})
+        owned: dict[int, list[Tensor]] = {}
         if self._by_buckets:
-            owned: dict[int, list[Tensor]] = {}
             for number, pieces in (item for n in numbers for item in self._by_bucket[n].items()):
                 owned.setdefault(number, []).extend(pieces)
             inner.param_groups = [{**groups[n], "params": pieces} for n, pieces in owned.items()]
@@ -373,7 +379,9 @@ class InnerOptimizer:
                 vars(inner)["found_inf"] = found_inf
             elif found_inf:  # no kernel can skip, so the host must wait for the flag
                 return
-            if self._by_buckets:
+            if self.can_scale and found_inf is None and self._step_adam_directly(owned):
+                pass
+            elif self._by_buckets:
                 torch_private.step_without_hooks(inner)
             elif self._rewind is None:
                 self._call_step(kwargs)
@@ -395,6 +403,26 @@ class InnerOptimizer:
             for piece, home in homes.items():
                 if piece.data_ptr() != home.data_ptr():
                     self._bring_home(piece, home)
+
+    def _step_adam_directly(self, owned: Collection[int]) -> bool:
+        """Launch the fused kernel for these groups, if every piece has a gradient and state.
+
+        With many small pieces, the class's own `step` takes longer to list them than they take.
+        """
+        inner = self.optimizer
+        if vars(inner)["state"] is not self._state or self._parameters.ignored:
+            return False
+        found = []
+        for number, group in zip(owned, inner.param_groups, strict=True):
+            entries = self._state.entries(group["params"])
+            is_plain = not any(map(torch.is_tensor, (group["lr"], *group["betas"])))
+            has_grads = not any(map(is_, map(_GRAD, group["params"]), repeat(None)))
+            if not (is_plain and has_grads and self._has_fused_kernel[number] and all(entries)):
+                return False
+            found.append(entries)
+        for group, entries in zip(inner.param_groups, found, strict=True):
+            torch_private.step_fused_adam(inner, group, entries)
+        return True
 
     def _call_step(self, kwargs: Mapping[str, Any]) -> None:
         """Call the class's `step`, and refuse collectives, which a trial may not have seen."""

@@ -7,7 +7,9 @@ serialisers. At stage 3 a bucket has only this rank's shard of that range.
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
+from operator import is_
+from typing import Any
 
 import numpy as np
 import torch
@@ -234,8 +236,8 @@ class Bucket:
 
     def pack(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> FlatView:
         """Do `flat_view` for tensors that are only read. Where calls cost most, one joins them."""
-        parts = [tensor for tensor in tensors if tensor is not None]
-        if not self._packs or len(parts) < len(tensors):
+        parts: list[Any] = list(tensors)
+        if not self._packs or any(map(is_, parts, repeat(None))):
             return self.flat_view(tensors, dtype)
         flat = torch_private.flatten_together(self._padded(parts))
         return FlatView([flat], (0, self.layout.numel), dtype, self.device)

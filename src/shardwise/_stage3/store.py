@@ -27,6 +27,7 @@ from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import Weight, WeightShard, owns_its_memory, weight_of
 from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, as_words, digest, host_memory, on_device, wait_for
+from shardwise._utils.heap import release_freed_memory
 from shardwise._utils.strides import overlaps
 
 # Larger than below stage 3, since each bucket of gradients may be launched at a sync point.
@@ -36,6 +37,8 @@ _LARGE_BYTES = 256 << 20
 # The use of one weight looks at this many of the newest tracked ones, and as many of the rest. A
 # loop over all weights, as in `state_dict`, then takes linear time.
 _LOOKED_AT = 4
+# The heap is trimmed each time that weights of this many bytes have moved to their shards.
+_TRIM_BYTES = 16 << 20
 _KEEPS_WRITES = "keeps the weights that it has written unsharded"
 
 
@@ -83,7 +86,8 @@ class WeightStore:
         self.replicated: dict[int, Tensor] = {}
         # What was on the meta device and is not sharded: by name, each tensor and its version then.
         self.uninitialised: dict[str, tuple[Tensor, int]] = {}
-        self._is_filled, self._count, self._added_bytes = True, 0, 0
+        self._is_filled, self._count = True, 0
+        self._added_bytes = self._freed_bytes = 0
         # Writes that the other ranks turned out not to share, as the count at which they did.
         self._unshared: dict[Weight, int] = {}
 
@@ -513,6 +517,14 @@ class WeightStore:
             del full
             weight.follow_shards(None, drop=is_done)
             self._unshared.pop(weight, None)
+            self._count_freed(weight)
+
+    def _count_freed(self, weight: Weight) -> None:
+        """Trim the heap now and then, as full weights are freed between the shards that last."""
+        self._freed_bytes += weight.meta.nbytes if weight.device == CPU else 0
+        if self._freed_bytes >= _TRIM_BYTES:
+            self._freed_bytes = 0
+            release_freed_memory()
 
     @contextmanager
     def _changing_shards(self, device: torch.device, on_host: bool) -> Iterator[None]:

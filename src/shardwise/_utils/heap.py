@@ -1,11 +1,19 @@
-"""Finding live objects that nothing of ours refers to."""
+"""The heap: finding live objects that nothing of ours refers to, and returning freed memory."""
 
+import ctypes
 import gc
+import platform
 from collections.abc import Iterator
 from itertools import chain, compress, repeat, starmap
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+
+
+def release_freed_memory() -> None:
+    """Give the system the pages of freed tensors that glibc keeps between lasting allocations."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def live_instances(kind: type[_T], like: object = None) -> list[_T]:

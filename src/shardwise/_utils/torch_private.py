@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache, partial
-from operator import attrgetter, methodcaller
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any, TypeVar, cast
 
 import torch
@@ -57,7 +57,7 @@ is_join_enabled = attrgetter("_join_config.enable")
 # Of a tensor, how often it has been written in place.
 write_count = attrgetter("_version")
 # Of a tensor, how many hold it in C++. Python counts once.
-use_count = methodcaller("_use_count")
+use_count: Callable[[Tensor], int] = attrgetter("_use_count")(Tensor)
 group_store: Any = dist.distributed_c10d._get_process_group_store
 without_dispatch_modes = _python_dispatch._disable_current_modes
 # Removes a `torch.library.Library`'s kernels, and so brings back those that they replaced.
@@ -438,6 +438,38 @@ class _Communicators:
 def step_without_hooks(optimizer: Optimizer, **kwargs: Any) -> None:
     step = type(optimizer).step
     (vars(step)["__wrapped__"] if getattr(step, "hooked", False) else step)(optimizer, **kwargs)
+
+
+def step_fused_adam(
+    optimizer: Optimizer, group: dict[str, Any], entries: list[dict[str, Any]]
+) -> None:
+    """Launch what a fused Adam's `step` would, without its Python loops over the tensors.
+
+    All of the group's tensors have gradients and these state `entries`, and share a dtype and a
+    device. Its hyperparameters are numbers.
+    """
+    for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
+        if check := getattr(optimizer, name, None):
+            check()
+            break
+    keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+    first, second, largest, steps = (
+        list(map(itemgetter(key), entries)) if group["amsgrad"] or key != keys[2] else []
+        for key in keys
+    )
+    if steps[0].is_cpu:  # where a number would be wrapped anew for each tensor
+        torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+    else:
+        torch._foreach_add_(steps, 1)
+    is_decoupled = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
+    kernel: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+    tensors = group["params"], list(map(attrgetter("grad"), group["params"]))
+    kernel(
+        *(*tensors, first, second, largest, steps),
+        **{name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
+        **dict(zip(("beta1", "beta2"), group["betas"], strict=True)),
+        grad_scale=vars(optimizer).get("grad_scale"),
+    )
 
 
 def optimizer_hooks(optimizer: Optimizer, kind: str) -> list[Callable[..., Any]]:
