@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwise import estimate_memory
-from shardwise.integration import all_to_all_bytes
+from shardwise.integration import Options, all_to_all_bytes, staging_bytes
 
 from ._shared import Report, byte_size, counted, dtype_name, in_bytes, positive_count, table
 
@@ -32,6 +32,15 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
         "3 + both",
         {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
     ),
+    "stage_3_offload_all": (
+        "3 + all",
+        {
+            "stage": 3,
+            "offload_optimizer": True,
+            "offload_parameters": True,
+            "offload_gradients": True,
+        },
+    ),
 }
 _ROWS = {
     "parameters": "parameters",
@@ -42,7 +51,7 @@ _ROWS = {
 }
 _RESERVED_SHARE = 0.25
 _GPUS_A_HOST = 8
-# The shape that is assumed for the gathered blocks. Llama's sizes are all close to it.
+# The shape that is assumed, unless one is given. Llama's sizes are all close to it.
 _WIDTH_PER_LAYER, _VOCABULARY = 128, 128_000
 
 
@@ -74,6 +83,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="hybrid sharding: shard within groups of K ranks (default: over all)",
     )
     parser.add_argument(
+        "--no-reshard-after-forward",
+        dest="reshard_after_forward",
+        action="store_false",
+        help="at stage 3, keep the gathered blocks for backward",
+    )
+    parser.add_argument(
+        "--width",
+        type=positive_count,
+        help="the model's hidden size, for the peak (default: that of a typical language model)",
+    )
+    parser.add_argument(
+        "--vocabulary",
+        type=positive_count,
+        default=_VOCABULARY,
+        help=f"the rows of each embedding table, for the peak (default: {_VOCABULARY:,})",
+    )
+    parser.add_argument(
         "--gpu",
         type=byte_size,
         metavar="SIZE",
@@ -89,8 +115,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gathered",
         type=positive_count,
         metavar="COUNT",
-        help="with --gpu, parameters that are unsharded at once at stage 3: three blocks and all "
-        "outside the blocks (default: those of a typical language model)",
+        help="with --gpu, parameters that are unsharded at once at stage 3: two blocks and all "
+        "outside the blocks (default: from --width and --vocabulary)",
     )
 
 
@@ -105,36 +131,47 @@ def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
     }
 
 
-def _typically_gathered(parameters: int) -> int:
-    """Estimate how many parameters stage 3 holds unsharded at once in a language model.
+def _block_and_table(arguments: argparse.Namespace) -> tuple[int, int]:
+    """Return the parameters in a language model's block, and in each of its two embedding tables.
 
-    They are three blocks and two embedding tables. A block has 12 times its width squared.
+    A block has 12 times its width squared.
     """
-    layers: float = (parameters / (12 * _WIDTH_PER_LAYER**2)) ** (1 / 3)
-    return round(3 * parameters / layers + 2 * _VOCABULARY * _WIDTH_PER_LAYER * layers)
+    parameters = arguments.params
+    width = arguments.width or (parameters * _WIDTH_PER_LAYER / 12) ** (1 / 3)
+    block, rows = round(12 * width**2), round(arguments.vocabulary * width)
+    return min(block, parameters), min(rows, parameters // 2)
 
 
-def _options(setting: str, group_size: int | None) -> dict[str, Any]:
-    options = _SETTINGS[setting][1]
-    return {**options, "shard_group_size": group_size} if options and group_size else options
+def _options(setting: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    options = dict(_SETTINGS[setting][1])
+    if options.get("stage") == 3 and not arguments.reshard_after_forward:
+        options["reshard_after_forward"] = False
+    if options and arguments.shard_group_size:
+        options["shard_group_size"] = arguments.shard_group_size
+    return options
 
 
 def _estimate(arguments: argparse.Namespace) -> Report:
     parameters, ranks, dtype = arguments.params, arguments.ranks, arguments.dtype
     group_size = arguments.shard_group_size
-    device, host = {}, {}
+    device, host, peaks = {}, {}, {}
     for name in _SETTINGS:
-        report = estimate_memory(parameters, ranks, dtype, **_options(name, group_size))
+        report = estimate_memory(parameters, ranks, dtype, **(options := _options(name, arguments)))
         use = report.unsharded if name == "unsharded" else report.sharded
         device[name] = {**asdict(use), "total": use.total}
         host[name] = {**asdict(report.host), "total": report.host.total}
+        job = parameters, ranks, dtype, Options(**options), *_block_and_table(arguments)
+        peaks[name] = use.total + (staging_bytes(*job) if options else 0)
     rows = [["", *(heading for heading, _ in _SETTINGS.values())]]
     for row, label in _ROWS.items():
         rows.append([label, *(in_bytes(sizes[row]) for sizes in device.values())])
+    rows.append(["peak, no activations", *map(in_bytes, peaks.values())])
     rows.append(["pinned on the host", *(in_bytes(sizes["total"]) for sizes in host.values())])
     notes = [
-        '"+ state" is with offload_optimizer, and "+ both" with offload_parameters too.',
-        "Activations, buffers, stage 3's gathered blocks and the allocator's overhead come on top.",
+        '"+ state" is with offload_optimizer, "+ both" adds offload_parameters, and "+ all" '
+        "offload_gradients.",
+        "The peak adds buckets in flight and gathered blocks. Activations and the allocator's "
+        "overhead come on top.",
     ]
     has_masters = device["unsharded"]["master_weights"]
     paper = _zero_paper(parameters, group_size or ranks) if has_masters else None
@@ -151,6 +188,7 @@ def _estimate(arguments: argparse.Namespace) -> Report:
         "dtype": dtype_name(dtype),
         "shard_group_size": group_size,
         "bytes": device,
+        "peak_bytes": peaks,
         "host_bytes": host,
         "zero_paper": paper,
         "notes": notes,
@@ -165,17 +203,19 @@ def _estimate(arguments: argparse.Namespace) -> Report:
 def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
     gpu, parameters, group_size = arguments.gpu, arguments.params, arguments.shard_group_size
     reserve = round(gpu * _RESERVED_SHARE) if arguments.reserve is None else arguments.reserve
-    whole = min(parameters, arguments.gathered or _typically_gathered(parameters))
-    gathered = whole * arguments.dtype.itemsize
+    whole = min(parameters, arguments.gathered or 2 * sum(_block_and_table(arguments)))
+    # Blocks that are kept for backward count among the parameters.
+    gathered = whole * arguments.dtype.itemsize if arguments.reshard_after_forward else 0
     on_a_host = min(group_size or arguments.ranks, _GPUS_A_HOST)
     nccl = all_to_all_bytes(on_a_host) if arguments.dtype.itemsize == 2 else 0
-    allowances = {2: nccl, 3: nccl + gathered}
-    needs = {
-        name: sizes["total"] + reserve + allowances.get(_SETTINGS[name][1].get("stage", 0), 0)
-        for name, sizes in estimate.data["bytes"].items()
-    }
+    needs = {}
+    for name, sizes in estimate.data["bytes"].items():
+        stage = _SETTINGS[name][1].get("stage", 0)
+        # Activations are at their most as backward begins, and buckets in flight as it ends.
+        at_start = sizes["total"] + reserve + (gathered if stage == 3 else 0)
+        needs[name] = max(at_start, estimate.data["peak_bytes"][name]) + (nccl if stage > 1 else 0)
     chosen = next((name for name, need in needs.items() if need <= gpu), None)
-    options = None if chosen is None else _options(chosen, group_size)
+    options = None if chosen is None else _options(chosen, arguments)
     fit = {
         "bytes": gpu,
         "reserve": reserve,

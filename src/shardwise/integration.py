@@ -12,6 +12,7 @@ from shardwise._grads.norms import combine_norms
 from shardwise._model import DataParallel, sync_module
 from shardwise._optim.controls import Controls
 from shardwise._optim.drop_in import DropIn, split_options
+from shardwise._optim.staging import staging_bytes
 from shardwise._optim.supported import build_optimizer
 from shardwise._optim.zero_grad import resolve_set_to_none
 from shardwise._params.options import OPTION_NAMES, Options
@@ -48,6 +49,7 @@ __all__ = [
     "require",
     "resolve_set_to_none",
     "split_options",
+    "staging_bytes",
     "subgroup",
     "suggestion",
     "sync_module",

@@ -30,7 +30,7 @@ def run_order(optimizer_class, calls):
         original = getattr(cls, name)
         return mock.patch.object(cls, name, call)
 
-    limit = mock.patch("shardwise._optim.inner._MOST_CPU_CALLS", calls)
+    limit = mock.patch("shardwise._optim.inner._CPU_CALLS", [n / calls for n in range(calls + 1)])
     with limit, spy(InnerOptimizer, "step", "u"), spy(Router, "start_gather", "g"):
         pair.train(1)
     return "".join(events), len(pair.optimizer._engine.parameters.buckets)

@@ -27,7 +27,7 @@ Waits = Iterator[Wait]
 # Rank i's shard is `bounds[i]:bounds[i + 1]`. A `range` means that the shards are equal.
 Bounds = Sequence[int]
 # On a device, the staging memory that unfinished operations may hold as the next one begins.
-_MOST_STAGED_BYTES = 512 << 20
+MOST_STAGED_BYTES = 512 << 20
 
 
 @dataclass
@@ -271,7 +271,7 @@ class NativeTransport(Transport):
 
     def _make_room(self) -> Waits:
         """Finish old operations, until those in flight are few and hold little memory."""
-        return self.drain(bisect_right(list(accumulate(self._staged_bytes)), _MOST_STAGED_BYTES))
+        return self.drain(bisect_right(list(accumulate(self._staged_bytes)), MOST_STAGED_BYTES))
 
     def _start(self, wait: Wait, finish: Callable[[], None], staged_bytes: int) -> None:
         self._in_flight.append((wait, finish))

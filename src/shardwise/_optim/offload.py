@@ -19,9 +19,9 @@ from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, host_memory, wait_for
 
 # One slot fills while one is updated and one empties.
-_SLOTS = 3
+SLOTS = 3
 # Elements of this rank's in a chunk: enough to hide a call's cost, and 200 MB a slot with Adam.
-_ACCELERATOR_CHUNK, _CPU_CHUNK = 1 << 24, 1 << 18
+ACCELERATOR_CHUNK, _CPU_CHUNK = 1 << 24, 1 << 18
 # As the device's allocator aligns, so that kernels take the same path.
 _ALIGNMENT_BYTES = 512
 
@@ -56,7 +56,7 @@ class Offload:
 
     def chunks(self, numbers: list[int]) -> list[list[int]]:
         """Split these buckets into chunks that visit the device together."""
-        limit = _CPU_CHUNK if self._device == CPU else _ACCELERATOR_CHUNK
+        limit = _CPU_CHUNK if self._device == CPU else ACCELERATOR_CHUNK
         chunks: list[list[int]] = [[]]
         filled = 0
         for number in numbers:
@@ -77,7 +77,7 @@ class Offload:
         if device not in self._streams:
             self._streams[device] = module.Stream(), module.Stream()
         size = max((sum(map(_padded, self._on_host(chunk))) for chunk in chunks), default=0)
-        slots = [torch.empty(size, dtype=torch.uint8, device=device) for _ in chunks[:_SLOTS]]
+        slots = [torch.empty(size, dtype=torch.uint8, device=device) for _ in chunks[:SLOTS]]
         self._ring, (up, down) = (
             cycle([(slot, module.Event()) for slot in slots]),
             self._streams[device],

@@ -39,6 +39,7 @@ _REQUIRES_GRAD = attrgetter("requires_grad")
 _CPU_BUCKET_BYTES = 2 << 20
 # On a GPU each collective costs the host, but the last bucket's is not hidden behind backward. So
 # a model gets about a dozen, no smaller than DDP's, and no larger than staging should hold.
+# Pieces that an inner optimizer saved fit only the same buckets, so these sizes must stay.
 _GPU_BUCKETS, _GPU_BUCKET_BYTES = 12, (25 << 20, 100 << 20)
 
 
@@ -142,7 +143,7 @@ class Parameters:
         if all(param.is_cpu for param in self.params[:1]):
             return _CPU_BUCKET_BYTES
         total = sum(param.nbytes for param in compress(self.params, self.trainable()))
-        return min(max(total / _GPU_BUCKETS, _GPU_BUCKET_BYTES[0]), _GPU_BUCKET_BYTES[1])
+        return gpu_bucket_bytes(total)
 
     def refresh(self, rebind: bool = False) -> None:
         """Catch up with edits to the groups, and with parameters that have new memory.
@@ -295,6 +296,11 @@ class Parameters:
             bucket.bind()
             self._addresses[start:stop] = [slot.param.data_ptr() for slot in bucket.slots]
             self.generation += 1
+
+
+def gpu_bucket_bytes(trainable_bytes: int) -> float:
+    """Return the default cap on a GPU's buckets, below stage 3."""
+    return min(max(trainable_bytes / _GPU_BUCKETS, _GPU_BUCKET_BYTES[0]), _GPU_BUCKET_BYTES[1])
 
 
 def bytes_to_offload(params: Sequence[Tensor], shards: int, options: Options) -> int:

@@ -10,7 +10,7 @@ from shardwise._utils.modules import is_callable
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # A block that holds more than this share of the model, and this many bytes, is split if it can be.
-_LARGEST_SHARE, _SMALLEST_SPLIT_BYTES = 1 / 4, 16 << 20
+LARGEST_SHARE, _SMALLEST_SPLIT_BYTES = 1 / 4, 16 << 20
 
 
 def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Parameter]]]:
@@ -18,7 +18,7 @@ def find_blocks(model: nn.Module) -> list[tuple[list[nn.Module], list[nn.Paramet
 
     A block is a child of a list of modules. What lies outside all of those is one more.
     """
-    limit = max(_LARGEST_SHARE * _bytes(model.parameters()), _SMALLEST_SPLIT_BYTES)
+    limit = max(LARGEST_SHARE * _bytes(model.parameters()), _SMALLEST_SPLIT_BYTES)
     homes: dict[nn.Parameter, dict[nn.Module, None]] = {}
     callers: dict[nn.Module, list[nn.Module]] = {}
 
