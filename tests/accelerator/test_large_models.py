@@ -14,7 +14,7 @@ from tests.accelerator.support import device, is_simulated
 from tests.core.pair import Pair
 from tests.large_models.support import Net, loss_with, whole_weights
 from tests.large_models.test_aliases import WritesLater
-from tests.large_models.test_offload import SETTINGS as OFFLOADS
+from tests.large_models.test_offload import ON_SEVERAL_RANKS as OFFLOADS
 from tests.large_models.test_offload import same_as_resident
 from tests.large_models.test_weights import reloaded
 from tests.support import simulated_device
@@ -25,6 +25,12 @@ SETTINGS = {
     "stage 3": {"stage": 3},
     "stage 2, offloaded": {"stage": 2, "offload_optimizer": True},
     "stage 3, offloaded": {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+    "stage 2, gradients offloaded": {
+        "stage": 2,
+        "offload_optimizer": True,
+        "offload_gradients": True,
+    },
+    "stage 3, not resharding": {"stage": 3, "reshard_after_forward": False},
     "replicas": {"stage": 3, "shard_group_size": 1},
 }
 

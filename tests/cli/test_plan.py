@@ -27,8 +27,8 @@ def test_the_zero_papers_example_and_why_ours_differs(cli):
 def test_fp32_has_no_masters_and_no_figure_in_the_paper(cli):
     data = cli("plan", "--params", 1000, "--ranks", 4, "--json").data
     device, host = ([use["total"] for use in data[key].values()] for key in ("bytes", "host_bytes"))
-    assert device == [16000, 10000, 7000, 4000, 5000, 2000, 1000]
-    assert host == [0, 0, 0, 0, 2000, 2000, 3000]
+    assert device == [16000, 10000, 7000, 4000, 5000, 2000, 1000, 0]
+    assert host == [0, 0, 0, 0, 2000, 2000, 3000, 4000]
     assert data["zero_paper"] is None
 
 
@@ -51,6 +51,12 @@ SETTINGS = {
     "stage_2_offload_optimizer": {"stage": 2, "offload_optimizer": True},
     "stage_3_offload_optimizer": {"stage": 3, "offload_optimizer": True},
     "stage_3_offload_both": {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+    "stage_3_offload_all": {
+        "stage": 3,
+        "offload_optimizer": True,
+        "offload_parameters": True,
+        "offload_gradients": True,
+    },
 }
 
 
@@ -67,13 +73,15 @@ def test_the_plan_is_what_a_real_run_reports(cli, pool4, setting, dtype, group_s
         assert real == pytest.approx(plan, abs=4)  # the step count
 
 
-# In fp32 on two ranks, the settings need 16, 12, 10, 8, 6, 4 and 2 GB, and stage 3 gathers 0.4.
+# In fp32 on two ranks, the settings hold 16, 12, 10, 8, 6, 4, 2 and 0 GB, and stage 3 gathers 0.4.
+# Its blocks are so small that buckets in flight take less than the activations that they follow.
 SMALL = ("plan", "--params", "1B", "--ranks", 2, "--reserve", "1GB", "--gathered", "100M")
+SMALL += ("--width", 1024, "--vocabulary", 1000)
 
 
 @pytest.mark.parametrize(
     ("setting", "gigabytes"),
-    zip(["unsharded", *SETTINGS], [17, 13, 11, 9.4, 7, 5.4, 3.4], strict=True),
+    zip(["unsharded", *SETTINGS], [17, 13, 11, 9.4, 7, 5.4, 3.4, 1.4], strict=True),
 )
 def test_the_lightest_setting_that_fits_is_recommended(cli, setting, gigabytes):
     for size in (gigabytes, gigabytes + 1):
@@ -85,14 +93,29 @@ def test_the_lightest_setting_that_fits_is_recommended(cli, setting, gigabytes):
 @pytest.mark.parametrize(("ranks", "peers"), [(1, 0), (2, 1), (64, 7)])
 def test_nccls_buffers_count_where_16_bit_gradients_are_sent(cli, ranks, peers):
     job = ("plan", "--params", "1B", "--ranks", ranks, "--dtype", "bf16", "--gpu", "80GB")
-    data = cli(*job, "--reserve", "1GB", "--json").data
+    data = cli(*job, "--reserve", "2GB", "--json").data
     needs, sizes = data["gpu"]["needs"], data["bytes"]
-    beyond = [needs[name] - sizes[name]["total"] - 10**9 for name in ("stage_1", "stage_2")]
+    beyond = [needs[name] - sizes[name]["total"] - 2 * 10**9 for name in ("stage_1", "stage_2")]
     assert beyond == [0, peers * 8 * 14 * 2**20]
 
 
+def test_with_few_activations_the_peak_decides(cli):
+    data = cli(
+        "plan", "--params", "7B", "--ranks", 8, "--gpu", "80GB", "--reserve", "1MB", "--json"
+    )
+    need, peak = data.data["gpu"]["needs"]["stage_3"], data.data["peak_bytes"]["stage_3"]
+    assert need == peak > data.data["bytes"]["stage_3"]["total"] + data.data["gpu"]["gathered"]
+
+
+def test_blocks_that_are_kept_for_backward_count_as_parameters(cli):
+    data = cli(*SMALL, "--gpu", "9GB", "--no-reshard-after-forward", "--json").data
+    assert data["bytes"]["stage_3"]["parameters"] == 6 * 10**9 and data["gpu"]["gathered"] == 0
+    data = cli(*SMALL, "--gpu", "6GB", "--no-reshard-after-forward", "--json").data
+    assert data["gpu"]["options"]["reshard_after_forward"] is False
+
+
 def test_no_setting_fits(cli):
-    result = cli(*SMALL, "--gpu", "3.3GB", "--json", error="the least needs 3.4 GB")
+    result = cli(*SMALL, "--gpu", "1.3GB", "--json", error="the least needs 1.4 GB")
     assert result.data["gpu"]["recommended"] is None
 
 
@@ -100,11 +123,11 @@ def test_the_recommendation_gives_its_allowances_and_the_options_to_pass(cli):
     job = ("plan", "--params", "70B", "--ranks", 16, "--dtype", "bf16", "--shard-group-size", 8)
     text = cli(*job, "--gpu", "80GB").out
     assert "20.0 GB for activations" in text
-    assert "10.6 GB for gathered blocks" in text
+    assert "8.6 GB for gathered blocks" in text
     options = "stage=3, module=model, offload_optimizer=True, offload_parameters=True"
     assert f"Recommended: {options}, shard_group_size=8\n" in text
     assert "of host memory for each rank" in text
-    cli(*job, "--gpu", "24GB", error="a larger --shard-group-size")
+    cli(*job, "--gpu", "16GB", error="a larger --shard-group-size")
 
 
 def test_the_pages_example_is_the_commands_output(cli):

@@ -58,7 +58,7 @@ def run(name, dtype, options, device="cpu", resumes=False):
         return shardwise.shard_optimizer(built, **settings, **options)
 
     optimizer = build()
-    with mock.patch.multiple(offload, _CPU_CHUNK=30, _ACCELERATOR_CHUNK=30):
+    with mock.patch.multiple(offload, _CPU_CHUNK=30, ACCELERATOR_CHUNK=30):
         for step in range(4):
             square_loss(model, step, this_rank()).backward()
             optimizer.step(), model.zero_grad()
@@ -103,6 +103,11 @@ SETTINGS = {
     "parameters": (3, ["offload_parameters"]),
     "both": (3, ["offload_optimizer", "offload_parameters"]),
 }
+ON_SEVERAL_RANKS = {
+    **SETTINGS,
+    "gradients": (2, ["offload_gradients"]),
+    "all": (3, ["offload_optimizer", "offload_parameters", "offload_gradients"]),
+}
 
 
 def _same(*args, **kwargs):
@@ -110,10 +115,10 @@ def _same(*args, **kwargs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", ON_SEVERAL_RANKS)
 @pytest.mark.parametrize("name", CLASSES)
 def test_on_two_ranks(pool2, name, setting, dtype):
-    pool2.run(_same, name, dtype, *SETTINGS[setting])
+    pool2.run(_same, name, dtype, *ON_SEVERAL_RANKS[setting])
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -168,7 +173,7 @@ def test_a_failure_to_pin_says_how_much_is_needed():
 
 
 def _skips_an_overflow(setting, fused):
-    stage, offloads = SETTINGS[setting]
+    stage, offloads = ON_SEVERAL_RANKS[setting]
     model, options = Net(), {"stage": stage, **dict.fromkeys(offloads, True)}
     pair = Pair(torch.optim.AdamW, model=model, options={**options, "module": model}, fused=fused)
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
@@ -185,6 +190,6 @@ def _skips_an_overflow(setting, fused):
 
 
 @pytest.mark.parametrize("fused", [None, True])
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", ON_SEVERAL_RANKS)
 def test_a_loss_scaler_skips_an_overflow(pool2, setting, fused):
     pool2.run(_skips_an_overflow, setting, fused)

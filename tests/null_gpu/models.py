@@ -89,6 +89,7 @@ def train(
     odd_steps=(),
     passes=1,
     dtype=torch.float32,
+    autocasts=False,
     **model_options,
 ):
     """In `odd_steps`, rank 1 leaves something out.
@@ -109,7 +110,9 @@ def train(
         null_gpu.begin_step(step)
         is_odd = step in odd_steps and dist.get_rank() == 1
         for _ in range(passes):
-            forward(x, left_out if is_odd else "nothing").backward()
+            with torch.autocast("cuda", torch.bfloat16, enabled=autocasts):
+                loss = forward(x, left_out if is_odd else "nothing")
+            loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

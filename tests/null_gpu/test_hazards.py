@@ -1,8 +1,11 @@
 """No step has a race between streams, and no steady step makes the host wait for the device."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from shardwise._grads import coordinator
 from tests.null_gpu.models import train
 from tests.support import null_gpu
 
@@ -15,11 +18,13 @@ OPTIONS = {
     "stage 2, offloaded": {"stage": 2, "offload_optimizer": True},
     "stage 3": {"stage": 3},
     "stage 3, offloaded": {"stage": 3, **OFFLOADS},
+    "stage 3, all offloaded": {"stage": 3, "offload_gradients": True, **OFFLOADS},
+    "stage 3, not resharding": {"stage": 3, "reshard_after_forward": False},
 }
 STAGES = pytest.mark.parametrize("stage", [2, 3], ids="stage{}".format)
 
 
-def check(options, **job):
+def check(options, train=train, **job):
     job = {"dtype": torch.bfloat16, "depth": 4, "steps": 5, **job}
     report = null_gpu.run(train, options, races=True, **job)
     assert report.races == []
@@ -38,8 +43,26 @@ def test_the_models_own_collectives(stage):
 
 
 @STAGES
-def test_accumulation(stage):
-    check({"stage": stage}, passes=2).assert_no_deadlock()
+@pytest.mark.parametrize("offloads", [False, True])
+def test_accumulation(stage, offloads):
+    check({"stage": stage, "offload_gradients": offloads}, passes=2).assert_no_deadlock()
+
+
+def _train_as_if_large(*args, **kwargs):
+    with mock.patch.object(coordinator, "_LEAST_FREED_BYTES", 0):
+        train(*args, **kwargs)
+
+
+@STAGES
+def test_gradients_that_are_freed_between_steps(stage):
+    job = {"collective": "all_reduce", "left_out": "an expert", "odd_steps": [3]}
+    check({"stage": stage}, _train_as_if_large, **job).assert_no_deadlock()
+
+
+@pytest.mark.parametrize("offloads", [{}, OFFLOADS], ids=["resident", "offloaded"])
+def test_blocks_that_travel_rounded(offloads):
+    job = {"dtype": torch.float32, "autocasts": True, "left_out": "an expert", "odd_steps": [3]}
+    check({"stage": 3, **offloads}, **job).assert_no_deadlock()
 
 
 @STAGES

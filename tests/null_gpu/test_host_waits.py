@@ -220,7 +220,7 @@ def run_large_model(setting, dtype):
         nn.utils.clip_grad_norm_(ours.model.parameters(), 0.1)
         ours.optimizer.step(), ours.optimizer.zero_grad()
 
-    with no_lone_reads(), mock.patch.object(offload, "_ACCELERATOR_CHUNK", 30):
+    with no_lone_reads(), mock.patch.object(offload, "ACCELERATOR_CHUNK", 30):
         return steady_waits(step)
 
 

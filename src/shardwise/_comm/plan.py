@@ -38,6 +38,10 @@ class Step(NamedTuple):
     # For a block that travels rounded to 16 bits, the place of that dtype in `ROUNDINGS`.
     rounding: int = 0
 
+    @property
+    def exact(self) -> "Step":
+        return Step(self.owner, self.kind, self.number)
+
 
 Record = tuple[Step, ...]
 
@@ -215,6 +219,10 @@ class Planner:
         if self._pass is not None:
             self._pass.record.append(step)
 
+    def serving(self, step: Step) -> Step:
+        """Return the gather to launch for one that is needed: the exact one, if that is owed."""
+        return step.exact if step.rounding and step.exact in self.owed else step
+
     def take(self, step: Step) -> bool:
         """If `step` is owed, launch all before it and return True. The caller must launch it."""
         if step not in self.owed:
@@ -278,6 +286,9 @@ class Planner:
         lacking = control.combined_objects(lacking, set.union)
         # Ranks may finish a bucket at different places, and it is sent once, at the last.
         last = {step: place for place, step in enumerate(merged) if step.kind == BUCKET}
+        # A block that any rank needs exactly travels once, and serves those that need it rounded.
+        exact = {step for step in merged if not step.rounding}
+        lacking |= {step for step in merged if step.rounding and step.exact in exact}
         steps = [s for n, s in enumerate(merged) if s not in lacking and last.get(s, n) == n]
         plan.gatherers = {step.owner for step in steps if step.kind != BUCKET}
         if any(self._peers[key].prefetches() for key in plan.gatherers):

@@ -295,8 +295,7 @@ class Coordinator:
         is_busy = self.backward is not None or any(each() for each in self.join_notices)
         if not is_large or is_busy or self.failure or parameters.options.offload_gradients:
             return
-        reducer.refresh()
-        if shards.group_by_ops().keys() - {ABSENT, ZERO}:
+        if not reducer.is_cleared():
             return
         may_be_read = reducer.source.allows_remote_reads
         if may_be_read and dist.is_initialized():

@@ -478,6 +478,12 @@ class Reducer:
         if self.assigned.copies:
             self.assigned.require_unchanged()
 
+    def is_cleared(self) -> bool:
+        """Tell whether the shards hold no gradient any more. What was assigned is left alone."""
+        if all(map(is_, self._grads(), repeat(None))):
+            self.refresh()
+        return not self.shards.has_data(range(len(self.grad_tensors)))
+
     def _grads(self) -> list[Any]:
         """Return each `p.grad`, with None for the parameters that are not averaged."""
         with torch_private.without_torch_function():

@@ -432,7 +432,7 @@ class GradientShards:
         """Return every gradient's partial norm over all ranks. Collective."""
         own = self.zero_partial_norms()
         for number, bucket in enumerate(self._parameters.buckets):
-            if not (bucket.filled and self.has_data(bucket.indices)):
+            if not (bucket.filled and (number in self._shards or number in self._host.flats)):
                 continue
             flat_pieces = [
                 apply_ops_(piece.clone(), self.pending_ops[index]) if with_ops else piece

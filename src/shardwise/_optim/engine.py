@@ -176,8 +176,8 @@ class Engine:
         live_engines.discard(self)
         self.coordinator.close(self.reducer, reason)
         follow_optimizers()
-        for bucket in self.parameters.buckets:
-            bucket.release_shard()
+        for shard in self.parameters.weight_shards:
+            shard.is_trained = False
         self._collective_guard = None
         self.overlap.close(self.parameters.buckets)
         overrides.restore_torch()

@@ -145,7 +145,8 @@ def measure_memory(engine: Engine) -> MemoryReport:
     full_gradients = gradients = sum(param.nbytes for param in params if param.requires_grad)
     params = list({*params, *(param for model in engine.models() for param in model.parameters())})
     sharded = [weight_of(param) for param in params if is_sharded(param)]
-    apart = {w.shard for w in sharded if w.shard and w.shard.flat is not w.shard.master}
+    as_masters = {b.shard for b in buckets if b.shard and b.shard.flat is b.master}
+    apart = {weight.shard for weight in sharded if weight.shard and weight.shard not in as_masters}
     shards = sum(shard.flat.nbytes for shard in apart)
     replicated = [param for param in params if not is_sharded(param)]
     replicated_bytes = sum(map(bytes_of, replicated))

@@ -18,6 +18,7 @@ from torch import Tensor
 from shardwise._comm.transport import FlatView
 from shardwise._params.layout import BucketLayout, Piece
 from shardwise._params.options import SIXTEEN_BIT, Options
+from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import store_of
 from shardwise._stage3.weight import WeightShard
 from shardwise._utils import torch_private
@@ -240,7 +241,7 @@ class Bucket:
         if not self._packs or any(map(is_, parts, repeat(None))):
             return self.flat_view(tensors, dtype)
         flat = torch_private.flatten_together(self._padded(parts))
-        return FlatView([flat], (0, self.layout.numel), dtype, self.device)
+        return FlatView([flat], (0, self._starts[-1]), dtype, self.device)
 
     def _padded(self, parts: list[Tensor]) -> list[Tensor]:
         for place, padding in self._padding:
@@ -253,14 +254,8 @@ class Bucket:
 
     def before_master_write(self) -> None:
         """Keep the weights as they are, before anything but a step writes to the master."""
-        if self.shard is not None and self.shard.master is not None:
-            store_of(self.slots[0].param).separate_from_master(self.shard)
-
-    def release_shard(self) -> None:
-        """Leave the stage-3 shard to its store, as the optimizer closes."""
-        self.before_master_write()
-        if self.shard is not None:
-            self.shard.is_trained, self.shard.master = False, None
+        if self.shard is not None and is_sharded(param := self.slots[0].param):
+            store_of(param).separate_from_master(self.shard)
 
     def absorb_outside_writes(self) -> None:
         """Replace the master wherever the script has written to the weight.

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._comm.plan import BACKWARD, FORWARD, ROUNDINGS, Step
-from shardwise._stage3.gather import GatherBuffer, Gatherer
-from shardwise._stage3.lost_writes import LostWrites
+from shardwise._stage3.gather import GatherBuffer, Gatherer, LostWrites
 from shardwise._stage3.partition import find_blocks, find_callers
 from shardwise._stage3.saved import SavedWeights
 from shardwise._stage3.weight import Weight, WeightShard, require_eager, weight_of
@@ -71,7 +70,7 @@ class Block:
         for weight in self.weights:
             by_shard.setdefault(weight.shard, []).append(weight)
         return [
-            GatherBuffer(shard, 0, shard.layout.numel, weights, rounding or shard.dtype)
+            GatherBuffer(shard, 0, shard.layout.bounds[-1], weights, rounding or shard.dtype)
             for shard, weights in by_shard.items()
             if shard
         ]
@@ -340,24 +339,28 @@ class Blocks:
         if all(weight.full_copy is not None for weight in block.weights):
             return False
         self._reshard([*self._idle(current, block), *self._gathered.keys() & {block}])
+        if is_backward := torch_private.is_in_backward():
+            self.expect_backward()
+        self._gatherer.enter_pass(kind := BACKWARD if is_backward else FORWARD)
+        planner, needed = self._gatherer.planner, self._gatherer.step(kind, block.number, rounding)
+        if current is None:
+            planner.record(needed)
+        step = planner.serving(needed)
         # Views that have outlasted the last gather are then the block's own again.
         buffers = [
             self._viewed.get(_key(buffer)) or buffer.allocate(self._spare)
-            for buffer in block.buffers(rounding)
+            for buffer in block.buffers(ROUNDINGS[step.rounding])
         ]
         self._spare.clear()
         for buffer in buffers:
             self._check_escaped(buffer)
-        if is_backward := torch_private.is_in_backward():
-            self.expect_backward()
-        step = self._gatherer.step(BACKWARD if is_backward else FORWARD, block.number, rounding)
         if not self._gatherer.start(step, buffers, is_prefetch=current is not None):
             return False
         self._gathered[block] = buffers, [current_stream(each.shard.device) for each in buffers]
         if current is None:
             self._prefetched.pop(block, None)
         else:
-            self._prefetched[block] = step
+            self._prefetched[block] = needed
         return True
 
     def _reshard(self, blocks: Collection[Block]) -> None:

@@ -1,10 +1,14 @@
-"""Gathering weights: by an all-gather that is planned or negotiated, or else by remote reads."""
+"""Gathering weights: by an all-gather that is planned or negotiated, or else by remote reads.
+
+`LostWrites` later checks that a buffer still holds what was gathered.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -23,7 +27,10 @@ from shardwise._unshard.source import ShardSource
 from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import (
     CPU,
+    Download,
     OnStream,
+    as_real,
+    as_words,
     current_stream,
     new_stream,
     on_device,
@@ -176,22 +183,33 @@ class Gatherer:
             if not self.planner.is_reducing:
                 self.planner.end()
 
+    def enter_pass(self, kind: int) -> None:
+        """Before a gather of that kind, agree on the pass's plan if that is due."""
+        self._group.require_own_process()
+        if (key := self.planner.take_entry()) is not None and dist.is_initialized():
+            with named("Gathering weights"), self._unless_readable():
+                negotiate_plan(self._group, key, self._timeout(kind))
+
+    def _unless_readable(self) -> AbstractContextManager[None]:
+        """A rank that has ended closes the channel. A remote read then works, or says why not."""
+        return suppress(PeerError) if self.source.allows_remote_reads else nullcontext()
+
+    def _timeout(self, kind: int) -> float | None:
+        """Return how long to wait for a late rank before reading remotely, where that can be."""
+        trains = (kind == FORWARD and torch.is_grad_enabled()) or torch_private.is_in_backward()
+        limit = timeouts.LATE_RANK_IN_TRAINING if trains else timeouts.LATE_RANK
+        return limit if self.source.allows_remote_reads else None
+
     def start(self, step: Step, buffers: list[GatherBuffer], is_prefetch: bool = False) -> bool:
-        """Start to fill `buffers` with that weight or block. `finish` waits for them.
+        """Start to fill `buffers` with that weight or block, after `enter_pass`. `finish` waits.
 
         It is an all-gather if the plan has it, or if all ranks arrive in time to negotiate it, and
         otherwise a remote read. A prefetch is not worth a remote read, so it then does nothing and
         returns False.
         """
         can_read_remotely, is_started = self.source.allows_remote_reads, False
-        self._group.require_own_process()
-        with named("Gathering weights"):
-            try:
-                is_started = self._start_together(step, buffers, is_prefetch)
-            except PeerError:
-                # A rank that has ended closes the channel. A remote read works, or says why not.
-                if not can_read_remotely:
-                    raise
+        with named("Gathering weights"), self._unless_readable():
+            is_started = self._start_together(step, buffers, is_prefetch)
         if is_started or is_prefetch:
             return is_started
         if not can_read_remotely:
@@ -205,15 +223,6 @@ class Gatherer:
         planner = self.planner
         if self._group.size > 1 and not dist.is_initialized():  # which has ended the communicators
             return False
-        trains = (
-            step.kind == FORWARD and torch.is_grad_enabled()
-        ) or torch_private.is_in_backward()
-        limit = timeouts.LATE_RANK_IN_TRAINING if trains else timeouts.LATE_RANK
-        timeout = limit if self.source.allows_remote_reads else None
-        if (key := planner.take_entry()) is not None:
-            negotiate_plan(self._group, key, timeout)
-        if not is_prefetch:
-            planner.record(step)
         if self._group.size == 1 or planner.take(step):
             self.all_gather(buffers)
             planner.send_ready()
@@ -224,7 +233,7 @@ class Gatherer:
             if not is_prefetch:
                 log_route(self._group, "reads a block remotely", "this pass's plan lacks it")
             return False
-        if (sync_point := negotiate_gather(self._group, step, timeout)) is None:
+        if (sync_point := negotiate_gather(self._group, step, self._timeout(step.kind))) is None:
             return False
         if sync_point.is_aligned:
             self.all_gather(buffers)
@@ -324,3 +333,68 @@ def _copy_own(buffer: GatherBuffer) -> None:
         stored = stored.to(gathered.device, non_blocking=True)
     if stored.numel():
         gathered.copy_(stored, non_blocking=True)
+
+
+class LostWrites:
+    """Finds writes to a gathered block that torch did not count, and that never reach the shards.
+
+    Each rank compares its own part with its shard, so all is covered. The verdict is made on the
+    device. A step reads it only once it has arrived, and never waits.
+    """
+
+    def __init__(self) -> None:
+        # By device: 0, or 1 more than the number of the first weight of a buffer that has changed.
+        self._found: dict[torch.device, Tensor] = {}
+        self._under_way: list[Download] = []
+        self._known = 0
+
+    def prepare(self, buffer: GatherBuffer) -> None:
+        """Keep this rank's part before the block runs, so an offloaded shard is copied once."""
+        if buffer.shard.flat.device != buffer.tensor.device:
+            buffer.own_before = buffer.own()[0].clone()
+
+    def check(self, buffer: GatherBuffer) -> None:
+        """Compare a buffer with the shard, but for the weights whose value is in a full copy."""
+        (now, stored), before, buffer.own_before = buffer.own(), buffer.own_before, None
+        before = stored.to(now, non_blocking=True) if before is None else before
+        pairs = [(now, before)]
+        if any(weight.full_copy is not None for weight in buffer.weights):
+            starts = (w.offset - buffer.shard.start for w in buffer.weights)
+            spans = [
+                slice(max(start, 0), max(start + weight.meta.numel(), 0))
+                for start, weight in zip(starts, buffer.weights, strict=True)
+                if weight.full_copy is None and weight.shard is buffer.shard
+            ]
+            pairs = [(now[span], before[span]) for span in spans]
+        for pair in pairs:
+            self._compare([as_words(as_real(each)) for each in pair], buffer)
+
+    def _compare(self, pair: Sequence[Tensor], buffer: GatherBuffer) -> None:
+        code, device = buffer.weights[0].number + 1, pair[0].device
+        if not pair[0].is_cpu:
+            if device not in self._found:
+                with torch.inference_mode(False):
+                    self._found[device] = torch.zeros((), dtype=torch.int64, device=device)
+            self._found[device].masked_fill_(pair[0].ne(pair[1]).any(), code)
+        elif not np.array_equal(np.from_dlpack(pair[0]), np.from_dlpack(pair[1])):
+            self._known = code
+
+    def take(self, waits: bool) -> int | None:
+        """Return the number of a weight in a block that has changed, if that is known by now."""
+        if waits or not self._under_way:
+            self._under_way += map(Download, self._found.values())
+            self._found.clear()
+        if waits or all(each.has_arrived() for each in self._under_way):
+            self._known = max([self._known, *(each() for each in self._under_way)])
+            self._under_way.clear()
+        known, self._known = self._known, 0
+        return known - 1 if known else None
+
+
+def lost_write_message(name: str) -> str:
+    return (
+        f"The script has written to {name}, or to another weight of its block, in a way that torch "
+        "does not count: through numpy, a view's .data, or a view that was kept from a forward "
+        "pass. At stage 3 that write is lost. Write through the parameter or its own .data, as in "
+        "weight.data[0].zero_(), and restart from a checkpoint."
+    )

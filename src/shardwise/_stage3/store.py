@@ -21,8 +21,7 @@ from shardwise._params.layout import BucketLayout, TensorSpec, flat_layout
 from shardwise._params.options import Options
 from shardwise._stage3.aliases import tensors_on
 from shardwise._stage3.blocks import Blocks
-from shardwise._stage3.gather import GatherBuffer, Gatherer
-from shardwise._stage3.lost_writes import lost_write_message
+from shardwise._stage3.gather import GatherBuffer, Gatherer, lost_write_message
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import Weight, WeightShard, owns_its_memory, weight_of
 from shardwise._utils import timeouts, torch_private
@@ -186,7 +185,9 @@ class WeightStore:
         buffer = GatherBuffer.of(weight).allocate()
         if torch_private.is_in_backward():
             self.blocks.expect_backward()
-        self.gatherer.start(self.gatherer.step(WEIGHT, weight.number), [buffer])
+        self.gatherer.enter_pass(WEIGHT)
+        self.gatherer.planner.record(step := self.gatherer.step(WEIGHT, weight.number))
+        self.gatherer.start(step, [buffer])
         self.gatherer.finish()
         return buffer.view(weight)
 
