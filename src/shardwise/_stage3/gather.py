@@ -329,8 +329,9 @@ class Gatherer:
 
 def _copy_own(buffer: GatherBuffer) -> None:
     gathered, stored = buffer.own()
-    if buffer.is_rounded:  # or the host might round an offloaded shard, before its update is home
-        stored = stored.to(gathered.device, non_blocking=True)
+    if buffer.is_rounded and stored.device != gathered.device:
+        # Otherwise the host might round an offloaded shard, before its update is home.
+        stored = torch.empty_like(stored, device=gathered.device).copy_(stored, non_blocking=True)
     if stored.numel():
         gathered.copy_(stored, non_blocking=True)
 
