@@ -54,6 +54,26 @@ class Embeds(Block):
         return super().forward(x + self.table(torch.arange(4, device=x.device)))
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(7, 7), nn.Linear(7, 7)
+        self.head.weight = self.table.weight
+
+    def forward(self, x):
+        return self.head(x + self.table(torch.arange(4, device=x.device))).tanh()
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(7, 7), nn.Linear(7, 7)
+        self.head.weight = self.table.weight
+
+    def forward(self, x):
+        return self.head(x + self.table(torch.arange(4, device=x.device))).tanh()
+
+
 class AddsUnsaved(Block):
     """Autograd saves nothing of its second use of a weight, so the forecast is wrong."""
 
@@ -134,7 +154,7 @@ def _without_lone_reads(*args, **kwargs):
 @pytest.mark.parametrize(
     ("block", "dtype"),
     [(Block, BF16), (Twice, BF16), (Convolves, BF16)]
-    + [(block, FP32) for block in (Routes, Embeds, AddsUnsaved)],
+    + [(block, FP32) for block in (Routes, Embeds, Tied, AddsUnsaved)],
 )
 def test_a_block_travels_rounded_only_if_autocast_rounds_it(pool2, block, dtype, transport):
     assert pool2.run(_without_lone_reads, block, {"transport": transport}) == [{dtype}] * 2

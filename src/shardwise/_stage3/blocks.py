@@ -27,8 +27,13 @@ _GATHERS_BEFORE_A_GRADIENT = 2
 class Block:
     """Weights that are gathered together, as those of one FSDP unit are."""
 
-    def __init__(self, number: int, weights: list[Weight], is_compiled: bool) -> None:
-        self.number, self.weights, self._is_compiled = number, weights, is_compiled
+    def __init__(self, number: int, weights: list[Weight], modules: list[nn.Module]) -> None:
+        self.number, self.weights = number, weights
+        inside = [each for module in modules for each in module.modules()]
+        # A table that is tied to a head is also read exactly, of which autograd saves nothing.
+        tables = {id(p) for m in inside if isinstance(m, nn.Embedding) for p in m.parameters()}
+        self._is_exact = any(id(weight.param) in tables for weight in weights)
+        self._is_exact |= any(map(torch_private.is_compiled, inside))
         # What to prefetch: the block that followed it last time, in forward (False) and backward.
         self.next: dict[bool, Block] = {}
         self.uses = 0
@@ -56,7 +61,7 @@ class Block:
 
         This is only a forecast. Any other use of a rounded weight gathers it exactly.
         """
-        if not (is_training and self.weights) or self._is_compiled or self._writes.get(True) != 0:
+        if not (is_training and self.weights) or self._is_exact or self._writes.get(True) != 0:
             return None
         dtype = autocast_dtype(self.weights[0].device)
         is_enough = dtype in ROUNDINGS[1:] and all(
@@ -123,9 +128,7 @@ class Blocks:
             if not weights:
                 continue
             if (block := weights[0].block) is None or block.weights != weights:
-                inside = (each for module in modules for each in module.modules())
-                is_compiled = any(map(torch_private.is_compiled, inside))
-                self.blocks.append(block := Block(len(self.blocks), weights, is_compiled))
+                self.blocks.append(block := Block(len(self.blocks), weights, modules))
                 for weight in weights:
                     self.remove(weight)
                     weight.block = block
