@@ -202,6 +202,27 @@ def test_one_rank_runs_the_model_alone(pool2):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
 
+def _penalised(stage):
+    """Two graphs hold a block's buffer while it is gathered there again."""
+    model, found = Net(), []
+    optimizer = shardwise.ShardedOptimizer(
+        model.parameters(), torch.optim.SGD, lr=0.1, stage=stage, module=model
+    )
+    for step in range(4):
+        inputs = batch(step, this_rank()).requires_grad_()
+        forward = torch.autocast("cpu", BF16)(model.__call__)
+        outputs = [forward(inputs * scale).float().sum() for scale in (1, 2)]
+        slopes = [torch.autograd.grad(each, inputs, create_graph=True)[0] for each in outputs]
+        found.append(sum(each.square().sum() for each in slopes))
+        found[-1].backward()
+        optimizer.step(), optimizer.zero_grad()
+    return found
+
+
+def test_a_gradient_penalty(pool2):
+    torch.testing.assert_close(*(pool2.run(_penalised, stage) for stage in (3, 2)), rtol=0, atol=0)
+
+
 def _compiled():
     return torch.compile(Block(), backend="eager", fullgraph=True)
 

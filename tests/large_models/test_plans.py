@@ -22,6 +22,7 @@ from tests.large_models.support import Net, loss_with, no_lone_reads, stage_3
 from tests.large_models.test_training import Outside
 from tests.support import launch
 from tests.support.graces import graces
+from tests.support.pool import Pool
 from tests.support.reference import assert_close, batch, square_loss, this_rank
 
 # Through shared memory there is no prefetching.
@@ -140,8 +141,10 @@ def _beside_stage_3():
         return alone, steady_exchanges(bare_step, pair)
 
 
-def test_a_stage_2_optimizer_does_not_pay_for_a_stage_3_model(pool2):
-    assert all(alone == beside for alone, beside in pool2.run(_beside_stage_3))
+def test_a_stage_2_optimizer_does_not_pay_for_a_stage_3_model():
+    with Pool(2) as pool:  # where no earlier test's model awaits the collector on one rank
+        for alone, beside in pool.run(_beside_stage_3):
+            assert alone == beside
 
 
 def _random_passes(seed, transport):

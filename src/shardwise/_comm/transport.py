@@ -292,7 +292,7 @@ class NativeTransport(Transport):
             # and be added wide; but between hosts it would send more than a ring of wide ones.
             if source.dtype != total.dtype and self._is_one_host:
                 sent = source.read(start, stop)
-                received = sent.new_empty((self.group.size, bounds.step))
+                received = torch.empty_like(sent)
                 wait = self._for_all_to_all().all_to_all(received, sent)
             else:
                 sent = source.as_dtype(total.dtype).read(start, stop)
@@ -300,7 +300,7 @@ class NativeTransport(Transport):
 
         def finish(keep_alive: Tensor = sent) -> None:
             if received is not None:
-                torch.sum(received, 0, dtype=own.dtype, out=own)
+                torch.sum(received.view(self.group.size, -1), 0, dtype=own.dtype, out=own)
             total.deliver(0, [own])
 
         self._start(wait, finish, sent.nbytes * (1 if received is None else 2))

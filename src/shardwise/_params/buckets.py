@@ -296,19 +296,20 @@ class Bucket:
 
 def round_masters_into_weights(buckets: Iterable[Bucket]) -> None:
     """Write each rounded master into this rank's shard, so all ranks compute with the same."""
-    targets: list[Tensor] = []
-    sources: list[Tensor] = []
+    # The targets and sources by dtype, since one kernel converts to only one.
+    copies: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
     for bucket in buckets:
-        if (master := bucket.master) is None:
+        if (master := bucket.master) is None or bucket.start == bucket.stop:
             continue
         if bucket.shard is not None and bucket.shard.master is not None:
             bucket.shard.flat = master
         elif bucket.wire_dtype != bucket.dtype or master.device != bucket.own.device:
             bucket.own.write((bucket.start, master.to(bucket.wire_dtype)))
         else:
+            targets, sources = copies.setdefault(bucket.dtype, ([], []))
             targets += (parts := bucket.own.parts)
             sources += master.split_with_sizes(list(map(Tensor.numel, parts)))
-    if targets:
+    for targets, sources in copies.values():
         torch_private.foreach_copy_(targets, sources)
 
 

@@ -125,7 +125,8 @@ class SavedWeights:
         if memory.dtype != saved.dtype:
             shape, strides, *_ = saved.weight.kind
             memory, offset = memory.as_strided(shape, strides, offset).to(saved.dtype), 0
-        return memory.as_strided(saved.shape, saved.strides, offset + saved.offset)
+        # With a version counter of its own, since the same values may be gathered there again.
+        return memory.as_strided(saved.shape, saved.strides, offset + saved.offset).data
 
 
 def _is_alike(cast: Tensor, param: Tensor) -> bool:
