@@ -71,8 +71,8 @@ def _null_panel(row: str, title: str, values: Mapping[str, float]) -> Panel:
 
 def host_time(options: argparse.Namespace) -> Findings:
     for row, job, names in (
-        (_STAGE_2, MEDIUM, (DDP, COMPUTE, DEEPSPEED, FSDP2, OURS)),
-        (_STAGE_2, SMALL, (DDP, COMPUTE, DEEPSPEED, FSDP2, OURS)),
+        (_STAGE_2, MEDIUM, (DDP, COMPUTE, DEEPSPEED, FSDP2, OURS, jobs.OURS_OVERLAPPED)),
+        (_STAGE_2, SMALL, (DDP, COMPUTE, DEEPSPEED, FSDP2, OURS, jobs.OURS_OVERLAPPED)),
         (_STAGE_3, MEDIUM, (FSDP2_AT_3, DEEPSPEED_AT_3, OURS_AT_3)),
         (_STAGE_3, SMALL, (FSDP2_WITH_POLICY, DEEPSPEED_AT_3, OURS_AT_3)),
     ):

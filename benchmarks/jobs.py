@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks import systems
 from benchmarks.models import GPT
 from benchmarks.systems import SYSTEMS, Step
 
-COMPUTE, OURS_OVERLAPPED = "compute alone", "shardwise, gather overlapped"
+COMPUTE, OURS_OVERLAPPED = "compute alone", "shardwise, module= given"
 FSDP2_WITH_POLICY = "FSDP2, stage 3, bf16 policy"
 OURS_NOT_RESHARDING = "shardwise, stage 3, not resharding"
 OURS_OFFLOADED = "shardwise, stage 3, state and weights offloaded"
@@ -105,7 +106,8 @@ def _deepspeed(name: str, model: nn.Module, job: Job) -> Step:
 
 
 def _overlapping(model: nn.Module, job: Job) -> Step:
-    return _as_usual(systems.OURS, model, job, overlap_gather=True, module=model)
+    # A group of its own: the optimizers of one group share their sync points.
+    return _as_usual(systems.OURS, model, job, module=model, process_group=dist.new_group())
 
 
 _at_3 = partial(_as_usual, systems.OURS_AT_3)

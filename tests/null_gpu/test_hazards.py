@@ -1,11 +1,9 @@
 """No step has a race between streams, and no steady step makes the host wait for the device."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-from shardwise._grads import coordinator
+from tests.accelerator.test_gradient_memory import as_if_large
 from tests.null_gpu.models import train
 from tests.support import null_gpu
 
@@ -49,7 +47,7 @@ def test_accumulation(stage, offloads):
 
 
 def _train_as_if_large(*args, **kwargs):
-    with mock.patch.object(coordinator, "_LEAST_FREED_BYTES", 0):
+    with as_if_large():
         train(*args, **kwargs)
 
 

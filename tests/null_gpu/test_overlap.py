@@ -9,6 +9,7 @@ from torch import nn
 from shardwise._optim import overlap
 from shardwise.adapters import deepspeed
 from tests.accelerator.support import device, loss_of, steady_waits
+from tests.accelerator.test_gradient_memory import as_if_large, places
 from tests.accelerator.test_overlap import with_module
 from tests.core.test_hosts import on_hosts, transports
 from tests.core.test_overlap import Deep, is_under_way, step
@@ -35,6 +36,19 @@ def run_training(ddp, options):
 def test_it_is_on_by_default_and_neither_races_nor_waits(ranks, ddp, options):
     expected = [0, 0], options.get("overlap_gather", True)
     assert ranks.run(run_training, ddp, options) == [expected] * 2
+
+
+def run_freeing_gradients():
+    ours = with_module()
+    with as_if_large():
+        for _ in range(3):
+            loss_of(ours.wrapped)().backward()
+            ours.optimizer.step(), ours.optimizer.zero_grad()
+    return is_under_way(ours), places(ours)
+
+
+def test_freeing_the_gradients_leaves_the_weights_in_flight(ranks):
+    assert ranks.run(run_freeing_gradients) == [(True, (False, False))] * 2
 
 
 def run_captured():

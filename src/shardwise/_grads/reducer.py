@@ -458,13 +458,7 @@ class Reducer:
         if all(map(is_, grads, self.grad_tensors)):
             pass
         elif all(map(is_, grads, repeat(None))):  # as after zero_grad
-            self._detach_views(sorted({*self._aliases, *self.full_grads.kept}))
-            self.assigned.copies.clear()
-            self.local_grads.kept.clear()
-            self.local_grads.is_seen = self.local_grads.is_edited = False
-            self.shards.mark(range(len(grads)), ABSENT)
-            self.unreduced.clear()
-            self._recycle_grad_tensors()
+            self._forget_all()
         else:
             changed = [i for i, grad in enumerate(grads) if grad is not self.grad_tensors[i]]
             # First, since one may be another's grad tensor, which is about to be forgotten.
@@ -479,10 +473,22 @@ class Reducer:
             self.assigned.require_unchanged()
 
     def is_cleared(self) -> bool:
-        """Tell whether the shards hold no gradient any more. What was assigned is left alone."""
+        """Tell whether the shards hold no gradient any more.
+
+        Unlike `refresh`, it leaves alone what was assigned, and weights that are still in flight.
+        """
         if all(map(is_, self._grads(), repeat(None))):
-            self.refresh()
+            self._forget_all()
         return not self.shards.has_data(range(len(self.grad_tensors)))
+
+    def _forget_all(self) -> None:
+        self._detach_views(sorted({*self._aliases, *self.full_grads.kept}))
+        self.assigned.copies.clear()
+        self.local_grads.kept.clear()
+        self.local_grads.is_seen = self.local_grads.is_edited = False
+        self.shards.mark(range(len(self.grad_tensors)), ABSENT)
+        self.unreduced.clear()
+        self._recycle_grad_tensors()
 
     def _grads(self) -> list[Any]:
         """Return each `p.grad`, with None for the parameters that are not averaged."""
