@@ -64,16 +64,6 @@ class Tied(nn.Module):
         return self.head(x + self.table(torch.arange(4, device=x.device))).tanh()
 
 
-class Tied(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.head = nn.Embedding(7, 7), nn.Linear(7, 7)
-        self.head.weight = self.table.weight
-
-    def forward(self, x):
-        return self.head(x + self.table(torch.arange(4, device=x.device))).tanh()
-
-
 class AddsUnsaved(Block):
     """Autograd saves nothing of its second use of a weight, so the forecast is wrong."""
 
