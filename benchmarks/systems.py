@@ -59,10 +59,10 @@ def _fairscale(model: nn.Module) -> Step:
     from fairscale.optim import OSS
 
     optimizer = OSS(list(model.parameters()), AdamW, lr=LR, fused=True)
+    # With its reduce buffer, gradients that are set to None give other weights than DDP's.
+    wrapped = ShardedDataParallel(model, optimizer, reduce_buffer_size=0)
     # The stock clip would see only this rank's gradients.
-    return _loop(
-        ShardedDataParallel(model, optimizer), optimizer, lambda: optimizer.clip_grad_norm(CLIP)
-    )
+    return _loop(wrapped, optimizer, lambda: optimizer.clip_grad_norm(CLIP))
 
 
 def _deepspeed(
