@@ -318,7 +318,7 @@ class Reducer:
             spare[index] = make_grad_tensor(self, index, self._params[index])
         if parameters.device == CPU and not parameters.options.offload_gradients:
             for number in parameters.sharded_among(range(len(parameters.buckets))):
-                _ = self.shards.shard(number).pieces
+                self.shards.allocate(number)
 
     def on_other_gradient(self, param: Tensor) -> None:
         """Begin a reduction from the hook of a parameter that no sharded optimizer holds."""

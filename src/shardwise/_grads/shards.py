@@ -211,6 +211,11 @@ class GradientShards:
             self._host.flats.pop(number, None)
         return shard
 
+    def allocate(self, number: int) -> None:
+        """Make now all that lasts of a bucket's shard, which is otherwise made at its first use."""
+        shard = self.shard(number)
+        _ = shard.pieces, shard.flat_pieces, self._indices_of(number)
+
     # Where the shards lie.
 
     def send_home(self, numbers: Iterable[int] | None = None) -> None:
