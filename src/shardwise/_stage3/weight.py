@@ -297,9 +297,9 @@ class Weight:
         """Return the full weight for backward, and its offset in its storage."""
         if is_sharded(self.param):
             self.store.reshard_idle(keep=[self])
-        full = (
-            self.unshard() if is_sharded(self.param) else self.param.detach()
-        )  # if restored since
+            full = self.unshard()
+        else:  # it has been restored since
+            full = self.param.detach()
         return full, int(full.storage_offset())
 
     # The full copy.
