@@ -65,6 +65,7 @@ DEFAULTS: dict[str, Any] = {
 
 # Keys without a default. An override may add them, and anything beneath them.
 OPTIONAL_KEYS = (
+    "env.data_dir",
     "learning_rate",
     "optimizer.type",
     "optimizer.params",
@@ -107,25 +108,33 @@ def scheduler_section(config: Config) -> dict[str, Any]:
     return section
 
 
-def training_section(config: Config) -> dict[str, Any]:
-    section = as_mapping(lookup(config, "training"), "training")
-    for key, value in section.items():
-        default = DEFAULTS["training"].get(key)
+def training_settings(config: DictConfig) -> dict[str, Any]:
+    """The keys of `config.training` that the adapter knows, in their proper types."""
+    settings: dict[str, Any] = {}
+    for key in _training_keys(config):
+        if key not in (*DEFAULTS["training"], *_TRAINING_KEYS_READ):
+            continue
+        value, default = lookup(config, f"training.{key}"), DEFAULTS["training"].get(key)
         if isinstance(default, bool):
-            section[key] = as_bool(value, f"training.{key}")
-        elif isinstance(default, int | float | list) or key in ("max_epochs", "max_grad_l2_norm"):
-            section[key] = value = literal(value)
+            settings[key] = as_bool(value, f"training.{key}")
+        elif not isinstance(default, str):
+            settings[key] = value = literal(value)
             if isinstance(default, int) and isinstance(value, float) and value.is_integer():
-                section[key] = int(value)
-    return section
+                settings[key] = int(value)
+    return settings
 
 
-def warn_of_near_misses(config: Config) -> None:
+def _training_keys(config: DictConfig) -> list[Any]:
+    """The section's keys. The user's own may hold references that cannot be resolved."""
+    section = OmegaConf.select(config, "training", throw_on_resolution_failure=False)
+    if not isinstance(section, Mapping):
+        section = as_mapping(lookup(config, "training"), "training")
+    return list(section)
+
+
+def warn_of_near_misses(config: DictConfig) -> None:
     """Warn of a likely typo under `training`. It is no error: users keep their own keys there."""
-    training = config.get("training")
-    if not isinstance(training, Mapping):
-        return
-    for key in training:
+    for key in _training_keys(config):
         # About one wrong letter in ten: a looser match would flag the user's own keys.
         meant = nearest(str(key), _TRAINING_KEYS_READ, cutoff=0.88)
         if meant and meant != key:

@@ -3,7 +3,7 @@
 import ast
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, MutableSequence
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from shardwise.integration import suggestion
 
 from .._limits import check_tree
-from ._interpolation import MAX_ALL_NODES, check_references, unresolved
+from ._resolve import MAX_ALL_NODES, is_reference, resolve, unresolved
 
 Config = DictConfig | Mapping[str, Any]
 
@@ -28,9 +28,8 @@ def as_omegaconf(config: Config) -> DictConfig:
     if isinstance(config, DictConfig):
         return config
     check_tree(config, "The config", max_nodes=MAX_ALL_NODES, opaque=(DictConfig,))
-    check_references(dict(config))
     # A dict may hold a process group, a dtype or a tensor.
-    return OmegaConf.create(dict(config), flags={"allow_objects": True})
+    return OmegaConf.create(resolve(dict(config)), flags={"allow_objects": True})
 
 
 def lookup(config: Config, path: str, default: Any = None) -> Any:
@@ -41,7 +40,7 @@ def lookup(config: Config, path: str, default: Any = None) -> Any:
         for key in path.split("."):
             if value is None and config is not None:
                 return default
-            if isinstance(value, str) and "${" in value:
+            if is_reference(value):
                 break
             if not isinstance(value, Mapping):
                 raise _not_a_mapping(value, where)
@@ -60,17 +59,19 @@ def lookup(config: Config, path: str, default: Any = None) -> Any:
 
 def plain(value: Any) -> Any:
     """`value` with no OmegaConf container in it, which `weights_only=True` could not load."""
-    if OmegaConf.is_config(value):
-        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    # Indexing raises at a ???, which `to_container` cannot be made to do in OmegaConf 2.1.0.
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    return [plain(item) for item in value] if isinstance(value, list) else value
+        return {key: plain(value[key]) for key in value}
+    if isinstance(value, list) or OmegaConf.is_config(value):
+        items = [plain(value[index]) for index in range(len(value))]
+        return items if isinstance(value, MutableSequence) else tuple(items)
+    return value
 
 
 def _has_reference(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_reference, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and "${" in value
+    return is_reference(value)
 
 
 def _not_a_mapping(value: Any, name: str) -> ValueError:

@@ -10,11 +10,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .._limits import check_size, read_bytes
-from ._interpolation import check_length, reference_length
+from ._resolve import check_length, reference_length
 
 # Pasted from a web page, such a space in an indent or after a key would change the structure.
 _ODD_SPACE = re.compile(r"^[ -]*(\w+: *)?[\u00a0\u2000-\u200b\u202f\u3000\ufeff]", re.MULTILINE)
 _HINTS = {"\t": " Indent with spaces, not tabs.", "`": " Remove the Markdown fence (```)."}
+# Aliases may multiply a file by this much, once it has more than _FEW_NODES. OmegaConf 2.4's rule.
+_MAX_GROWTH = 100
+_FEW_NODES = 1_000
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
@@ -65,29 +68,44 @@ def _read_text(path: Path) -> str:
 def _check_limits(text: str, source: str) -> yaml.Event | None:
     """Stop at the first node past a limit. Returns the document's root.
 
-    OmegaConf has no limit on depth, and builds a file's whole tree before it counts the nodes.
+    OmegaConf has no limit on depth, and before 2.4 none on what aliases repeat.
     """
-    nodes: list[yaml.Event] = []
+    nodes: list[yaml.NodeEvent] = []
     around: list[str | None] = []  # the anchors of the open collections
     heights: dict[str | None, int] = {}  # the levels that an alias of each anchor adds
-    lengths: Counter[str | None] = Counter()  # the text with ${...} under each; None is the file
+    sizes: Counter[str | None] = Counter()  # the nodes under each anchor; None is the file
+    lengths: Counter[str | None] = Counter()  # likewise, the text with ${...}
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
-        if isinstance(event, yaml.NodeEvent):
-            nodes.append(event)
-        if isinstance(event, yaml.CollectionStartEvent):
-            around.append(event.anchor)
-        elif isinstance(event, yaml.CollectionEndEvent):
+        if isinstance(event, yaml.CollectionEndEvent):
             around.pop()
-        depth = len(around)
+        if not isinstance(event, yaml.NodeEvent):
+            continue
         if isinstance(event, yaml.AliasEvent):
-            depth += heights.get(event.anchor, 0)
+            if event.anchor in around:
+                raise ValueError(
+                    f"{source}: *{event.anchor} is inside &{event.anchor}, and a config cannot "
+                    "have recursive aliases."
+                )
+            holders = [None, *around]
+            # An undefined alias counts too: the loader reports it only after this check.
+            size, length = sizes[event.anchor] or 1, lengths[event.anchor]
+            depth = len(around) + heights.get(event.anchor, 0)
+        else:
+            nodes.append(event)
+            holders = [None, *around, event.anchor]
+            size, length = 1, reference_length(getattr(event, "value", ""), source)
+            if isinstance(event, yaml.CollectionStartEvent):
+                around.append(event.anchor)
+            depth = len(around)
         for level, anchor in enumerate(around):
             heights[anchor] = max(heights.get(anchor, 0), depth - level)
-        check_size(source, depth=depth, nodes=len(nodes))
-        if isinstance(event, yaml.ScalarEvent):
-            added = reference_length(event.value, source)
-            lengths.update(dict.fromkeys([None, event.anchor, *around], added))
-        elif isinstance(event, yaml.AliasEvent):
-            lengths.update(dict.fromkeys([None, *around], lengths[event.anchor]))
+        sizes.update(dict.fromkeys(holders, size))
+        lengths.update(dict.fromkeys(holders, length))
+        check_size(source, depth=depth)
+        check_size(f"{source}, with any aliases expanded,", nodes=sizes[None])
         check_length(lengths[None], source)
+    if sizes[None] > max(_FEW_NODES, _MAX_GROWTH * len(nodes)):
+        raise ValueError(
+            f"{source} is past a limit: its aliases make it over {_MAX_GROWTH} times as large."
+        )
     return nodes[0] if nodes else None

@@ -1,10 +1,12 @@
 import codecs
 import importlib
+import json
 import sys
 
 import pytest
 import torch
 from omegaconf import OmegaConf
+from omegaconf.errors import InterpolationKeyError
 
 from shardwise.adapters.mmf import build_optimizer, load_config
 
@@ -98,6 +100,37 @@ def test_the_include_root_comes_before_the_including_folder(write, tmp_path):
     assert load_config("project/run.yaml", include_root=tmp_path / "root").found == "root"
 
 
+@pytest.fixture
+def clone(write, tmp_path):
+    """A folder laid out like a clone of MMF."""
+    write("raise ImportError", "clone/mmf/__init__.py")
+    write("", "clone/mmf/configs/defaults.yaml")
+    write("data: mmf\n", "clone/mmf/configs/data.yaml")
+    write("includes: [configs/data.yaml]\n", "clone/projects/a/base.yaml")
+    write("includes: [../projects/a/base.yaml]\n", "clone/projects/b/run.yaml")
+    return tmp_path / "clone"
+
+
+def test_includes_start_from_the_clone_that_holds_the_config(clone, monkeypatch):
+    assert load_config(clone / "projects/b/run.yaml").data == "mmf"
+    monkeypatch.chdir(clone / "projects/b")
+    assert load_config("run.yaml").data == "mmf"
+
+
+def test_an_installed_mmf_is_found_without_an_import(write, clone, monkeypatch):
+    monkeypatch.syspath_prepend(clone)
+    assert load_config(write("includes: [configs/data.yaml]\n")).data == "mmf"
+    assert load_config("projects/b/run.yaml").data == "mmf"
+
+
+def test_an_include_that_mmf_would_take_from_elsewhere_is_pointed_out(write, clone):
+    write("data: mine\n", "clone/projects/a/configs/data.yaml")
+    path = clone / "projects/a/base.yaml"
+    with pytest.warns(UserWarning, match=r"MMF would read .*mmf/configs/data\.yaml.*include_root"):
+        assert load_config(path).data == "mine"
+    assert load_config(path, include_root=clone / "mmf").data == "mmf"
+
+
 def test_a_file_included_twice_is_no_cycle(write):
     write("x: 1\n", "base.yaml")
     write("includes: [base.yaml]\n", "left.yaml")
@@ -124,6 +157,46 @@ def test_references_are_resolved_after_overrides(write, monkeypatch):
     config = load_config(path, ["training.max_updates=7"])
     assert (config.steps, config.folder, config.unset) == (7, "/data/run", "")
     assert config.text == "${kept}"
+
+
+UNDEFINED = {
+    "folder": "${env.data_dir}/models",
+    "ranks": "${device_count:}",
+    "home": "${oc.env:SHARDWISE_TEST_UNSET}",
+    "beyond": "${training.lr_steps.first}",
+    "copy": "${model_config.net}",
+}
+
+
+def test_an_undefined_reference_in_a_key_of_the_users_fails_only_when_read(write):
+    own = {"net": UNDEFINED | {"copy": None}, "other": UNDEFINED, "steps": "${training.seed}"}
+    written = {"model_config": own, "training": {"folder": "${env.data_dir}", "seed": "7"}}
+    written["optimizer"] = {"type": "SGD", "params": {"lr": "${model_config.steps}"}}
+    path = write(json.dumps(written))
+    config = load_config(path)
+    assert OmegaConf.to_container(config.model_config) == own | {"steps": "7"}
+    with pytest.raises(InterpolationKeyError, match=r"env\.data_dir"):
+        config.training.folder  # noqa: B018
+    for each in (config, written):
+        assert build_optimizer(torch.nn.Linear(1, 1), each).defaults["lr"] == 7
+    assert load_config(path, ["env.data_dir=/data"]).model_config.net.folder == "/data/models"
+
+
+def test_a_copied_section_is_resolved_where_it_was_written(write):
+    config = load_config(write("a: {n: 1, m: '${.n}', text: '\\${n}', later: '???'}\nb: ${a}\n"))
+    config.a.n = 2
+    assert OmegaConf.to_container(config.b, resolve=True) == {
+        "n": 1,
+        "m": 1,
+        "text": "${n}",
+        "later": "???",
+    }
+
+
+def test_a_dict_reads_the_environment_as_a_file_does(monkeypatch):
+    monkeypatch.setenv("SHARDWISE_TEST_RATE", "0.5")
+    config = {"optimizer": {"type": "SGD", "params": {"lr": "${env:SHARDWISE_TEST_RATE,1}"}}}
+    assert build_optimizer(torch.nn.Linear(1, 1), config).defaults["lr"] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -253,7 +326,7 @@ BAD_FILES = {
     "past the nesting limit": doubling("k0: &a0 [1]\n", "k{new}: &a{new} [[*a{old}]]\n"),
     "is past the nesting limit": "- " * 400_000,
     "10,000 keys and values": "a: [" + "1," * 400_000 + "]",
-    "node expansion exceeds .* 10000": doubling(
+    "aliases expanded, is past the size limit of 10,000": doubling(
         "k0: &a0 [1]\n", "k{new}: &a{new} [*a{old}, *a{old}]\n"
     ),
     "50,000 values": doubling("k0: x\n", "k{new}: ${{k{old}}}${{k{old}}}\n"),
@@ -271,9 +344,29 @@ BAD_FILES = {
         "k0: 1\n", "k{new}: " + "[" * 31 + "'${{k{old}}}'" + "]" * 31 + "\n"
     ),
     "50,000 characters": "a: &a " + "${b}" * 1000 + "\nc: [" + "*a," * 20 + "]",
+    "k25 takes the config past": "k25: ${k24}${k24}\n"
+    + doubling("k0: x\n", "k{new}: ${{k{old}}}${{k{old}}}\n").partition("k25")[0],
+    "takes the config past the size limit": doubling(
+        "k0: x\n", "k{new}: ${{oc.select:k{old}}}${{oc.select:k{old}}}\n"
+    ),
+    "wide takes the config past": f"long: {'x' * 100_000}\nwide: " + "${long}" * 100,
+    "text takes the config past": f"map: {{a: {'x' * 100_000}}}\ntext: " + "${map}" * 100,
+    "k\\d+.[01] takes the config past": doubling(
+        f"k0: [{'x' * 10_000}]\n", "k{new}: ['${{k{old}}}', '${{k{old}}}']\n"
+    ),
+    "over 100 times as large": "a: &a [1, 1, 1, 1, 1, 1]\nb: &b [*a, *a, *a, *a, *a, *a, *a]\n"
+    + "c: ["
+    + "*b," * 50
+    + "]",
+    "a.b cannot be resolved.*ecursive": "a:\n  b: ${a}\n",
+    "a.x cannot be resolved.*ecursive": "a:\n  x: ${b}\nb:\n  y: ${a}\n",
+    "c cannot be resolved.*ecursive": "c: ${d.e}\nd:\n  e: ${.e}\n",
+    "training.lr_ratio cannot be resolved": "training:\n  lr_ratio: ${env.data_dir}\n",
+    "training cannot be resolved": "training: ${nowhere}\n",
+    "optimizer.params.lr cannot be resolved.*Missing": "optimizer:\n  params:\n    lr: ???\n",
     "recursive aliases": "a: &a [*a]\n",
     "a cannot be resolved.*ecursive": "a: ${b}\nb: ${a}\n",
-    "a cannot be resolved.*'nowhere'": "a: ${nowhere}\n",
+    "optimizer.type cannot be resolved.*'nowhere'": "a: ${nowhere}\noptimizer:\n  type: ${a}\n",
     "line 2 .*not tabs": "optimizer:\n\ttype: SGD\n",
     "line 2 .*U\\+00A0": "optimizer:\n\u00a0\u00a0type: SGD\n",
     "line 3 .*U\\+00A0": "a:\n  b:\n  - type:\u00a0hinge\n",
@@ -293,6 +386,23 @@ BAD_FILES = {
 def test_a_bad_file_is_refused_with_its_cause(write, message):
     with pytest.raises(ValueError, match=message):
         load_config(write(BAD_FILES[message]))
+
+
+@pytest.mark.parametrize("text", ["x", "''"])
+def test_a_file_cannot_make_the_merge_resolve_a_bomb(write, text):
+    write(doubling(f"k0: {text}\n", "k{new}: ${{k{old}}}${{k{old}}}\n"), "bomb.yaml")
+    with pytest.raises(ValueError, match="50,000 values"):
+        load_config(write("includes: [bomb.yaml]\nk25: small\n"))
+
+
+def test_a_chain_within_the_limit_is_followed(write):
+    chain = "".join(f"k{n}: ${{k{n + 1}}}\n" for n in range(31))
+    assert load_config(write(chain + "k31: end\n")).k0 == "end"
+
+
+def test_a_section_may_extend_one_that_it_refers_to(write):
+    write("a: {x: 1}\nb: ${a}\n", "base.yaml")
+    assert load_config(write("includes: [base.yaml]\nb: {y: 2}\n")).b == {"x": 1, "y": 2}
 
 
 def test_includes_that_multiply_are_refused(write):
