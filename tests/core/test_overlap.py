@@ -110,6 +110,7 @@ def tied_and_copied(model):
 READS = [
     lambda model: model[4].weight.data.clone(),
     lambda model: model[4].weight.T + 0,
+    lambda model: nn.Parameter(model[4].weight) + 0,
     lambda model: model[4].weight.tolist(),
     lambda model: torch.cat([param.view(-1) for param in model.parameters()]).detach(),
     lambda model: torch._foreach_norm(list(model.parameters())),

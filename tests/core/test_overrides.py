@@ -51,6 +51,7 @@ def changes():
         "clip": body != [clip_grad_norm_.__wrapped__],
         "foreach": GradTensor in _foreach_supported_types,
         "step hook": bool(_global_optimizer_pre_hooks),
+        "new parameter": nn.Parameter.__new__.__module__ != nn.Parameter.__module__,
         "ds_status": hasattr(torch.Tensor, "ds_status"),
     }
     return found | {name for name, is_changed in others.items() if is_changed}
@@ -79,10 +80,13 @@ STAGE_2 = {"clip", "foreach"}
 COPIES = {"aten::copy_", "aten::set_.source_Tensor"}
 FEATURES = {
     "stage 2": (trained, STAGE_2),
-    "stage 3": (lambda net: trained(net, stage=3), {*STAGE_2, *COPIES, "step hook"}),
+    "stage 3": (
+        lambda net: trained(net, stage=3),
+        {*STAGE_2, *COPIES, "step hook", "new parameter"},
+    ),
     "overlap": (
         lambda net: trained(net, overlap_gather=True),
-        {*STAGE_2, *(name for name in KERNELS if "aten" in name)},
+        {*STAGE_2, "new parameter", *(name for name in KERNELS if "aten" in name)},
     ),
     "own class": (lambda net: trained(net, OwnSGD), {*STAGE_2, "c10d::allreduce_"}),
     "part": (lambda net: trained(net, params=net[0].parameters()), {*STAGE_2, "step hook"}),

@@ -233,3 +233,23 @@ def _compiled_first():
 @pytest.mark.parametrize("job", [_compiled_first, _compiled_late])
 def test_a_compiled_block_travels_exactly(pool2, job):
     assert pool2.run(job) == [{FP32}] * 2
+
+
+def _compiled_as_a_whole(stage):
+    """One frame, `Linear.forward`, is compiled for each of the shapes."""
+    torch.manual_seed(0), torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 5), nn.Linear(5, 3))
+    optimizer = shardwise.shard_optimizer(
+        torch.optim.SGD(model.parameters(), lr=0.1), stage=stage, module=model
+    )
+    compiled = torch.compile(model, backend="aot_eager")
+    for step in range(4):
+        with torch.autocast("cpu"):
+            loss = compiled(torch.full((4, 7), step + this_rank() / 3)).float().square().mean()
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+    return [param.detach().clone() for param in model.parameters()]
+
+
+def test_a_model_that_is_compiled_as_a_whole(pool2):
+    results = (pool2.run(_compiled_as_a_whole, stage) for stage in (3, 2))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -415,11 +415,12 @@ def test_the_state_dict_of_a_new_model_gathers_what_is_used(pool2):
     pool2.run(_state_dict_of_a_new_model)
 
 
-def _weight_norm():
+def _weight_norm(is_gathered):
     def build():
         model = Net()
-        with shardwise.full_parameters(model.first, source=0):
+        with shardwise.full_parameters(model.first if is_gathered else [], source=0):
             nn.utils.parametrizations.weight_norm(model.first)
+        model.head.weight = nn.Parameter(model.head.weight)
         return model
 
     with shardwise.init_sharded():
@@ -429,8 +430,35 @@ def _weight_norm():
     stage_3(model=model).train()
 
 
-def test_a_constructor_makes_new_parameters_from_a_gathered_one(pool2):
-    pool2.run(_weight_norm)
+def _filled_in_a_ranks_own_order(is_meta):
+    def build():
+        with torch.device("meta" if is_meta else "cpu"):
+            model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+        # Ranks that differ in the shapes too get another error, and sooner.
+        named = (each for each in model.named_parameters() if is_meta or each[1].dim() == 2)
+        places = list(enumerate(named))
+        for value, (name, param) in places[:: -1 if torch.distributed.get_rank() else 1]:
+            new = nn.Parameter(torch.arange(param.numel()).view(param.shape) + 100.0 * value)
+            setattr(model[int(name[0])], name[2:], new)
+        return model
+
+    with shardwise.init_sharded():
+        model = build()
+    if is_meta:
+        assert_matches(shardwise.shard_parameters(model), build())
+    else:
+        with pytest.raises(ValueError, match="in one order, so sort any set"):
+            shardwise.shard_parameters(model)
+
+
+@pytest.mark.parametrize("is_meta", [True, False])
+def test_parameters_that_ranks_make_in_different_orders_are_never_mixed_up(pool2, is_meta):
+    pool2.run(_filled_in_a_ranks_own_order, is_meta)
+
+
+@pytest.mark.parametrize("is_gathered", [True, False])
+def test_a_constructor_makes_new_parameters_from_a_sharded_one(pool2, is_gathered):
+    pool2.run(_weight_norm, is_gathered)
 
 
 def _replaced_weights():
@@ -615,3 +643,22 @@ def _weights_looked_at(depth, alone):
 def test_state_dicts_take_linear_time(pool2, alone):
     few, many = (pool2.run(_weights_looked_at, depth, alone)[0] for depth in (16, 64))
     assert many < 4.5 * few
+
+
+def _built_from_a_mapped_file(folder, assigns_data):
+    torch.save(torch.full((4, 4), float(this_rank())), file := folder / str(this_rank()))
+    mapped = torch.load(file, mmap=True)
+    with shardwise.init_sharded():
+        model = nn.Linear(4, 4)
+        if assigns_data:
+            model.weight.data = mapped
+        else:
+            model.weight = nn.Parameter(mapped)
+    assert shardwise.shard_parameters(model).weight.eq(0).all()
+    assert mapped.eq(this_rank()).all()
+
+
+@pytest.mark.parametrize("assigns_data", [False, True])
+def test_rank_0s_values_are_not_written_into_a_mapped_file(pool2, tmp_path, assigns_data):
+    """Its pages would be copied, and every other rank would end up holding the whole model."""
+    pool2.run(_built_from_a_mapped_file, tmp_path, assigns_data)

@@ -41,7 +41,11 @@ def lease_guards(device: torch.device) -> dict[str, overrides.Lease] | None:
         "shardwise_before_assignment": overrides.negated_assignment(device),
     }
     leases = {name: lease for name, each in needed.items() if (lease := each.lease(_before_kernel))}
-    return leases if len(leases) == len(needed) else None
+    if len(leases) < len(needed):
+        return None
+    if lease := overrides.NEW_PARAMETER.lease(_InFlightParameter):
+        leases["shardwise_new_parameter"] = lease
+    return leases
 
 
 def guard(params: Sequence[Tensor], marks: dict[str, overrides.Lease]) -> None:

@@ -4,27 +4,30 @@ import gc
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwise._comm.control import PeerError
 from shardwise._comm.group import Group, named
 from shardwise._comm.replicated import broadcast_tensors
-from shardwise._comm.sync import comparing, describe
+from shardwise._comm.sync import SyncPoint, comparing, describe
 from shardwise._comm.topology import read_shard_groups
 from shardwise._params.options import PARAMETER_OPTIONS, Options
-from shardwise._stage3.parameter import is_sharded
+from shardwise._stage3.parameter import UnshardedParameter, is_sharded
 from shardwise._stage3.store import WeightStore, store_of, stores_of
-from shardwise._stage3.weight import Weight, has_weight, weight_of
-from shardwise._utils import overrides, torch_private
+from shardwise._stage3.weight import Weight, weight_of
+from shardwise._utils import listeners, overrides, timeouts, torch_private
 from shardwise._utils.devices import CPU
 from shardwise._utils.messages import suggestion
 from shardwise._utils.modules import IGNORE_LIST, Ignored
@@ -36,8 +39,9 @@ _SHORTEST_VECTOR = 1 << 16
 # Otherwise Hugging Face's `from_pretrained` reads the whole model ahead, in threads.
 _LAZY_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
-# In the order of their making, which all ranks share; each with its lease on the step hook.
-_stores: "weakref.WeakKeyDictionary[WeightStore, overrides.Lease]" = weakref.WeakKeyDictionary()
+# In the order of their making, which all ranks share; each with its leases on changes to torch.
+_stores: "weakref.WeakKeyDictionary[WeightStore, list[overrides.Lease]]"
+_stores = weakref.WeakKeyDictionary()
 # Of the `init_sharded` contexts that are open.
 _building: list[WeightStore] = []
 
@@ -61,6 +65,7 @@ def shard_parameters(
     with named("shard_parameters"):
         if store := take_module(module, checked, None if device is None else torch.device(device)):
             store.arrange()
+            listeners.announce(module)
     return module
 
 
@@ -88,29 +93,37 @@ def init_sharded(**options: Any) -> Iterator[None]:
         return
 
     buffers: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+    # By module and name, the numbers of parameters on the meta device, for those that replace them.
+    # A loader may fill a model in the order of a set, which differs between ranks.
+    reserved = WeakIdKeyDictionary()
 
     def on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
         if buffer is not None and _building[-1] is store:
             buffers[id(buffer)] = buffer
 
     def on_parameter(module: nn.Module, name: str, param: nn.Parameter) -> None:
-        if _building[-1] is not store or param.is_meta or nn.parameter.is_lazy(param):
+        if _building[-1] is not store or nn.parameter.is_lazy(param):
             return
-        if _can_shard(param) and not has_weight(param):
+        numbers = reserved.setdefault(module, {})
+        number = numbers.pop(name, None)
+        if param.is_meta:
+            numbers[name] = store.new_number() if number is None else number
+            return
+        if _can_shard(param):
             store.reshard_idle()  # the ones before are initialised by now
-            store.add(param).name = f"{type(module).__name__}.{name}"
-        if has_weight(param):
+            store.add(param, number=number).name = f"{type(module).__name__}.{name}"
+        if is_sharded(param):
             _hook_state_dict(module)
         else:
-            store.replicated[id(param)] = param
+            store.add_replicated(param, number)
 
     def on_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
         """Record the tensors of a module that was copied, for which no hook has run."""
         if module is None or _building[-1] is not store:
             return
         for param in module.parameters():
-            if not (has_weight(param) or param.is_meta or nn.parameter.is_lazy(param)):
-                store.replicated[id(param)] = param
+            if not (is_sharded(param) or param.is_meta or nn.parameter.is_lazy(param)):
+                store.add_replicated(param)
         buffers.update((id(buffer), buffer) for buffer in module.buffers())
 
     with ExitStack() as stack:
@@ -125,6 +138,7 @@ def init_sharded(**options: Any) -> Iterator[None]:
         store.is_building = True
         stack.callback(setattr, store, "is_building", False)
         yield
+    store.sort()
     store.commit_writes()
     if group.size > 1 and not group.backend(CPU):
         with named("init_sharded"):
@@ -167,10 +181,7 @@ def full_parameters(
     for store in stores:
         if source is not None and not (type(source) is int and 0 <= source < store.group.size):
             raise ValueError(f"source must be one of the {store.group.size} ranks, not {source!r}.")
-    with Weight.using(weights, is_shared=True), ExitStack() as stack:
-        for weight in weights:
-            if store_of(weight.param).is_building:
-                stack.enter_context(weight.as_plain())
+    with Weight.using(weights, is_shared=True):
         yield
     if source is not None:
         for weight in weights:
@@ -179,10 +190,25 @@ def full_parameters(
         if source is None:
             store.reshard_idle()
         else:
+            if store.is_building:
+                store.sort()
             store.commit_writes(source)
             _copy_from(
                 source, store, (param for key, param in store.replicated.items() if key in ids)
             )
+
+
+def wait_for_passes(module: nn.Module) -> None:
+    """Take part in other ranks' gathers of this model, until all have called this.
+
+    It follows passes whose number differs between ranks, as in `generate`. A rank that went on to a
+    collective of the script's would leave the others to remote reads. One rank may call it alone.
+    """
+    for group in dict.fromkeys(store.group for store in stores_of(module.parameters())):
+        if group.size > 1 and dist.is_initialized() and group.control.can_give_up:
+            end = SyncPoint(group, "the end of some passes", {}, is_counted=False, is_optional=True)
+            with named("Gathering weights"), suppress(PeerError):
+                end.wait(timeouts.LATE_RANK)
 
 
 def unshard_parameters(module: nn.Module) -> None:
@@ -206,9 +232,10 @@ def unshard_parameters(module: nn.Module) -> None:
         store.blocks.unhook(module.modules())
         for param in module.parameters():
             store.replicated.pop(id(param), None)
-    for store, lease in list(_stores.items()):
+    for store, leases in list(_stores.items()):
         if not (store.weights or store.is_building):
-            lease.close()
+            for lease in leases:
+                lease.close()
     overrides.restore_torch()
 
 
@@ -274,6 +301,7 @@ def take_module(
                 require_never_copied(param, name)
             else:
                 facts.append(f"{name}: {describe(param)}, {param.device.type}, {is_sharded(param)}")
+        facts += _order_of_making(params)
         trained = [p for p in params.values() if is_sharded(p) and weight_of(p).is_trained]
         require_placed_as(options, trained)
     known = [store for store in stores_of(params.values()) if _is_placed_as(store, options)]
@@ -314,7 +342,8 @@ def take_module(
     }
     replicated = [p for p in params.values() if not (is_sharded(p) or p in ignored)]
     replicated = [param for param in replicated if id(param) not in store.replicated]
-    store.replicated |= {id(param): param for param in replicated}
+    for param in replicated:
+        store.add_replicated(param)
     _copy_from(0, store, replicated)
     store.models[module] = None
     store.blocks.keeps_for_backward |= not options.reshard_after_forward
@@ -323,6 +352,18 @@ def take_module(
         if any(map(is_sharded, each.parameters(recurse=False))):
             _hook_state_dict(each)
     return store
+
+
+def _order_of_making(params: dict[str, nn.Parameter]) -> list[str]:
+    """Return facts on the order of the numbers. Ranks that differ in it have mixed up values."""
+    numbers = {name: weight_of(p).number for name, p in params.items() if is_sharded(p)}
+    for store in stores_of(params.values()):
+        kept = ((name, p) for name, p in params.items() if id(p) in store.replicated)
+        numbers.update((name, store.number_of_replicated[id(p)]) for name, p in kept)
+    return [
+        f"{name} made next (every rank must make the parameters in one order, so sort any set)"
+        for name in sorted(numbers, key=numbers.__getitem__)
+    ]
 
 
 def require_never_copied(param: Tensor, name: str) -> None:
@@ -357,7 +398,7 @@ def _new_store(group: Group, options: Options) -> WeightStore | None:
         "see a plain optimizer step a sharded weight", "Use stage=2."
     )
     store = WeightStore(group, replace(options, module=None))
-    _stores[store] = lease
+    _stores[store] = [lease, *filter(None, [overrides.NEW_PARAMETER.lease(UnshardedParameter)])]
     return store
 
 

@@ -40,6 +40,7 @@ _OF_KIND = frozenset(
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16"})
 # The memory is then used by its address, which nothing shows.
 _ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "_typed_storage"})
+_OF_MEMORY = _ADDRESSES | {"stride"}
 # Functions that autocast runs in 16 bits. A weight that only these use need not travel in more.
 _AUTOCAST = frozenset(
     {nn.functional.linear, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul}
@@ -147,7 +148,8 @@ class ShardedParameter(UnshardedParameter):
             )
             if result is not None:
                 return result
-        is_described = name in _ADDRESSES and torch_private.is_being_compiled()
+        # The compiler gets the placeholder's own strides, since its guards read those in C++.
+        is_described = name in _OF_MEMORY and torch_private.is_being_compiled()
         if is_described:
             args[0].sharded_weight.need_exact()  # or each use would break the graph
         if not needs_values or is_described:

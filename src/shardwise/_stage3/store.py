@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -23,7 +24,7 @@ from shardwise._stage3.aliases import tensors_on
 from shardwise._stage3.blocks import Blocks
 from shardwise._stage3.gather import GatherBuffer, Gatherer, lost_write_message
 from shardwise._stage3.parameter import is_sharded
-from shardwise._stage3.weight import Weight, WeightShard, owns_its_memory, weight_of
+from shardwise._stage3.weight import Weight, WeightShard, frees_its_memory, weight_of
 from shardwise._utils import timeouts, torch_private
 from shardwise._utils.devices import CPU, as_words, digest, host_memory, on_device, wait_for
 from shardwise._utils.heap import release_freed_memory
@@ -50,7 +51,7 @@ class PassListener(Protocol):
 class WeightStore:
     """The weights that are sharded over one group with the same options.
 
-    Every rank has the same weights under the same numbers, since all add them in the same order.
+    Every rank has the same parameters under the same numbers, since all make them in one order.
 
     Invariant: the shards change only after a sync point. A write stays in the rank's full copy
     until all ranks have proposed the same values, or until a step or a checkpoint commits it, and
@@ -83,6 +84,7 @@ class WeightStore:
         # The models whose blocks are hooked; and by id, their parameters that stay replicated.
         self.models: dict[nn.Module, None] = {}
         self.replicated: dict[int, Tensor] = {}
+        self.number_of_replicated: dict[int, int] = {}
         # What was on the meta device and is not sharded: by name, each tensor and its version then.
         self.uninitialised: dict[str, tuple[Tensor, int]] = {}
         self._is_filled, self._count = True, 0
@@ -90,18 +92,36 @@ class WeightStore:
         # Writes that the other ranks turned out not to share, as the count at which they did.
         self._unshared: dict[Weight, int] = {}
 
-    def add(self, param: nn.Parameter, meta: Tensor | None = None) -> Weight:
+    def new_number(self) -> int:
+        self._count += 1
+        return self._count - 1
+
+    def add(
+        self, param: nn.Parameter, meta: Tensor | None = None, number: int | None = None
+    ) -> Weight:
         """Take over a parameter. It keeps its memory until it is moved to a shard.
 
-        One that comes with a `meta` tensor has no values yet.
+        One that comes with a `meta` tensor has no values yet. `number` is from `new_number`.
         """
-        if self.is_building and not owns_its_memory(param):
+        if self.is_building and not frees_its_memory(param):
             param.data = param.data.clone()
-        weight = self.weights[self._count] = Weight(param, self, self._count, meta)
-        self._count += 1
+        number = self.new_number() if number is None else number
+        weight = self.weights[number] = Weight(param, self, number, meta)
         self._added_bytes += weight.meta.nbytes
         self._is_filled &= meta is None
         return weight
+
+    def add_replicated(self, param: Tensor, number: int | None = None) -> None:
+        """Record a parameter that every rank keeps whole."""
+        if id(param) not in self.replicated:
+            self.replicated[id(param)] = param
+            self.number_of_replicated[id(param)] = self.new_number() if number is None else number
+
+    def sort(self) -> None:
+        """Put the parameters in the order of their numbers, which collectives over them follow."""
+        self.weights = dict(sorted(self.weights.items()))
+        ids = sorted(self.replicated, key=self.number_of_replicated.__getitem__)
+        self.replicated = {key: self.replicated[key] for key in ids}
 
     def take(self, weight: Weight, other: "WeightStore") -> None:
         """Move a weight here from a store with other options. Collective."""
@@ -461,6 +481,12 @@ class WeightStore:
             return torch.empty_like(like, device=device)
         ranks = len(self.gatherer.router(device).holders)
         return host_memory(like, device, lambda: self.nbytes() // ranks)
+
+    def set_offload(self, is_offloaded: bool) -> None:
+        """Move the shards to host memory, or back. None may be its master."""
+        self.options = replace(self.options, offload_parameters=is_offloaded)
+        for shard in dict.fromkeys(w.shard for w in self.weights.values() if w.shard):
+            self._replace_memory(shard, self._new_flat(shard.flat, shard.device).copy_(shard.flat))
 
     def use_master(self, shard: WeightShard, master: Tensor) -> None:
         """Serve a shard from a master that rounds to it, and free its own memory."""

@@ -284,15 +284,6 @@ class Weight:
         if self.rounded is not None:
             self.used_as.add(self.meta.dtype)
 
-    @contextmanager
-    def as_plain(self) -> Iterator[None]:
-        """Make a bound parameter a plain one, as `nn.Parameter(p)` in `weight_norm` requires."""
-        self.param.__class__ = nn.Parameter
-        try:
-            yield
-        finally:
-            self.param.__class__ = UnshardedParameter
-
     def read(self, dtype: torch.dtype) -> tuple[Tensor, int]:
         """Return the full weight for backward, and its offset in its storage."""
         if is_sharded(self.param):
@@ -368,7 +359,7 @@ class Weight:
         is_transient = self.store.is_building or (self.uses > 0 and self.full_copy is None)
         if is_alike and self.is_trained and value.stride() != self.kind[1]:
             value = torch.empty_like(self.meta, device=value.device).copy_(value)
-        elif value.is_inference() or not (owns_its_memory if is_transient else is_dense)(value):
+        elif value.is_inference() or not (frees_its_memory if is_transient else is_dense)(value):
             value = value.clone()
         if self.full_copy is None or not value.is_set_to(self.full_copy):
             self._aliases.release()
@@ -595,14 +586,17 @@ def require_eager(weights: Sequence[Weight]) -> None:
         )
 
 
-def has_weight(param: Tensor) -> bool:
-    """Tell what `is_sharded` does, but also inside `Weight.as_plain`."""
-    return "sharded_weight" in vars(param)
-
-
 def weight_of(param: Tensor) -> Weight:
     weight: Weight = vars(param)["sharded_weight"]
     return weight
+
+
+def frees_its_memory(tensor: Tensor) -> bool:
+    """Tell whether dropping a tensor frees all its bytes, and no more are kept while it lives.
+
+    A tensor in a mapped file does not: each page that is written stays until the file is closed.
+    """
+    return owns_its_memory(tensor) and tensor.untyped_storage().resizable()
 
 
 def owns_its_memory(tensor: Tensor) -> bool:

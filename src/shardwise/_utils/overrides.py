@@ -170,6 +170,35 @@ def foreach_support(cls: type[Tensor]) -> Override:
     return Override(install, works)
 
 
+# `nn.Parameter(p)`, which torch refuses if `p` is of a subclass and `p.detach()` is not. The
+# callback is a subclass of ours that stands for a plain parameter.
+
+
+def _wrap_new_parameter(undo: ExitStack) -> None:
+    original = vars(nn.Parameter)["__new__"]
+
+    def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+        if issubclass(type(data), tuple(NEW_PARAMETER.callbacks())):
+            data = data.detach()
+        return original(cls, data, requires_grad)
+
+    undo.callback(setattr, nn.Parameter, "__new__", original)
+    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign]
+
+
+def _new_parameter_works() -> bool:
+    sample = nn.Parameter(torch.empty(1, device=CPU))
+    sample.__class__ = type("Sample", (nn.Parameter,), {})
+    NEW_PARAMETER.leases[lease := Lease(NEW_PARAMETER, type(sample))] = None
+    try:
+        return type(nn.Parameter(sample)) is nn.Parameter
+    finally:
+        del NEW_PARAMETER.leases[lease]
+
+
+NEW_PARAMETER = Override(_wrap_new_parameter, _new_parameter_works)
+
+
 # A hook before the `step` of every optimizer that is not sharded. The callback gets the optimizer.
 
 
