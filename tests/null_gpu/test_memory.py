@@ -9,7 +9,7 @@ import torch
 
 import shardwise
 from benchmarks import jobs, null, systems
-from shardwise.adapters import cli
+from shardwise.adapters import cli, deepspeed
 from tests.support import null_gpu
 
 # The benchmark's model with fewer blocks, to save time.
@@ -74,3 +74,31 @@ def test_the_plan_is_within_a_twentieth_of_the_peak(job, setting, options):
         cli.main(words.split())
     planned = json.loads(output.getvalue())["peak_bytes"][setting]
     assert planned == pytest.approx(max(report.peak_bytes), rel=0.05)
+
+
+def _allocated_around_offload_states(stage):
+    job = jobs.Job("small", "bf16", blocks=2, width=256, tokens_a_rank=1)
+    config = {"train_batch_size": 2, "bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
+    config["zero_optimization"] = {"stage": stage}
+    engine, *_ = deepspeed.initialize(model=jobs._Model(job), config=config)
+    allocated = []
+    for action in (None, engine.offload_states, engine.reload_states):
+        if action:
+            action()
+            allocated.append(torch.cuda.memory_allocated())
+        for _ in range(2):
+            engine.backward(engine(torch.zeros(1, 2, dtype=torch.long, device=engine.device)))
+            engine.step()
+        allocated.append(torch.cuda.memory_allocated())
+    return allocated, engine.memory_report().sharded
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_offload_states_frees_the_device(stage):
+    report = null_gpu.run(_allocated_around_offload_states, stage, races=True)
+    assert report.races == []
+    report.assert_no_deadlock()
+    for (resident, offloaded, *_, reloaded), held in report.results:
+        moved = held.total - held.parameters
+        assert resident - offloaded >= 0.99 * moved
+        assert reloaded == pytest.approx(resident, rel=0.02)

@@ -16,6 +16,7 @@ from shardwise._optim import local_state, step
 from shardwise._optim.optimizer import ShardedOptimizer
 from shardwise._params.options import Options
 from shardwise._utils import torch_private
+from shardwise._utils.devices import wait_for
 
 
 class Controls:
@@ -62,7 +63,23 @@ class Controls:
             for position in self._engine.router.positions
         ]
 
+    def set_offload(self, offload_optimizer: bool, offload_parameters: bool) -> None:
+        """Change these two options between steps, and move the tensors now. The host waits."""
+        engine = self._engine
+        with engine.working():
+            engine.parameters.refresh()
+            options = replace(engine.options, offload_optimizer=offload_optimizer)
+            options = replace(options, offload_parameters=offload_parameters)
+            if options != engine.options:
+                engine.offload.switch(options)
+
     # Gradients.
+
+    def offload_gradients(self) -> None:
+        """Move the shards of the gradients to host memory, until their next use. The host waits."""
+        with self._engine.working():
+            wait_for(self._engine.parameters.device)
+            self._engine.reducer.shards.free(may_be_read=True)
 
     def take_over_averaging(self, reduce_dtype: torch.dtype | None = None) -> None:
         """Move to stage 2, for a model wrapper that is built after the optimizer."""

@@ -114,7 +114,8 @@ class InnerOptimizer:
         self.optimizer.param_groups = []
         is_bnb = hasattr(vars(self.optimizer).get("mng"), "pid2config")
         self._bnb_settings = BnbSettings(self.optimizer) if is_bnb else None
-        self._is_offloaded = parameters.options.is_offloaded
+        # Set by `Offload`.
+        self.is_offloaded = False
         self.is_fused_by_user = type(built) in FUSED_ON and bool(built.defaults.get("fused"))
         # Any other class may count its calls.
         self._is_pipelined = is_shared and type(built) in STOCK_ELEMENTWISE
@@ -299,7 +300,7 @@ class InnerOptimizer:
         inner = self.follow_outer()
         if self._bnb_settings:
             self._bnb_settings.follow(self._parameters.param_groups, self._arranged)
-        if not self._is_offloaded:
+        if not self.is_offloaded:
             start_missing_state(inner)
         hooks = (torch_private.optimizer_hooks(inner, kind) for kind in ("step_pre", "step_post"))
         self._by_buckets = self._is_pipelined and not kwargs and not any(hooks)
@@ -356,7 +357,7 @@ class InnerOptimizer:
         """Update these buckets' pieces from their `.grad`, which is then cleared."""
         inner, groups = self.optimizer, self.optimizer.param_groups
         buckets = [self._parameters.buckets[number] for number in numbers]
-        if self._is_offloaded:
+        if self.is_offloaded:
             start_missing_state(inner, {id(piece) for each in buckets for piece in each.pieces})
         owned: dict[int, list[Tensor]] = {}
         if self._by_buckets:

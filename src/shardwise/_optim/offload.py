@@ -14,7 +14,9 @@ from torch import Tensor
 
 from shardwise._optim.inner import InnerOptimizer
 from shardwise._params.buckets import Bucket
+from shardwise._params.options import Options
 from shardwise._params.parameters import Parameters
+from shardwise._stage3.store import stores_of
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, host_memory, wait_for
 
@@ -34,12 +36,16 @@ class Offload:
     """
 
     def __init__(self, parameters: Parameters, inner: InnerOptimizer) -> None:
-        self._parameters, self._inner, options = parameters, inner, parameters.options
-        self.holds_state = options.offload_optimizer
-        self.is_on = options.is_offloaded or options.offload_gradients
+        self._parameters, self._inner = parameters, inner
+        self._follow_options()
         self._streams: dict[torch.device, tuple[Any, Any]] = {}
         # During a step: each slot's memory, and the event after which it is free.
         self._ring: Iterator[tuple[Tensor, Any]] = iter(())
+
+    def _follow_options(self) -> None:
+        options = self._parameters.options
+        self.holds_state, self._inner.is_offloaded = options.offload_optimizer, options.is_offloaded
+        self.is_on = options.is_offloaded or options.offload_gradients
 
     @property
     def _device(self) -> torch.device:
@@ -158,6 +164,41 @@ class Offload:
                         entry[key] = value.to(self._device)
         if self._device != CPU:
             self._move_state(self._parameters.buckets, self.pinned)
+
+    @torch.inference_mode(False)
+    def switch(self, options: Options) -> None:
+        """Move the state, the masters and the shards of the weights to where `options` keep them.
+
+        The optimizer is then as if it had been built with those. Every copy has ended before it
+        replaces its source, so a remote read finds the values in either.
+        """
+        parameters, before = self._parameters, self._parameters.options
+        moves_weights = options.offload_parameters != before.offload_parameters
+        stores = stores_of(parameters.params) if moves_weights else []
+        own = set(parameters.weight_shards)
+        if any(w.is_trained and w.shard not in own for s in stores for w in s.weights.values()):
+            raise RuntimeError(
+                "These weights were sharded together with another optimizer's, and cannot move "
+                "without them. Move only the state, or shard the two models one by one."
+            )
+        wait_for(self._device)
+        parameters.options = options
+
+        def move(tensor: Tensor) -> Tensor:
+            is_pinned = options.offload_optimizer and type(tensor) is Tensor
+            place = CPU if options.offload_optimizer else self._device
+            return self.pinned(tensor) if is_pinned else tensor.to(place)
+
+        if options.offload_optimizer != before.offload_optimizer:
+            self.holds_state = True
+            self._move_state(parameters.buckets, move)
+        for bucket in parameters.buckets:
+            bucket.part_from_master()
+        for store in stores:
+            store.set_offload(options.offload_parameters)
+        for bucket in parameters.buckets:
+            bucket.follow_options(options, move)
+        self._follow_options()
 
     def pinned(self, tensor: Tensor) -> Tensor:
         """Return a copy of a piece of the state in host memory."""

@@ -174,9 +174,10 @@ class Bucket:
             store_of(first).use_master(self.shard, self.master)
 
     def _cut_pieces(self) -> list[Tensor]:
+        # Not torch views, which would keep their base alive after they have been moved.
         if self.master is None:
-            return [self.own_weight(slot) for slot in self.owned]
-        return [slot.within(self.master) for slot in self.owned]
+            return [self.own_weight(slot).data for slot in self.owned]
+        return [slot.within(self.master).data for slot in self.owned]
 
     def flat_pieces(self, shard: Tensor) -> list[Tensor]:
         """Return flat views of the `filled` pieces of a tensor that is laid out like the shard."""
@@ -224,8 +225,27 @@ class Bucket:
             else:
                 visitor = move(tensor)
                 self._visitor = visitor if self._visitor is None else None
+        self._move_pieces()
+
+    def _move_pieces(self) -> None:
         for piece, moved in zip(self.pieces, self._cut_pieces(), strict=True):
             piece.data = moved
+
+    def part_from_master(self) -> None:
+        """Stop serving the weights from the master, as one of them is to leave the device."""
+        if self.shard is not None:
+            self.before_master_write()
+            self.shard.master = None
+
+    def follow_options(self, options: Options, move: Callable[[Tensor], Tensor]) -> None:
+        """Take on other options of offload, after `part_from_master`. `move` places the master."""
+        if self.master is not None and options.offload_optimizer != self._options.offload_optimizer:
+            self.master = move(self.master)
+        self._options = options
+        self._move_pieces()
+        if self.shard is not None and not options.is_offloaded:
+            self.shard.master = self.master
+            self.before_master_write()  # they are joined again before a pass, unless written since
 
     def flat_view(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> FlatView:
         """Return one tensor for each slot as the bucket's flat range. None reads as zeros."""
