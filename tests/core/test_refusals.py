@@ -78,7 +78,10 @@ def run_bad_parameters():
     cases = [
         ([torch.empty(3, device="meta")], "meta device"),
         ([torch.eye(3).to_sparse()], "sparse"),
-        ([distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])], "DTensor"),
+        (
+            [distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])],
+            "FSDP.*stage=3",
+        ),
         ([shared[:4], shared[2:]], "overlap"),
     ]
     for tensors, message in cases:

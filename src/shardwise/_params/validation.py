@@ -36,7 +36,8 @@ def _obstacle(param: Tensor) -> str | None:
         return "is not initialised yet. Run one forward pass before you build the optimizer"
     if is_distributed(param):
         return (
-            "is a DTensor or an FSDP parameter, which is sharded already. Use the plain optimizer"
+            "is a DTensor or an FSDP parameter, which is sharded already. Remove FSDP and pass "
+            "stage=3 and module=model, which shards the weights; or use the plain optimizer"
         )
     if param.is_meta:
         return (
