@@ -1,6 +1,6 @@
 """An ordinary Hugging Face script, which knows nothing of shardwise. DeepSpeed is not needed.
 
-torchrun --nproc-per-node 2 -m shardwise.adapters.deepspeed examples/stock_trainer.py \
+shardwise run torchrun --nproc-per-node 2 examples/stock_trainer.py \
     --deepspeed configs/ds_trainer_stage_3.json --output_dir runs/stock --max_steps 20
 
 It takes all of `TrainingArguments`. With no GPU, add `--use_cpu`.

@@ -32,8 +32,8 @@ HOOKS = {
     *("_run_phases", "_reduce_gradients", "_clip_grad_norm", "_update_parameters"),
     *("_export_state", "_import_state", "_not_started_message"),
 }
-# Names that torch gives its own objects, which the core and the adapters both meet.
-OF_TORCH = {"_step_supports_amp_scaling", "_modules", "_metadata"}
+# Names that other libraries give their own objects, and that the core happens to have too.
+OF_OTHERS = {"_step_supports_amp_scaling", "_modules", "_metadata", "_shared_state"}
 
 
 def modules(package, folder):
@@ -116,7 +116,7 @@ def test_adapters_touch_no_private_attribute_of_a_core_object():
     assert {"_engine", "_start"} <= inherited
     # An adapter's own class may happen to use a name that another class of the core uses too.
     forbidden = private_names(core) - private_names(tree for _, tree in ADAPTERS.values())
-    forbidden = (forbidden | inherited | {"_sharded_as"}) - OF_TORCH
+    forbidden = (forbidden | inherited | {"_sharded_as"}) - OF_OTHERS
     found = [
         f"{name}: {ast.unparse(node)}"
         for name, (_, tree) in ADAPTERS.items()

@@ -8,11 +8,12 @@ from typing import NoReturn
 
 from shardwise import __version__
 
-from . import _check, _doctor, _export, _inspect, _plan
+from . import _check, _doctor, _export, _inspect, _plan, _run
 from ._shared import FAILED, INTERRUPTED, MISUSED, fail, show
 
 __all__ = ["main"]
 _COMMANDS = {
+    "run": _run,
     "inspect": _inspect,
     "export": _export,
     "plan": _plan,
@@ -31,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="shardwise",
-        description="Inspect and export checkpoints, plan memory, and check configs and clusters.",
+        description="Run launch lines, read checkpoints, plan memory, check configs and clusters.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"shardwise {__version__}")
@@ -43,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
             name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
         )
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        if module is not _run:
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 

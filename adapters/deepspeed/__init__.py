@@ -1,14 +1,17 @@
 """Stands in for `import deepspeed` at ZeRO stages 0 to 3; docs/deepspeed.md describes it."""
 
-from typing import TYPE_CHECKING
+import sys
 
-from . import accelerator, checkpoint, comm, launcher, ops, runtime, utils, zero
+from . import accelerator, checkpoint, comm, compression, launcher, ops, runtime, utils, zero
 from ._config import DeepSpeedConfigError
 from ._initialize import add_config_arguments, initialize
 from ._install import install
+from ._left_out import MissingModules, explain_missing
 from .accelerator import get_accelerator
 from .comm import init_distributed
+from .runtime.activation_checkpointing import checkpointing
 from .runtime.engine import DeepSpeedEngine
+from .utils import log_dist, logger
 
 __all__ = [
     "DeepSpeedConfigError",
@@ -16,32 +19,26 @@ __all__ = [
     "accelerator",
     "add_config_arguments",
     "checkpoint",
+    "checkpointing",
     "comm",
+    "compression",
     "get_accelerator",
     "init_distributed",
     "initialize",
     "install",
     "launcher",
+    "log_dist",
+    "logger",
     "ops",
     "runtime",
     "utils",
+    "version",
     "zero",
 ]
 
 # The release whose behaviour this follows, for scripts that compare versions.
-__version__ = "0.20.3"
+version = __version__ = "0.20.3"
+__version_major__, __version_minor__, __version_patch__ = map(int, version.split("."))
 
-_LEFT_OUT = {
-    "checkpointing": "Use torch.utils.checkpoint.",
-    "tp_model_init": 'Tensor parallelism is not supported: remove "tensor_parallel".',
-    **dict.fromkeys(
-        ["PipelineModule", "pipe", "moe", "init_inference", "compression"],
-        "It covers data-parallel training at ZeRO stages 0 to 3; use DeepSpeed for the rest.",
-    ),
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        way_out = _LEFT_OUT.get(name, "")
-        raise AttributeError(f"shardwise's DeepSpeed adapter has no {name!r}. {way_out}".rstrip())
+explain_missing(__name__)
+sys.meta_path.append(MissingModules)

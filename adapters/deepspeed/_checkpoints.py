@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,15 @@ from shardwise.integration import (
     write_atomically,
 )
 
+from . import _module_state
+from ._arguments import check, check_flags, check_paths, check_tag, listed
 from ._config.keys import GATHER_ON_SAVE
 from ._getters import ConfigGetters
 from ._optimizer import EngineOptimizer
 from ._resume import Resumption, Wanted
 from ._saved.checkpoint import COUNTERS
 from ._saved.folder import LATEST, as_given, is_deepspeed_folder, no_checkpoint, tag_folder
+from .runtime.checkpoint_engine import TorchCheckpointEngine
 
 _log = logging.getLogger("shardwise")
 
@@ -43,6 +46,18 @@ class Checkpoints(ConfigGetters):
             operation, self._group.process_group, self.device, CheckpointError
         ).rendezvous()
 
+    @property
+    def checkpoint_engine(self) -> TorchCheckpointEngine:
+        """For the script's own files. The engine's checkpoints do not pass through it."""
+        return TorchCheckpointEngine()
+
+    @checkpoint_engine.setter
+    def checkpoint_engine(self, _: object) -> None:
+        raise NotImplementedError(
+            "The checkpoint engine cannot be replaced, since shardwise writes its own format. To "
+            "save to remote storage, pass a URL to save_checkpoint."
+        )
+
     def save_checkpoint(
         self,
         save_dir: str | os.PathLike[str],
@@ -52,13 +67,16 @@ class Checkpoints(ConfigGetters):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Save to `save_dir/tag`, by default `global_step{N}`. Every rank must call this."""
-        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-        if not tag or tag != tag.strip() or tag == LATEST:
-            raise ValueError(
-                f"{tag!r} cannot be a tag: it names a folder, and the file {LATEST!r} holds that "
-                "name. Choose another, such as 'last'."
+        ranks = self._ranks("save_checkpoint")
+        with ranks.together():
+            check_paths(save_dir=save_dir)
+            is_state = isinstance(client_state, Mapping | None)
+            check(is_state, "client_state", client_state, "a dict or None")
+            check_flags(
+                save_latest=save_latest, exclude_frozen_parameters=exclude_frozen_parameters
             )
-        root = locate(save_dir)
+            tag = _new_tag(f"global_step{self.global_steps}" if tag is None else tag)
+            root = locate(save_dir)
         extra = {
             **{name: getattr(self, name) for name in COUNTERS},
             "lr_scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
@@ -104,6 +122,15 @@ class Checkpoints(ConfigGetters):
         )
         ranks = self._ranks("load_checkpoint")
         with ranks.together():
+            check_paths(load_dir=load_dir)
+            check_tag(tag)
+            check_flags(
+                load_module_strict=load_module_strict,
+                load_optimizer_states=load_optimizer_states,
+                load_lr_scheduler_states=load_lr_scheduler_states,
+                load_module_only=load_module_only,
+            )
+            _module_state.check_load_fn(custom_load_fn)
             folder = _find(as_given(load_dir), tag)
         if len(set(found := ranks.gather(folder and folder.name))) > 1:
             raise CheckpointError(
@@ -127,8 +154,9 @@ class Checkpoints(ConfigGetters):
             resumption.run(ranks)
             lacks_rates = resumption.lacks_rates
         self._restore_progress(extra, wanted)
-        if lacks_rates and wanted.scheduler and hasattr(self.lr_scheduler, "last_batch_iteration"):
-            self.lr_scheduler.step(self.lr_scheduler.last_batch_iteration)
+        iteration = getattr(self.lr_scheduler, "last_batch_iteration", -1)
+        if lacks_rates and wanted.scheduler and iteration >= 0:
+            self.lr_scheduler.step(iteration)
         return str(folder), extra.get("client_state", {})
 
     def _load_own(self, ranks: Ranks, folder: Path, wanted: Wanted) -> dict[str, Any]:
@@ -181,11 +209,42 @@ class Checkpoints(ConfigGetters):
         keep_vars: bool = False,
         exclude_frozen_parameters: bool = False,
     ) -> dict[str, Any]:
+        check(isinstance(destination, Mapping | None), "destination", destination, "a dict or None")
+        check(isinstance(prefix, str), "prefix", prefix, "a string")
+        check_flags(keep_vars=keep_vars, exclude_frozen_parameters=exclude_frozen_parameters)
         if self.zero_optimization_partition_weights() and exclude_frozen_parameters:
             # The frozen weights, which may be nearly all, are never gathered.
             state = self._entries(destination, prefix, True, True)
             return state if keep_vars else _on_the_cpu(state, is_wanted=True)
         return self._entries(destination, prefix, keep_vars, exclude_frozen_parameters)
+
+    def load_module_state_dict(
+        self,
+        checkpoint: Mapping[str, Any],
+        strict: bool = True,
+        custom_load_fn: Callable[..., Any] | None = None,
+        fetch_z3_params: bool = False,
+        z3_params_to_fetch: Iterable[torch.nn.Parameter] | None = None,
+        allowed_missing_keys: Iterable[str] | None = None,
+    ) -> None:
+        """Load `checkpoint["module"]`, a full state dict, into the model.
+
+        At stage 3, either `fetch` argument makes the call collective, and gives every rank the
+        values that rank 0 loaded into those parameters.
+        """
+        arguments = (self.module, checkpoint, strict, custom_load_fn, allowed_missing_keys)
+        is_fetching = fetch_z3_params or z3_params_to_fetch is not None
+        if not (is_fetching and self.zero_optimization_partition_weights()):
+            check_flags(fetch_z3_params=fetch_z3_params)
+            _module_state.load(*arguments)
+            return
+        ranks = self._ranks("load_module_state_dict")
+        with ranks.together():
+            check_flags(fetch_z3_params=fetch_z3_params)
+            given = self.module.parameters() if z3_params_to_fetch is None else z3_params_to_fetch
+            params = listed("z3_params_to_fetch", given, torch.Tensor)
+        with shardwise.full_parameters(params, source=0), ranks.together():
+            _module_state.load(*arguments)
 
     def _entries(
         self, destination: Any, prefix: str, keep_vars: bool, exclude_frozen: bool
@@ -202,6 +261,7 @@ class Checkpoints(ConfigGetters):
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
         """The state dict on rank 0's CPU, and None elsewhere. Fastest if every rank calls it."""
+        check_flags(exclude_frozen_parameters=exclude_frozen_parameters)
         if not self.zero_optimization_partition_weights():
             raise ValueError("Only stage 3 has weights to consolidate. Use module_state_dict().")
         is_first = self._group.rank == 0
@@ -220,6 +280,8 @@ class Checkpoints(ConfigGetters):
 
         As in DeepSpeed, stage 3 writes nothing and returns False unless the config allows it.
         """
+        check_paths(save_dir=save_dir, save_filename=save_filename)
+        check(bool(save_filename), "save_filename", save_filename, "a file's name")
         if not self.zero_optimization_partition_weights():
             state: Any = self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
         elif self.zero_gather_16bit_weights_on_model_save():
@@ -247,6 +309,17 @@ def _on_the_cpu(state: dict[str, Any], is_wanted: bool) -> dict[str, Any]:
             copies[value] = whole.to("cpu", copy=True) if is_wanted else None
     state.update({name: copies[v] for name, v in state.items() if isinstance(v, torch.Tensor)})
     return state
+
+
+def _new_tag(tag: object) -> str:
+    check_tag(tag)
+    name = str(tag)
+    if not name or name != name.strip() or name == LATEST:
+        raise ValueError(
+            f"{name!r} cannot be a tag: it names a folder, and the file {LATEST!r} holds that "
+            "name. Choose another, such as 'last'."
+        )
+    return name
 
 
 def _find(root: os.PathLike[str], tag: object) -> Any:

@@ -21,6 +21,7 @@ from ._config import Settings
 from ._config.review import MICRO, STEPS, TOTAL
 from ._optimizer import EngineOptimizer, owner_of
 from ._stage_3_names import NoHooks
+from ._throughput import ThroughputTimer
 from .runtime.dataloader import DeepSpeedDataLoader
 
 _log = logging.getLogger("shardwise")
@@ -55,6 +56,9 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         self.data_parallel_group = group.process_group
         self.dp_world_size, self.mp_world_size = group.size, 1
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+        self.mpu: Any = None
+        self.enable_backward_allreduce = True
+        self.tput_timer = ThroughputTimer(settings[TOTAL])
 
         self._settings, self._group = settings, group
         self._autocast_dtype = _precision.autocast_dtype(settings, device)
@@ -74,6 +78,8 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
             ) from None
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():  # reading the clock would break the graph
+            self.tput_timer.start()
         if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
             inputs = _precision.to_half(inputs)
         with _precision.autocast(self._autocast_dtype, self.device):
@@ -87,17 +93,27 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise TypeError(f"backward needs a loss with one element, but got {found}.")
+        optimizer.before_backward()
         if scale_wrt_gas:
             loss = loss / self.gradient_accumulation_steps()
-        is_boundary = self.is_gradient_accumulation_boundary()
-        is_held = self._settings.accumulates_locally and not is_boundary
+        is_due = self.is_gradient_accumulation_boundary() and self.enable_backward_allreduce
+        is_held = self._settings.accumulates_locally and not is_due
         with optimizer.scaling.running(), optimizer.no_sync() if is_held else nullcontext():
             _times(loss, optimizer.scaling.gain).backward(retain_graph=retain_graph)
-        is_synced = is_boundary and self.dp_world_size > 1 and not self._inside_no_sync
-        if is_synced and Controls(optimizer).options.reduce_in_step:
-            Controls(optimizer).average_in_place()
+        if is_due and not self._inside_no_sync and Controls(optimizer).options.reduce_in_step:
+            self.allreduce_gradients()
         self._backward_calls += 1
         return loss
+
+    def allreduce_gradients(self, bucket_size: int = 500_000_000) -> None:
+        """Collective. Average what `backward` has not; below stage 2, only at a boundary.
+
+        `bucket_size` only tunes DeepSpeed. The optimizer's buckets are used.
+        """
+        controls = Controls(self._trained("allreduce_gradients"))
+        is_due = self._settings.stage >= 2 or self.is_gradient_accumulation_boundary()
+        if is_due and self.dp_world_size > 1:
+            (controls.average_in_place if controls.options.reduce_in_step else controls.reduce)()
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the loss scale, for a script that calls `.backward()` itself."""
@@ -123,8 +139,10 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
                 "engine.step() cannot run inside no_sync(). Call it after the block."
             )
         self._step_applied = False
-        if self.is_gradient_accumulation_boundary() or not self.managed_gradient_accumulation():
+        is_managed = self.managed_gradient_accumulation()
+        if updates := self.is_gradient_accumulation_boundary() or not is_managed:
             self._update(optimizer, self._scheduler_arguments(lr_kwargs))
+        self.tput_timer.stop(global_step=updates)
         optimizer.scaling.loss_was_scaled = False
         self.micro_steps += 1
 
@@ -220,10 +238,12 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
             )
         if self._optimizer is not None:
             self._optimizer.scaling.accumulation_steps = train_batch_size // at_once
+        self.tput_timer.batch_size = train_batch_size
         self._settings.values.update({TOTAL: train_batch_size, STEPS: train_batch_size // at_once})
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         total = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
+        self.tput_timer.batch_size = total
         self._settings.values.update({TOTAL: total, MICRO: micro_batch_size})
 
     def was_step_applied(self) -> bool:
@@ -231,7 +251,7 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
 
     def get_global_grad_norm(self) -> Tensor | None:
         """The last update's norm, unscaled and before clipping; infinite if it was skipped."""
-        return self._optimizer.global_grad_norm if self._optimizer else None
+        return self._optimizer.latest_grad_norm() if self._optimizer else None
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self._filled_groups()]
@@ -283,6 +303,13 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
     ) -> None:
         """Compile the module in place with `torch.compile`."""
         self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """Free the device for other work. It takes the arguments of the optimizer's method."""
+        self._trained("offload_states").offload_states(*args, **kwargs)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self._trained("reload_states").reload_states(non_blocking)
 
     def empty_partition_cache(self) -> None:
         """Does nothing: stage 3 reshards each block as soon as it has run."""

@@ -12,12 +12,10 @@ from torch.optim import Optimizer
 from shardwise.integration import OPTION_NAMES, DataParallel, Options, Ranks, suggestion
 
 from . import _placement, _precision, comm
-from ._backward import BackwardScaling
 from ._config import ConfigSource, DeepSpeedConfigError, Settings
 from ._config.source import read_config
 from ._engine import DeepSpeedEngine
 from ._install import is_installed, require_ranks_counted
-from ._loss_scale import LossScaler
 from ._muon import Muon, split_for_muon
 from ._optimizer import EngineOptimizer
 from ._zero_init import outside_init
@@ -84,7 +82,10 @@ def initialize(
     built = _build_optimizer(optimizer, settings, model, model_parameters)
     if built is not None and is_installed():
         _drop_empty_groups(built.param_groups)
-    sharded = None if built is None else _shard(built, settings, group, device, options)
+    sharded = None
+    if built is not None:
+        steps = settings["gradient_accumulation_steps"]
+        sharded = EngineOptimizer.around(built, settings, device, group.size, steps, **options)
     if sharded is not None and syncs_statistics:
         layers = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
         DataParallel(nn.ModuleList(layers), [sharded], group.process_group, sync_buffers="step")
@@ -95,6 +96,7 @@ def initialize(
     ):
         lr_scheduler = lr_scheduler(sharded)
     engine = DeepSpeedEngine(model, sharded, lr_scheduler, settings, group, device, collate_fn)
+    engine.mpu = mpu
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, sharded, engine.training_dataloader, lr_scheduler
@@ -221,20 +223,3 @@ def _listed(params: Any) -> Any:
     if isinstance(params, set):
         return params  # for torch to refuse, as ranks would order it differently
     return [params] if isinstance(params, torch.Tensor) else list(params)
-
-
-def _shard(
-    built: Optimizer,
-    settings: Settings,
-    group: Ranks,
-    device: torch.device,
-    options: dict[str, Any],
-) -> EngineOptimizer:
-    scaling = BackwardScaling(
-        LossScaler.configured(settings, _precision.autocast_dtype(settings, device)),
-        group.size if settings["gradient_allreduce_op"] == "sum" else 1,
-        settings["gradient_accumulation_steps"],
-    )
-    checks_overflow = settings["bf16.check_grad_overflow"] or not settings["bf16.enabled"]
-    limit = settings["gradient_clipping"]
-    return EngineOptimizer.around(built, scaling, limit, checks_overflow, **options)

@@ -4,18 +4,16 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 from types import ModuleType
-from typing import Any
+
+from .. import _run
+from . import _accelerate, _transformers
+from ._left_out import why_missing
 
 _log = logging.getLogger("shardwise")
 _ADAPTER = __name__.rpartition(".")[0]
-# This folder holds a module and a distribution's metadata, both named deepspeed.
-_FOLDER = str(Path(__file__).with_name("_site"))
 # Each of these looks for DeepSpeed once, as it is imported, so `install` must come first.
 _LOOK_AT_IMPORT = ("transformers.integrations.deepspeed", "accelerate", "deepspeed")
-_ACCELERATOR = "accelerate.accelerator"
 
 
 def install() -> None:
@@ -26,18 +24,16 @@ def install() -> None:
     """
     if is_installed():
         return
-    if _FOLDER not in sys.path:  # a parent's install() may have put it there
+    if not _run.is_hooked():
         _require_early()
-        sys.path.insert(1, _FOLDER)  # scripts take the first entry for their own folder
-        inherited = os.environ.get("PYTHONPATH")
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_FOLDER, inherited]))
+    _run.extend_environment()
     take_the_name()
     if os.environ.get("RANK", "0") == "0":
         _log.warning("In this job, `import deepspeed` gives shardwise's DeepSpeed adapter.")
 
 
 def is_installed() -> bool:
-    return _Finder in sys.meta_path
+    return _Missing in sys.meta_path
 
 
 def _require_early() -> None:
@@ -46,7 +42,7 @@ def _require_early() -> None:
         raise RuntimeError(
             f"install() comes too late: {name.partition('.')[0]} has been imported already. Move "
             "the call above the imports of deepspeed, accelerate, transformers and what uses them "
-            f"(peft, trl). Or leave it out, and launch with: torchrun -m {_ADAPTER} train.py"
+            "(peft, trl). Or leave it out, and put `shardwise run` before the launch line."
         )
 
 
@@ -55,42 +51,19 @@ def take_the_name() -> None:
     for name, module in list(sys.modules.items()):
         if f"{name}.".startswith(f"{_ADAPTER}."):
             sys.modules["deepspeed" + name.removeprefix(_ADAPTER)] = module
-    sys.meta_path.insert(0, _Finder)
-    if _ACCELERATOR in sys.modules:
-        _keep_optimizers(sys.modules[_ACCELERATOR])
+    if not is_installed():
+        sys.meta_path.insert(0, _Missing)
+        for name, adjust in [*_accelerate.ADJUSTMENTS.items(), *_transformers.ADJUSTMENTS.items()]:
+            _run.hook().after_import(name, adjust)
 
 
-class _Finder:
-    """An import hook that explains a missing `deepspeed` submodule, and patches Accelerate."""
+class _Missing:
+    """An import hook that explains why a submodule of `deepspeed` is missing."""
 
     @staticmethod
-    def find_spec(
-        name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if name.startswith("deepspeed."):
-            raise ModuleNotFoundError(
-                f"No module named {name!r}: shardwise stands in for DeepSpeed here, and lacks it.",
-                name=name,
-            )
-        if name != _ACCELERATOR or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_adjust(module: ModuleType) -> None:
-            execute(module)
-            _keep_optimizers(module)
-
-        loader.exec_module = execute_and_adjust
-        return spec
-
-
-def _keep_optimizers(accelerator: ModuleType) -> None:
-    """Stop Accelerate from turning SGD, Adafactor or 8-bit Adam into plain Adam under offload.
-
-    DeepSpeed needs its own CPU classes for offload. Here any optimizer will do.
-    """
-    vars(accelerator)["map_pytorch_optim_to_deepspeed"] = lambda optimizer: optimizer
+            raise ModuleNotFoundError(why_missing(name), name=name)
 
 
 def require_ranks_counted(size: int) -> None:

@@ -49,5 +49,8 @@ class NoHooks:
     def ds_external_parameters(self) -> tuple[()]:
         return ()
 
+    def setup_zero_stage3_hooks(self) -> None:
+        pass
+
     def _register_deepspeed_module(self, module: object) -> None:
         pass

@@ -129,6 +129,34 @@ class Init:
         stack.enter_context(building)
 
 
+class PlainInit(Init):
+    """An `Init` that only shards, so that a model gets the values of a plain build.
+
+    Another dtype or device would draw other random numbers. So it leaves new tensors alone, and
+    casts and moves the model once that is complete.
+    """
+
+    def __init__(self, config: ConfigSource) -> None:
+        super().__init__(config_dict_or_path=config, tensor_overrides=())
+        self._sharding: ExitStack | None = None
+
+    def _begin(self, stack: ExitStack) -> None:
+        _open.append(_Building(self._settings, self._device, self.dtype, self._overrides))
+        stack.callback(_open.clear)
+        self._sharding = stack.enter_context(ExitStack())
+        self._sharding.enter_context(shardwise.init_sharded(**self._options.of_parameters()))
+
+    def finish(self, model: nn.Module) -> None:
+        """Give the model the config's dtype, if any, this rank's device, and `ds_shape`."""
+        if self._sharding is None:  # an outer `Init` is open, and decides
+            return
+        if dtype := self._settings.dtype:
+            _precision.cast_parameters(model, set(model.parameters()), dtype, self._settings)
+        self._sharding.close()
+        model.to(self._device)  # under NCCL it is there already, and only the shards had to move
+        _stage_3_names.describe(model, model.parameters())
+
+
 def _relevant(source: ConfigSource | None) -> dict[str, Any]:
     """The blocks of a config that `Init` reads. The rest may not be filled in yet."""
     config = {} if source is None else read_config(source)

@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from ._left_out import explain_missing
 from .accelerator import get_accelerator
 
 _FROM_TORCH = [
@@ -18,6 +19,7 @@ _FROM_TORCH = [
 globals().update({name: getattr(dist, name) for name in _FROM_TORCH})
 __all__ = ["get_local_rank", "get_world_group", "init_distributed"]
 __all__ += _FROM_TORCH
+explain_missing(__name__)
 
 # What each launcher calls the rank, the number of ranks and the rank on this host.
 _TORCH_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")

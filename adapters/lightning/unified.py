@@ -4,9 +4,10 @@ from lightning.fabric.strategies import STRATEGY_REGISTRY, ddp
 from lightning.fabric.strategies.strategy import _Sharded
 from lightning.pytorch import strategies
 
-from ._fabric import FabricSharding
-from ._strategy import register_names
-from ._trainer import TrainerSharding
+from .._lightning._fabric import FabricSharding
+from .._lightning._loading import let_modules_load_folders
+from .._lightning._strategy import register_names
+from .._lightning._trainer import TrainerSharding
 
 __all__ = ["FabricShardedStrategy", "ShardedStrategy"]
 
@@ -21,3 +22,4 @@ class FabricShardedStrategy(FabricSharding, ddp.DDPStrategy, _Sharded):
 
 register_names(strategies.StrategyRegistry, ShardedStrategy)
 register_names(STRATEGY_REGISTRY, FabricShardedStrategy)
+let_modules_load_folders("lightning.pytorch")

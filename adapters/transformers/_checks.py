@@ -11,11 +11,12 @@ from shardwise.integration import OPTION_NAMES, Options, suggestion
 
 # By class name, or by the package that defines the class.
 _UPDATE_IN_BACKWARD = {"LayerWiseDummyOptimizer", "lomo_optim"}
-# For those who ask for DeepSpeed, and so need no class of ours.
-RUN_DEEPSPEED_JOBS = (
-    "To run a DeepSpeed config on shardwise, keep the plain Trainer or Accelerator, and launch "
-    "with: torchrun -m shardwise.adapters.deepspeed train.py --deepspeed ds_config.json"
-)
+# By Accelerate's name for a setting that is refused, what to append to the error.
+INSTEAD_OF = {
+    "DEEPSPEED": " To run a DeepSpeed config on shardwise, keep the plain Trainer or Accelerator, "
+    "and put `shardwise run` before the launch line.",
+    "FSDP": " To shard the weights as FSDP does, use stage=3: sharding={'stage': 3}.",
+}
 
 
 def read_options(sharding: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -48,8 +49,7 @@ def check_is_data_parallel(accelerator: Accelerator) -> None:
         raise ValueError(
             f"shardwise does its own sharding, and cannot run with {kind}. "
             "Remove that setting from the arguments and from Accelerate's config, or use the "
-            "plain Trainer or Accelerator with it."
-            + (f" {RUN_DEEPSPEED_JOBS}" if kind == "DEEPSPEED" else "")
+            "plain Trainer or Accelerator with it." + INSTEAD_OF.get(kind, "")
         )
 
 

@@ -51,7 +51,7 @@ class ShardedTrainer(Trainer):
                 raise ValueError(
                     f"ShardedTrainer shards the optimizer by itself. Remove `{name}` from the "
                     "training arguments, or use the plain Trainer with it."
-                    + (f" {_checks.RUN_DEEPSPEED_JOBS}" if name == "deepspeed" else "")
+                    + _checks.INSTEAD_OF[name.upper()]
                 )
         super().create_accelerator_and_postprocess()
         ShardedAccelerator._convert(self.accelerator, self._sharding)

@@ -17,9 +17,10 @@ from shardwise._optim.supported import build_optimizer
 from shardwise._optim.zero_grad import resolve_set_to_none
 from shardwise._params.options import OPTION_NAMES, Options
 from shardwise._params.parameters import parameters_of
-from shardwise._stage3.api import unshard_parameters
+from shardwise._stage3.api import unshard_parameters, wait_for_passes
 from shardwise._stage3.parameter import is_sharded
-from shardwise._utils.messages import nearest, require, suggestion
+from shardwise._utils.listeners import on_sharding
+from shardwise._utils.messages import format_bytes, nearest, require, suggestion
 from shardwise._utils.overrides import add_tensor_attribute
 from shardwise._utils.torch_private import after_backward
 
@@ -39,11 +40,13 @@ __all__ = [
     "all_to_all_bytes",
     "build_optimizer",
     "combine_norms",
+    "format_bytes",
     "is_checkpoint",
     "is_sharded",
     "local_path",
     "locate",
     "nearest",
+    "on_sharding",
     "open_checkpoint",
     "parameters_of",
     "require",
@@ -54,6 +57,7 @@ __all__ = [
     "suggestion",
     "sync_module",
     "unshard_parameters",
+    "wait_for_passes",
     "write_atomically",
 ]
 

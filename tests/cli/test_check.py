@@ -130,5 +130,5 @@ def test_a_config_that_needs_no_trainer_is_accepted_with_remarks(cli, config):
     assert found["fp16.enabled"][1].startswith("It takes the default, false. The Trainer fills in")
     assert found["fp16.loss_scale"][0] == "honoured"
     assert "the Trainer fails" in found["fp16.loss_scale"][1]
-    assert "max_grad_norm is not used" in found["gradient_clipping"][1]
+    assert "1.0 if the Trainer's max_grad_norm is 0" in found["gradient_clipping"][1]
     assert "Trainer" not in cli("check", config()).out

@@ -487,7 +487,7 @@ def test_buffer_types(pool1):
 
 def test_what_is_left_out_names_the_way_out():
     with pytest.raises(AttributeError, match=r"torch\.utils\.checkpoint"):
-        _ = deepspeed.checkpointing
+        _ = deepspeed.checkpointing.configure
     with deepspeed.zero.Init(enabled=False), deepspeed.zero.GatheredParameters([]):
         assert deepspeed.get_accelerator().device_name(0) == "cpu"
 

@@ -290,11 +290,15 @@ def run_schedule(package, name, options):
     groups = [{"params": [torch.zeros(1)], "lr": rate} for rate in (0.1, 0.02)]
     optimizer = torch.optim.Adam(groups)
     scheduler = getattr(script.load(package, "runtime.lr_schedules"), name)(optimizer, **options)
+    getters = [each for each in dir(scheduler) if each.startswith("get_") or each == "state_dict"]
     seen = []
-    for _ in range(30):
-        seen.append([(float(each["lr"]), each["betas"]) for each in optimizer.param_groups])
-        scheduler.step()
-    return seen, scheduler.state_dict(), [float(rate) for rate in scheduler.get_last_lr()]
+    for iteration in [*[None] * 30, 3, -1, None, None]:
+        # DeepSpeed's get_last_lr may refuse to answer before the first step.
+        asked = [each for each in getters if seen or each != "get_last_lr"]
+        seen.append({each: getattr(scheduler, each)() for each in asked})
+        seen.append([(each["lr"], each["betas"]) for each in optimizer.param_groups])
+        scheduler.step(iteration)
+    return seen
 
 
 CYCLE = {"cycle_min_lr": 0.01, "cycle_max_lr": 0.5, "cycle_first_step_size": 7}
@@ -315,6 +319,12 @@ DECAY = {"decay_step_size": 3, "decay_lr_rate": 0.5, "decay_mom_rate": 0.001}
         ("OneCycle", {**CYCLE, **DECAY, "cycle_second_step_size": 4}),
         ("OneCycle", {**CYCLE, "cycle_first_stair_count": 3, "cycle_second_stair_count": 2}),
         ("OneCycle", {**CYCLE, **DECAY, "cycle_momentum": False}),
+        ("OneCycle", {**CYCLE, "cycle_momentum": False, "cycle_min_mom": None}),
+        ("OneCycle", {**CYCLE, "cycle_second_step_size": 0, "cycle_max_mom": [0.95, 0.85]}),
+        ("OneCycle", {**CYCLE, **DECAY, "last_batch_iteration": 5}),
+        ("WarmupLR", {"warmup_num_steps": 9, "last_batch_iteration": 5}),
+        ("WarmupCosineLR", {"total_num_steps": 1020, "last_batch_iteration": 995}),
+        ("LRRangeTest", {"lr_range_test_min_lr": [0.1, 0.2], "last_batch_iteration": 5}),
         ("LRRangeTest", {"lr_range_test_step_size": 4}),
         ("LRRangeTest", {"lr_range_test_step_size": 4, "lr_range_test_staircase": True}),
     ],

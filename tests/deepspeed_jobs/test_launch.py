@@ -39,7 +39,7 @@ if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as workers:
         is_inherited = workers.apply(is_ours)
     lacking = ["import deepspeed.moe.layer", "from deepspeed import PipelineModule",
-               "from deepspeed.utils import groups", "deepspeed.zero.MiCS_Init"]
+               "from deepspeed.utils import OnDevice", "deepspeed.zero.MiCS_Init"]
     print(json.dumps({
         "arguments": sys.argv[1:],
         "is ours": [is_ours(), is_inherited, importlib.util.find_spec("deepspeed") is not None],

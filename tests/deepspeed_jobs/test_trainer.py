@@ -102,8 +102,8 @@ def saved_in_shards(folder, pretrained):
     trainer.save_model()
     assert not list(folder.glob("*.safetensors"))
     assert_close(get_fp32_state_dict_from_zero_checkpoint(folder), trainer.model.state_dict())
-    with pytest.raises(AttributeError, match=r"shardwise.*offload_states"):
-        trainer.model_wrapped.offload_states()
+    with pytest.raises(AttributeError, match=r"shardwise.*pipeline_parallelism"):
+        trainer.model_wrapped.pipeline_parallelism()
     with pytest.raises(AttributeError, match=r"shardwise.*bit16_groups"):
         _ = trainer.model_wrapped.optimizer.bit16_groups
 

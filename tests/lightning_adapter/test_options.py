@@ -14,8 +14,8 @@ from pytorch_lightning.strategies import StrategyRegistry as StandaloneRegistry
 from torch import nn
 
 from shardwise.adapters import lightning as adapter
+from shardwise.adapters._lightning._strategy import register_names
 from shardwise.adapters.lightning import standalone, unified
-from shardwise.adapters.lightning._strategy import register_names
 from shardwise.integration import OPTION_NAMES
 from tests.lightning_adapter.support import (
     NAMES,
@@ -50,9 +50,19 @@ def test_the_names(registry, strategy_class):
         for name in registry
         if registry[name]["strategy"] is strategy_class
     }
+    for name in [name for name in ours if "_find_unused_parameters_" not in name]:
+        for word in ("true", "false"):
+            twin = ours.pop(f"{name}_find_unused_parameters_{word}")
+            assert (twin._options, twin._start_method) == (
+                ours[name]._options,
+                ours[name]._start_method,
+            )
+            asked = word == "true" if twin.stage == 1 else None
+            assert twin._ddp_kwargs.get("find_unused_parameters") is asked
     assert {name: (each.stage, each._start_method) for name, each in ours.items()} == {
         "shardwise": (2, "popen"),
         "shardwise_stage_1": (1, "popen"),
+        "shardwise_stage_1_offload": (1, "popen"),
         "shardwise_stage_2": (2, "popen"),
         "shardwise_stage_2_offload": (2, "popen"),
         "shardwise_stage_3": (3, "popen"),
@@ -67,11 +77,12 @@ def test_the_names(registry, strategy_class):
         for name, each in ours.items()
     }
     assert {name: pair for name, pair in offloads.items() if any(pair)} == {
+        "shardwise_stage_1_offload": (True, False),
         "shardwise_stage_2_offload": (True, False),
         "shardwise_stage_3_offload": (True, True),
     }
     for name, each in ours.items():
-        assert each._options.offload_gradients == name.endswith("_offload")
+        assert each._options.offload_gradients == (name.endswith("_offload") and each.stage > 1)
 
 
 def test_a_name_that_is_taken_is_left_alone():

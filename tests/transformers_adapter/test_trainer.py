@@ -267,7 +267,10 @@ def refuses(folder):
         build(folder, 1).memory_report()
     arguments = build(folder, None).args
     arguments.deepspeed = "ds_config.json"
-    with pytest.raises(ValueError, match=r"Remove `deepspeed`.* -m shardwise.adapters.deepspeed"):
+    with pytest.raises(ValueError, match=r"Remove `deepspeed`.*`shardwise run`"):
+        ShardedTrainer(tiny_llama(), arguments)
+    arguments.deepspeed, arguments.fsdp = None, True
+    with pytest.raises(ValueError, match=r"Remove `fsdp`.*stage=3"):
         ShardedTrainer(tiny_llama(), arguments)
     with pytest.raises(ValueError, match="during backward"):
         trained(folder, 1, given={"optimizers": (LayerWiseDummyOptimizer({}), mock.Mock())})

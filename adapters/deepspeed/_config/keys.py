@@ -250,7 +250,7 @@ _FP16: Block = {
 }
 
 _MODEL_PARALLEL = hint("It only tunes model parallelism.")
-_ACTIVATIONS = hint("It only steers deepspeed.checkpointing; use torch.utils.checkpoint.")
+_ACTIVATIONS = hint("deepspeed.checkpointing runs torch.utils.checkpoint, which needs no tuning.")
 
 # The "params" of the optimizer and the scheduler depend on their "type"; see components.py.
 KEYS: Block = {

@@ -89,8 +89,8 @@ def verdicts_with_trainer(
             verdict, reason=remark if is_moot else f"{verdict.reason} {remark}".strip()
         )
     if filled and _CLIPPING not in config:
-        reason = "It is absent, so the limit is 1.0 and the Trainer's max_grad_norm is not used."
-        verdicts[_CLIPPING] = Verdict(_CLIPPING, None, "honoured", f'{reason} "auto" would use it.')
+        reason = "It is absent, so the limit is 1.0 if the Trainer's max_grad_norm is 0."
+        verdicts[_CLIPPING] = Verdict(_CLIPPING, None, "honoured", f'{reason} "auto" follows it.')
     if needs_trainer and not isinstance(config.get(_ZERO), Mapping):
         reason = 'The Trainer needs this block, as in {"stage": 0}.'
         verdicts[_ZERO] = Verdict(_ZERO, config.get(_ZERO), "refused", reason)

@@ -1,4 +1,4 @@
-"""Stands in for what `accelerate launch` reads of `deepspeed.launcher`. It launches nothing."""
+"""Stands in for `deepspeed.launcher`: the `deepspeed` command, over torchrun."""
 
 from . import runner
 

@@ -1,5 +1,21 @@
 """Stands in for `deepspeed.runtime`."""
 
-from . import dataloader, lr_schedules, zero
+from .._left_out import explain_missing
+from . import (
+    activation_checkpointing,
+    checkpoint_engine,
+    dataloader,
+    lr_schedules,
+    sequence_parallel,
+    zero,
+)
 
-__all__ = ["dataloader", "lr_schedules", "zero"]
+__all__ = [
+    "activation_checkpointing",
+    "checkpoint_engine",
+    "dataloader",
+    "lr_schedules",
+    "sequence_parallel",
+    "zero",
+]
+explain_missing(__name__)

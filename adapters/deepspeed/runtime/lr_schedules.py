@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch.optim import Optimizer
 
+from .._arguments import check, check_flags, number
+
 __all__ = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
 VALID_LR_SCHEDULES = list(__all__)
 
@@ -21,10 +23,12 @@ class _Schedule:
     """A scheduler whose rates are a function of the iteration."""
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
+        if not isinstance(optimizer, Optimizer):  # DeepSpeed takes a wrapper of one too
+            optimizer = getattr(optimizer, "optimizer", optimizer)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"A scheduler needs an optimizer, but got {type(optimizer).__name__}.")
         self.optimizer = optimizer
-        self.last_batch_iteration = last_batch_iteration
+        self.last_batch_iteration = number("last_batch_iteration", last_batch_iteration)
 
     def get_lr(self) -> list[float]:
         """Each group's rate at the current iteration."""
@@ -34,19 +38,21 @@ class _Schedule:
         """The rates that the next update will use."""
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
-    def step(self, last_batch_iteration: int | None = None) -> None:
+    def step(self, last_batch_iteration: float | None = None) -> None:
         """Go on by one iteration, or to the given one."""
         if last_batch_iteration is None:
             last_batch_iteration = self.last_batch_iteration + 1
-        self.last_batch_iteration = last_batch_iteration
+        self.last_batch_iteration = number("The iteration given to step()", last_batch_iteration)
         self._apply()
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, float]:
         return {"last_batch_iteration": self.last_batch_iteration}
 
-    def load_state_dict(self, sd: Mapping[str, int]) -> None:
+    def load_state_dict(self, sd: Mapping[str, float]) -> None:
         """Restore the iteration. As in DeepSpeed, the rate comes with the optimizer's state."""
-        self.last_batch_iteration = sd["last_batch_iteration"]
+        key = "last_batch_iteration"
+        check(isinstance(sd, Mapping) and key in sd, "sd", sd, f"a state dict with {key!r}")
+        self.last_batch_iteration = number(key, sd[key])
 
     def _set_first_rate(self) -> None:
         if self.last_batch_iteration == -1:
@@ -62,10 +68,11 @@ class _Schedule:
 
     def _per_group(self, name: str, value: PerGroup) -> list[float]:
         groups = self.optimizer.param_groups
-        if not isinstance(value, Sequence):
-            return [float(value)] * len(groups)
+        if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+            return [float(number(name, value))] * len(groups)
+        value = [number(f"{name}[{index}]", each) for index, each in enumerate(value)]
         if len(value) == len(groups):
-            return list(value)
+            return value
         # DeepSpeed drops empty groups, so a list written for it leaves them out.
         if len(value) == sum(bool(group["params"]) for group in groups):
             remaining = iter(value)
@@ -82,11 +89,10 @@ class _Warmup(_Schedule):
         self, optimizer: Optimizer, num_steps: int, warmup_type: str, last_batch_iteration: int
     ) -> None:
         super().__init__(optimizer, last_batch_iteration)
-        if num_steps < 0 or num_steps != int(num_steps):
-            raise ValueError(f"warmup_num_steps must be a whole number, but is {num_steps}.")
-        if warmup_type not in ("log", "linear"):
-            raise ValueError(f"warmup_type must be 'log' or 'linear', but is {warmup_type!r}.")
-        self.warmup_num_steps = max(2, int(num_steps))  # the ramp divides by its logarithm
+        length = number("warmup_num_steps", num_steps)
+        check(length >= 0 and length % 1 == 0, "warmup_num_steps", length, "a whole number")
+        check(warmup_type in ("log", "linear"), "warmup_type", warmup_type, "'log' or 'linear'")
+        self.warmup_num_steps = max(2, int(length))  # the ramp divides by its logarithm
         self.warmup_type = warmup_type
 
     def _ramp(self) -> float:
@@ -98,7 +104,7 @@ class _Warmup(_Schedule):
             return iteration / self.warmup_num_steps
         return math.log(iteration + 1) / math.log(self.warmup_num_steps)
 
-    def _check_total(self, total_num_steps: int) -> None:
+    def _check_total(self, total_num_steps: float) -> None:
         if total_num_steps < self.warmup_num_steps:
             warnings.warn(
                 f"total_num_steps ({total_num_steps}) is below warmup_num_steps "
@@ -143,7 +149,7 @@ class WarmupDecayLR(WarmupLR):
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
-        self.total_num_steps = total_num_steps
+        self.total_num_steps = number("total_num_steps", total_num_steps)
         super().__init__(
             optimizer,
             warmup_min_lr,
@@ -152,7 +158,7 @@ class WarmupDecayLR(WarmupLR):
             warmup_type,
             last_batch_iteration,
         )
-        self._check_total(total_num_steps)
+        self._check_total(self.total_num_steps)
 
     def get_lr(self) -> list[float]:
         if self.last_batch_iteration < self.warmup_num_steps:
@@ -176,10 +182,10 @@ class WarmupCosineLR(_Warmup):
         last_batch_iteration: int = -1,
     ) -> None:
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
-        self._check_total(total_num_steps)
-        self.total_num_steps = total_num_steps
-        self.warmup_min_ratio = warmup_min_ratio
-        self.cos_min_ratio = cos_min_ratio
+        self.total_num_steps = number("total_num_steps", total_num_steps)
+        self.warmup_min_ratio = number("warmup_min_ratio", warmup_min_ratio)
+        self.cos_min_ratio = number("cos_min_ratio", cos_min_ratio)
+        self._check_total(self.total_num_steps)
         self.org_lrs = self.get_last_lr()
         self._set_first_rate()
 
@@ -201,7 +207,8 @@ class WarmupCosineLR(_Warmup):
 class OneCycle(_Schedule):
     """One rise and fall of the rate, with beta1 moving the other way, and then a decay.
 
-    As in DeepSpeed, cycling the momentum also sets beta2 to 0.99.
+    As in DeepSpeed, cycling the momentum also sets beta2 to 0.99, and the first update has the
+    least beta1, although `get_mom` starts from the greatest.
     """
 
     def __init__(
@@ -226,22 +233,25 @@ class OneCycle(_Schedule):
             cycle_second_step_size = cycle_first_step_size
         if cycle_second_stair_count is None:
             cycle_second_stair_count = cycle_first_stair_count
-        if cycle_first_step_size <= 0 or cycle_second_step_size < 0:
-            raise ValueError(
-                "cycle_first_step_size must be above 0 and cycle_second_step_size at least 0, "
-                f"but they are {cycle_first_step_size} and {cycle_second_step_size}."
-            )
-        self._rise = (cycle_first_step_size, cycle_first_stair_count)
-        self._fall = (cycle_second_step_size, cycle_second_stair_count)
-        self.total_size = cycle_first_step_size + cycle_second_step_size
+        rise = self.first_step_size = number("cycle_first_step_size", cycle_first_step_size)
+        fall = self.second_step_size = number("cycle_second_step_size", cycle_second_step_size)
+        check(rise > 0, "cycle_first_step_size", rise, "above 0")
+        check(fall >= 0, "cycle_second_step_size", fall, "at least 0")
+        self.total_size = rise + fall
+        self.first_stair_count = number("cycle_first_stair_count", cycle_first_stair_count)
+        self.second_stair_count = number("cycle_second_stair_count", cycle_second_stair_count)
         self.min_lrs = self._per_group("cycle_min_lr", cycle_min_lr)
         self.max_lrs = self._per_group("cycle_max_lr", cycle_max_lr)
-        self._min_beta1s = self._per_group("cycle_min_mom", cycle_min_mom)
-        self._max_beta1s = self._per_group("cycle_max_mom", cycle_max_mom)
-        self.decay_step_size = decay_step_size
-        self.decay_lr_rate = decay_lr_rate
-        self.decay_mom_rate = decay_mom_rate
-        self.cycle_momentum = cycle_momentum and "betas" in optimizer.defaults
+        self.decay_step_size = number("decay_step_size", decay_step_size)
+        self.decay_lr_rate = number("decay_lr_rate", decay_lr_rate)
+        check_flags(cycle_momentum=cycle_momentum)
+        self.cycle_momentum = bool(cycle_momentum) and "betas" in self.optimizer.defaults
+        if self.cycle_momentum:
+            self._min_beta1s = self._per_group("cycle_min_mom", cycle_min_mom)
+            self._max_beta1s = self._per_group("cycle_max_mom", cycle_max_mom)
+            self.decay_mom_rate = number("decay_mom_rate", decay_mom_rate)
+            if self.last_batch_iteration == -1:
+                self._set_betas(_betas(self._min_beta1s))
         self._set_first_rate()
 
     def get_lr(self) -> list[float]:
@@ -253,29 +263,26 @@ class OneCycle(_Schedule):
         """Each group's betas, or None if the momentum does not cycle."""
         if not self.cycle_momentum:
             return None
-        if self.last_batch_iteration < 0:
-            beta1s = self._min_beta1s
-        elif self.last_batch_iteration < self.total_size:
+        if self.last_batch_iteration < self.total_size:
             beta1s = _between(self._max_beta1s, self._min_beta1s, self._height())
         else:
             beta1s = [beta * (1 + self.decay_mom_rate * self._decay()) for beta in self._max_beta1s]
-        return [(beta1, 0.99) for beta1 in beta1s]
+        return _betas(beta1s)
 
-    def step(self, batch_iteration: int | None = None) -> None:
+    def step(self, batch_iteration: float | None = None) -> None:
         super().step(batch_iteration)
+        self._set_betas(self.get_mom() or [])
 
-    def _apply(self) -> None:
-        super()._apply()
-        if momenta := self.get_mom():
-            for group, betas in zip(self.optimizer.param_groups, momenta, strict=False):
-                group["betas"] = betas
+    def _set_betas(self, momenta: list[tuple[float, float]]) -> None:
+        for group, betas in zip(self.optimizer.param_groups, momenta, strict=False):
+            group["betas"] = betas
 
     def _height(self) -> float:
         position = (self.last_batch_iteration + 1) % self.total_size
-        length, stairs = self._rise
+        length, stairs = self.first_step_size, self.first_stair_count
         if position > length:
             position = self.total_size - position
-            length, stairs = self._fall
+            length, stairs = self.second_step_size, self.second_stair_count
         return math.floor(position * stairs / length) / stairs if stairs > 0 else position / length
 
     def _decay(self) -> float:
@@ -297,13 +304,11 @@ class LRRangeTest(_Schedule):
         last_batch_iteration: int = -1,
     ) -> None:
         super().__init__(optimizer, last_batch_iteration)
-        if lr_range_test_step_size <= 0:
-            raise ValueError(
-                f"lr_range_test_step_size must be above 0, but is {lr_range_test_step_size}."
-            )
         self.min_lr = self._per_group("lr_range_test_min_lr", lr_range_test_min_lr)
-        self.step_size = lr_range_test_step_size
-        self.step_rate = lr_range_test_step_rate
+        self.step_size = number("lr_range_test_step_size", lr_range_test_step_size)
+        check(self.step_size > 0, "lr_range_test_step_size", self.step_size, "above 0")
+        self.step_rate = number("lr_range_test_step_rate", lr_range_test_step_rate)
+        check_flags(lr_range_test_staircase=lr_range_test_staircase)
         self.staircase = lr_range_test_staircase
         self._set_first_rate()
 
@@ -313,8 +318,12 @@ class LRRangeTest(_Schedule):
             intervals = math.floor(intervals)
         return [rate * (1 + self.step_rate * intervals) for rate in self.min_lr]
 
-    def step(self, batch_iteration: int | None = None) -> None:
+    def step(self, batch_iteration: float | None = None) -> None:
         super().step(batch_iteration)
+
+
+def _betas(beta1s: list[float]) -> list[tuple[float, float]]:
+    return [(beta1, 0.99) for beta1 in beta1s]
 
 
 def _between(starts: list[float], ends: list[float], share: float) -> list[float]:

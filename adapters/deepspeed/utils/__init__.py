@@ -1,12 +1,8 @@
 """Stands in for `deepspeed.utils`."""
 
-import logging
-from collections.abc import Collection
-
-import torch.distributed as dist
-
+from .._left_out import explain_missing
 from ..runtime.dataloader import RepeatingLoader
-from . import zero_to_fp32
+from . import groups, logging, module_utils, zero_to_fp32
 from ._full import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
@@ -33,12 +29,20 @@ from ._local import (
     safe_set_local_grad,
     safe_set_local_optimizer_state,
 )
+from .logging import log_dist, log_dist_once, logger, set_log_level_from_string
+from .module_utils import recursive_getattr, recursive_setattr
 
 __all__ = [
     "RepeatingLoader",
     "get_z3_leaf_modules",
+    "groups",
     "log_dist",
+    "log_dist_once",
     "logger",
+    "logging",
+    "module_utils",
+    "recursive_getattr",
+    "recursive_setattr",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -52,6 +56,7 @@ __all__ = [
     "safe_set_local_grad",
     "safe_set_local_optimizer_state",
     "safe_update_full_grad_vectorized",
+    "set_log_level_from_string",
     "set_z3_leaf_module",
     "set_z3_leaf_modules",
     "set_z3_leaf_modules_by_name",
@@ -60,12 +65,4 @@ __all__ = [
     "z3_leaf_module",
     "zero_to_fp32",
 ]
-logger = logging.getLogger("shardwise")
-
-
-def log_dist(message: str, ranks: Collection[int] | None = None, level: int = logging.INFO) -> None:
-    """Log on the listed ranks; `[-1]` is all of them."""
-    if not dist.is_initialized():
-        logger.log(level, "%s", message)
-    elif {-1, dist.get_rank()} & set(ranks or ()):
-        logger.log(level, "[Rank %d] %s", dist.get_rank(), message)
+explain_missing(__name__)

@@ -12,6 +12,7 @@ from shardwise import CheckpointError
 from shardwise.integration import is_checkpoint, local_path, open_checkpoint, write_atomically
 
 from ..._safetensors import write_safetensors
+from .._arguments import check, check_flags, check_paths, check_tag
 from .._checkpoints import write_weights
 from .._saved.checkpoint import DeepSpeedCheckpoint
 from .._saved.folder import tag_folder
@@ -32,6 +33,9 @@ def get_fp32_state_dict_from_zero_checkpoint(
     lazy_mode: bool = False,
 ) -> dict[str, Any]:
     """The model's state dict on the CPU, with the master weights. It needs no process group."""
+    check_paths(checkpoint_dir=checkpoint_dir)
+    check_tag(tag)
+    check_flags(exclude_frozen_parameters=exclude_frozen_parameters, lazy_mode=lazy_mode)
     if lazy_mode:
         raise NotImplementedError(
             "lazy_mode is not supported. Leave it out: only the weights are read, once."
@@ -62,6 +66,7 @@ def load_state_dict_from_zero_checkpoint(
     model: nn.Module, checkpoint_dir: _Path, tag: str | None = None
 ) -> nn.Module:
     """Move the model to the CPU and load whichever of its entries the checkpoint has."""
+    check(isinstance(model, nn.Module), "model", model, "a torch.nn.Module")
     state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
     if not state.keys() & model.state_dict(keep_vars=True).keys():
         raise CheckpointError(
@@ -81,6 +86,8 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     exclude_frozen_parameters: bool = False,
 ) -> None:
     """Write `pytorch_model.bin` or `model.safetensors`, split and indexed as Hugging Face does."""
+    check_paths(output_dir=output_dir)
+    check_flags(safe_serialization=safe_serialization)
     limit = _in_bytes(max_shard_size)
     write = _write_safetensors if safe_serialization else write_weights
     name = Path("model.safetensors" if safe_serialization else "pytorch_model.bin")

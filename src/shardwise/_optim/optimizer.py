@@ -31,7 +31,7 @@ from shardwise._params.parameters import parameters_of
 from shardwise._stage3.api import unshard_parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import weight_of
-from shardwise._utils import torch_private
+from shardwise._utils import listeners, torch_private
 from shardwise._utils.devices import on_device
 from shardwise._utils.messages import suggestion
 
@@ -207,8 +207,11 @@ class ShardedOptimizer(Optimizer, Joinable):
             closure, kwargs = None, {"closure": closure, **kwargs}
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        had_stepped = self._engine.steps
         with torch.no_grad():
             self._run_phases(**kwargs)
+        if self._engine.steps and not had_stepped:
+            listeners.announce(self)
         if self._engine.plain is not None:
             torch_private.mark_stepped(self._engine.plain)
         return loss

@@ -11,7 +11,8 @@ import torch
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
 
 from shardwise import ShardedOptimizer
-from shardwise.adapters.lightning import ShardedStrategy, _trainer
+from shardwise.adapters._lightning import _trainer
+from shardwise.adapters.lightning import ShardedStrategy
 from tests.support.reference import assert_close, batch, make_model, this_rank
 
 

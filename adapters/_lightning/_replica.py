@@ -40,6 +40,31 @@ class Replica(DataParallel):
         return self.averaging.optimizers_of(self.module)
 
 
+class ForwardingReplica(Replica):
+    """A `Replica` that has the model's attributes too, as DeepSpeed's engine does."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+        return getattr(self.module, name)
+
+
+class FSDPReplica(ForwardingReplica):
+    """A `Replica` with what programs use of `FullyShardedDataParallel`."""
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        return nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+
 class _Averaging:
     """Sees that a model's gradients are averaged, even if it has no sharded optimizer.
 

@@ -14,6 +14,8 @@ from torch.optim.lr_scheduler import ConstantLR
 from shardwise import ShardedOptimizer
 from shardwise.integration import Controls, is_sharded, parameters_of
 
+from ._deepspeed import ConfiguredOptimizer, DeepSpeedConfig
+
 Group = ProcessGroup | DeviceMesh | None
 _MODULE_FIRST = (
     "At stage 3, or with overlap_gather, a model must be set up before its optimizer, or with it. "
@@ -24,8 +26,8 @@ _MODULE_FIRST = (
 class Optimizers:
     """One strategy's sharded optimizers. They are held weakly, and left out of copies."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = options
+    def __init__(self, options: Mapping[str, Any], config: DeepSpeedConfig | None = None) -> None:
+        self._options, self._config = options, config
         self._live: weakref.WeakSet[ShardedOptimizer] = weakref.WeakSet()
         # The number of optimizers ever added, which is the same on all ranks.
         self.generation = 0
@@ -33,7 +35,11 @@ class Optimizers:
         self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Optimizers, (self._options,)
+        return Optimizers, (self._options, self._config)
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """Set the options of the optimizers to come."""
+        self._options = options
 
     def expect(self, module: nn.Module) -> None:
         """Record a model that is being set up. At stage 3, raise if its optimizer came first."""
@@ -45,9 +51,20 @@ class Optimizers:
     def shard(self, optimizer: Optimizer) -> ShardedOptimizer:
         """Collective. Shard an optimizer. One that is sharded already keeps its own options."""
         if not isinstance(optimizer, ShardedOptimizer):
-            named_alike = _class_named(type(optimizer).__name__)
-            options = self._options_for(parameters_of(optimizer))
-            optimizer = named_alike.from_optimizer(optimizer, **options)
+            name, options = type(optimizer).__name__, self._options_for(parameters_of(optimizer))
+            if self._config is None:
+                optimizer = _class_named(name, ShardedOptimizer).from_optimizer(
+                    optimizer, **options
+                )
+            else:
+                kind = _class_named(name, ConfiguredOptimizer)
+                optimizer = self._config.shard(kind, optimizer, options)
+        elif self._config is not None and not isinstance(optimizer, ConfiguredOptimizer):
+            raise TypeError(
+                f"This {type(optimizer).__name__} is sharded already, so it would not clip and "
+                "scale as the DeepSpeed config says. Give Lightning a plain optimizer."
+            )
+        assert isinstance(optimizer, ShardedOptimizer)
         taken = set(parameters_of(optimizer))
         # The core closes an optimizer whose parameters a newer one takes.
         self._live -= {older for older in self._live if taken.intersection(parameters_of(older))}
@@ -58,7 +75,10 @@ class Optimizers:
     def close(self, optimizer: ShardedOptimizer) -> None:
         """Close an optimizer. A stage-3 model stays sharded, since it may not fit otherwise."""
         self._live.discard(optimizer)
-        Controls(optimizer).close()
+        if isinstance(optimizer, ConfiguredOptimizer):
+            optimizer.release()
+        else:
+            Controls(optimizer).close()
 
     def shard_again(self, earlier: ShardedOptimizer) -> ShardedOptimizer:
         """Collective. A new optimizer that goes on where a closed one stopped."""
@@ -100,9 +120,9 @@ class Optimizers:
 
 
 @cache
-def _class_named(name: str) -> type[ShardedOptimizer]:
+def _class_named(name: str, base: type) -> Any:
     """A subclass with that name, from which `LearningRateMonitor` makes keys like "lr-AdamW"."""
-    return type(name, (ShardedOptimizer,), {"__module__": __package__})
+    return type(name, (base,), {"__module__": __package__})
 
 
 def for_clipping(optimizer: Optimizer) -> Optimizer:

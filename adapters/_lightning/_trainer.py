@@ -1,5 +1,7 @@
 """The Trainer's strategy, for either distribution's `DDPStrategy`."""
 
+import importlib
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
@@ -12,7 +14,7 @@ from torch.optim import Optimizer
 from shardwise import ShardedOptimizer
 from shardwise.integration import Ranks, sync_module
 
-from . import _folder, _weights
+from . import _folder, _foreign, _loading, _precision, _weights
 from ._optimizers import for_clipping, let_schedulers_watch, repoint, require_disjoint
 from ._replica import Replica
 from ._strategy import Sharding
@@ -51,6 +53,35 @@ class TrainerSharding(Sharding, Base):
             self._ddp_kwargs.setdefault("find_unused_parameters", True)
         self._replaced: list[tuple[Optimizer, ShardedOptimizer]] = []
         self._under_ddp: set[Tensor] = set()
+        self._lacks_optimizer_states = False
+
+    @property
+    def precision_plugin(self) -> Any:
+        return super().precision_plugin
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Any) -> None:
+        self._precision_plugin = self._converted(plugin)
+
+    @property
+    def _plugin(self) -> Any:
+        return self.precision_plugin
+
+    def setup_environment(self) -> None:
+        self._is_launched = True
+        self._follow_trainer()
+        super().setup_environment()
+
+    def _follow_trainer(self) -> None:
+        """Settle the options, with what the Trainer adds to a DeepSpeed config."""
+        if self._deepspeed is not None and self.lightning_module is not None:
+            trainer = self.lightning_module.trainer
+            by_norm = trainer.gradient_clip_algorithm != "value"
+            max_norm = (by_norm and trainer.gradient_clip_val) or 0.0
+            self._deepspeed.follow_trainer(trainer.accumulate_grad_batches, max_norm)
+            assert isinstance(self._plugin, _precision.DeepSpeedPrecision)
+            self._plugin.max_norm_of_trainer = max_norm
+        self._settle()
 
     @property
     def model_sharded_context(self) -> Callable[[], AbstractContextManager[Any]]:  # type: ignore[override]
@@ -66,6 +97,9 @@ class TrainerSharding(Sharding, Base):
         With stage 3 or offload this replaces Lightning's `setup`, which would broadcast the full
         model and move offloaded state to the device.
         """
+        assert self.lightning_module is not None
+        self._follow_trainer()
+        self._prepare(self.lightning_module)
         is_fitting = trainer.state.fn == "fit"
         if not (self.stage == 3 or (is_fitting and self._options.offload_optimizer)):
             super().setup(trainer)
@@ -111,8 +145,18 @@ class TrainerSharding(Sharding, Base):
 
     def setup_optimizers(self, trainer: "Trainer") -> None:
         self._release_optimizers()
-        super().setup_optimizers(trainer)
         assert self.lightning_module is not None
+        if self._deepspeed is None:
+            super().setup_optimizers(trainer)
+        elif (configured := self._deepspeed.build_optimizer(self.lightning_module)) is not None:
+            self.optimizers, self.lr_scheduler_configs = [configured], []
+        else:
+            # Under DeepSpeed, `configure_optimizers` finds the bare module in `trainer.model`.
+            wrapper, self.model = self.model, self.lightning_module
+            try:
+                super().setup_optimizers(trainer)
+            finally:
+                self.model = wrapper
         require_disjoint(self.optimizers)
         if self.stage != 3:  # stage 3 recorded the model when it sharded the weights
             self._sharded.expect(self.lightning_module)
@@ -121,6 +165,12 @@ class TrainerSharding(Sharding, Base):
         is_stock = module.configure_gradient_clipping.__qualname__.startswith("LightningModule.")
         if trainer.gradient_clip_val or not (is_stock and module.automatic_optimization):
             self.optimizers = list(map(for_clipping, self.optimizers))
+        if self._deepspeed is not None and self._replaced and not self.lr_scheduler_configs:
+            types = importlib.import_module(f"{self._package}.utilities.types")
+            schedulers = (self._deepspeed.build_scheduler(each) for each in self.optimizers)
+            self.lr_scheduler_configs = [
+                types.LRSchedulerConfig(each, interval="step") for each in schedulers if each
+            ]
 
     def _replace(self, optimizer: Optimizer) -> Optimizer:
         if type(optimizer).__name__ == "_MockOptimizer":  # configure_optimizers returned None
@@ -186,10 +236,7 @@ class TrainerSharding(Sharding, Base):
             can_ask = any(isinstance(each, ShardedOptimizer) for each in self.optimizers)
             timeout = None if can_ask else SECONDS_AFTER_EXCEPTION
             Ranks(operation, self._process_group).rendezvous(timeout)
-        if self.stage == 3:
-            module = self.lightning_module
-            return _weights.entries_to_save(module, self.sharded_checkpoint, self.is_global_zero)
-        return super().lightning_module_state_dict()
+        return self._entries_to_save(self.lightning_module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
         return {} if self.sharded_checkpoint else super().optimizer_state(optimizer)
@@ -197,9 +244,12 @@ class TrainerSharding(Sharding, Base):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        if not self.sharded_checkpoint:
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-            return
+        filepath = self._path_to_save(filepath)
+        with _foreign.replacing(filepath, self.is_global_zero):
+            save = self._save_folder if self.sharded_checkpoint else super().save_checkpoint
+            save(checkpoint, filepath, storage_options)
+
+    def _save_folder(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         assert self.lightning_module is not None
         self._check_folder_can_be_saved(self.checkpoint_io, storage_options)
         rest, weights = dict(checkpoint), {}
@@ -212,28 +262,47 @@ class TrainerSharding(Sharding, Base):
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        checkpoint: dict[str, Any]
         if self.stage == 3 and _weights.can_be_mapped(checkpoint_path, self.checkpoint_io):
-            checkpoint: dict[str, Any] = _weights.map_file(checkpoint_path, weights_only)
+            checkpoint = _weights.map_file(checkpoint_path, weights_only)
             _weights.copy_out(checkpoint, but=("state_dict", "optimizer_states"))
-            return checkpoint
-        if not _folder.is_folder(checkpoint_path, self.checkpoint_io):
-            return super().load_checkpoint(checkpoint_path, weights_only)
-        self.barrier()  # the `setup` hooks may take much longer on one rank
-        checkpoint, optimizers = _folder.load(checkpoint_path, weights_only, self._process_group)
-        if self.stage != 3:
-            _folder.read_weights(checkpoint)
-        if optimizers:
-            checkpoint["optimizer_states"] = list(optimizers.values())
+        elif not _folder.is_folder(checkpoint_path, self.checkpoint_io):
+            checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        else:
+            self.barrier()  # the `setup` hooks may take much longer on one rank
+            contents = _loading.open_folder(checkpoint_path, weights_only, self._process_group)
+            checkpoint = _loading.for_trainer(contents)
+            if self.stage != 3:
+                _folder.read_weights(checkpoint)
+        _foreign.name_fsdp_states(checkpoint, self.lightning_module)
+        # Lightning looks for the loss scale under the name of the plugin's class.
+        for name in checkpoint.keys() & {"FSDPPrecision", "MixedPrecision"}:
+            if getattr(self.precision_plugin, "scaler", None) is not None:
+                checkpoint.setdefault(type(self.precision_plugin).__qualname__, checkpoint[name])
+        self._lacks_optimizer_states = "optimizer_states" not in checkpoint
         return checkpoint
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        if self.load_full_weights and self._lacks_optimizer_states:
+            warnings.warn(
+                "The checkpoint has no optimizer state, so with load_full_weights=True the "
+                "optimizer starts anew.",
+                stacklevel=2,
+            )
+            return False
+        return True
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
+        self._materialize(self.lightning_module)  # setup comes later, and would overwrite the load
         entries = _folder.fill(self.lightning_module, checkpoint["state_dict"], self._process_group)
         super().load_model_state_dict({**checkpoint, "state_dict": entries}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            _folder.load_optimizer(optimizer, state, self._process_group)
+            _loading.load_optimizer(optimizer, state, self._process_group)
 
 
 def _trainable(module: nn.Module) -> set[Tensor]:

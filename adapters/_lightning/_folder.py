@@ -9,7 +9,8 @@ import copy
 import io
 import os
 from collections import OrderedDict, UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import shardwise
-from shardwise.integration import Ranks, is_sharded, locate, open_checkpoint
+from shardwise.integration import Ranks, is_sharded, locate
 
 from ._optimizers import Group
 from ._weights import is_stock_io, live_entries
@@ -83,50 +84,55 @@ def save(
     )
 
 
-def is_folder(path: Any, checkpoint_io: object) -> bool:
+def is_folder(path: Any, checkpoint_io: object = None) -> bool:
     """Whether `path` is a folder. URLs of a plugin, or of the web, are left to Lightning."""
     if not isinstance(path, str | os.PathLike):
         return False
     text = os.fspath(path)
-    if not is_stock_io(checkpoint_io) or not text or text.startswith(("http://", "https://")):
+    has_plugin = checkpoint_io is not None and not is_stock_io(checkpoint_io)
+    if has_plugin or not text or text.startswith(("http://", "https://")):
         return os.path.isdir(path)
     return locate(path).is_dir()
 
 
-def load(
-    path: Path, weights_only: bool | None, process_group: Group
-) -> tuple[dict[str, Any], dict[str, "SavedOptimizer"]]:
-    """Collective. The saved dictionary and the optimizers. Weights and state are not read yet."""
-    ranks = Ranks("load_checkpoint", process_group, error=shardwise.CheckpointError).rendezvous()
-    with ranks.together():
-        checkpoint = open_checkpoint(path)
-        checkpoint.verify(ranks.rank, ranks.size)
-    if ("extra", _REST) not in checkpoint:
-        raise shardwise.CheckpointError(
-            f"{path} was not saved through Lightning. Load it with shardwise.load_checkpoint."
-        )
+@dataclass
+class Contents:
+    """What a folder holds: Lightning's dictionary, and the optimizers by name.
+
+    `model` and `optimizer` are those that DeepSpeed or FSDP saved under no name.
+    """
+
+    entries: dict[str, Any]
+    optimizers: dict[str, Any]
+    model: "SavedWeights | None" = None
+    optimizer: Any = None
+
+
+def is_ours(checkpoint: Any) -> bool:
+    return ("extra", _REST) in checkpoint
+
+
+def read(checkpoint: Any, weights_only: bool | None) -> Contents:
+    """What `save` wrote. Weights and state are not read yet."""
     stream = io.BytesIO(checkpoint.read(("extra", _REST)).numpy())
     saved = torch.load(stream, map_location="cpu", weights_only=weights_only)
     for name, (keys, versions) in saved["weights"].items():
         prefix = f"{name}." if len(saved["weights"]) > 1 else ""
-        saved["rest"][name] = SavedWeights(checkpoint, prefix, keys, versions)
+        saved["rest"][name] = _OwnWeights(checkpoint, prefix, keys, versions)
     names = checkpoint.optimizer_names
-    return saved["rest"], {name: SavedOptimizer(checkpoint, name) for name in names}
+    return Contents(saved["rest"], {name: SavedOptimizer(checkpoint, name) for name in names})
 
 
 class SavedWeights(UserDict[str, Any]):
     """A module's state dict, whose entries are read only if somebody looks at them."""
 
-    def __init__(self, checkpoint: Any, prefix: str, keys: list[str], versions: Any) -> None:
+    def __init__(self, keys: list[str], read: Callable[[str], Any], versions: Any = None) -> None:
         super().__init__(dict.fromkeys(keys, _UNREAD))
-        self.checkpoint, self.prefix, self.names = checkpoint, prefix, keys
-        self._metadata = versions
+        self.names, self.read, self._metadata = keys, read, versions
 
     def __getitem__(self, key: str) -> Any:
         if self.data[key] is _UNREAD:
-            # The checkpoint's names leave out the prefix that torch.compile adds.
-            name = self.prefix + key.replace("_orig_mod.", "")
-            self.data[key] = self.checkpoint.read(("model", name))
+            self.data[key] = self.read(key)
         return self.data[key]
 
     def __or__(self, other: Any) -> Any:
@@ -139,6 +145,46 @@ class SavedWeights(UserDict[str, Any]):
         entries = OrderedDict(self)
         vars(entries)["_metadata"] = self._metadata
         return entries
+
+    def finest(self) -> dict[str, Any]:
+        """As `whole`, with the master weights in place of their 16-bit roundings."""
+        return self.whole()
+
+    @torch.no_grad()
+    def load_shards(self, module: nn.Module, params: dict[str, Any], process_group: Group) -> None:
+        """Collective. Fill these sharded parameters of the module, never holding all in full."""
+        for key, param in params.items():
+            value = self.read(key)
+            if value.shape != param.shape:
+                raise shardwise.CheckpointError(
+                    f"{key!r} has shape {list(value.shape)} in the checkpoint, and "
+                    f"{list(param.shape)} in the model."
+                )
+            param.copy_(value)
+
+
+class _OwnWeights(SavedWeights):
+    """The weights in a folder that `save` wrote, from which a rank can read just its shards."""
+
+    def __init__(self, checkpoint: Any, prefix: str, keys: list[str], versions: Any) -> None:
+        super().__init__(keys, lambda key: checkpoint.read(("model", self._name(key))), versions)
+        self.checkpoint, self.prefix = checkpoint, prefix
+
+    def _name(self, key: str) -> str:
+        # The checkpoint's names leave out the prefix that torch.compile adds.
+        return self.prefix + key.replace("_orig_mod.", "")
+
+    def finest(self) -> dict[str, Any]:
+        weights = self.checkpoint.weights()
+        self.update({key: weights[self._name(key)] for key in self.names})
+        return self.whole()
+
+    def load_shards(self, module: nn.Module, params: dict[str, Any], process_group: Group) -> None:
+        weights = Weights(module, {key: params.get(key) for key in self.names})
+        model = {self.prefix[:-1]: weights} if self.prefix else weights
+        shardwise.load_checkpoint(
+            self.checkpoint.path, model=model, strict=False, process_group=process_group
+        )
 
 
 def read_weights(saved: dict[str, Any]) -> None:
@@ -159,11 +205,7 @@ def fill(module: nn.Module, saved: Any, process_group: Group) -> Any:
     unread = {key for key, value in saved.data.items() if value is _UNREAD}
     unread.intersection_update(*Ranks("load_checkpoint", process_group).gather(unread))
     if direct := {key: value for key, value in live.items() if key in unread and is_sharded(value)}:
-        weights = Weights(module, {key: direct.get(key) for key in saved.names})
-        model = {saved.prefix[:-1]: weights} if saved.prefix else weights
-        shardwise.load_checkpoint(
-            saved.checkpoint.path, model=model, strict=False, process_group=process_group
-        )
+        saved.load_shards(module, direct, process_group)
     entries = copy.copy(saved)
     entries.update(direct)
     return entries.whole()

@@ -8,7 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from . import _folder, _weights
+from shardwise.integration import parameters_of
+
+from . import _folder, _foreign, _loading, _precision, _weights
+from ._deepspeed import ConfiguredOptimizer
 from ._optimizers import for_clipping, require_disjoint
 from ._replica import Replica
 from ._strategy import Sharding
@@ -38,6 +41,30 @@ class FabricSharding(Sharding, Base):
         if self.stage != 1:
             self._backward_sync_control = _SyncControl()
 
+    @property
+    def precision(self) -> Any:
+        return super().precision
+
+    @precision.setter
+    def precision(self, plugin: Any) -> None:
+        self._precision = self._converted(plugin)
+
+    @property
+    def _plugin(self) -> Any:
+        return self.precision
+
+    def _settle(self) -> None:
+        if self._deepspeed is not None:
+            self._deepspeed.follow_fabric()
+        super()._settle()
+        if self._deepspeed is not None and self._is_launched:
+            self._deepspeed.require_no_accumulation()
+
+    def setup_environment(self) -> None:
+        self._is_launched = True
+        self._settle()
+        super().setup_environment()
+
     def module_sharded_context(self) -> AbstractContextManager[Any]:
         """Shard parameters as they are made at stage 3, under `fabric.sharded_model`."""
         return self._building()
@@ -52,28 +79,49 @@ class FabricSharding(Sharding, Base):
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
     ) -> tuple[nn.Module, list[Optimizer], Any]:
         require_disjoint(optimizers)
-        return super().setup_module_and_optimizers(module, optimizers, scheduler)
+        module = self.setup_module(module)
+        optimizers = [self._sharded.shard(optimizer) for optimizer in optimizers]
+        if scheduler is None and self._deepspeed is not None:
+            scheduler = self._deepspeed.build_scheduler(optimizers[0])
+        return module, optimizers, scheduler
 
     def setup_module(self, module: nn.Module) -> Any:
+        self._settle()
+        self._prepare(module)
         self._shard_weights(module)
         return super().setup_module(module) if self.stage == 1 else self._replicate(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         """Shard `optimizer`. Its schedulers go on working, since the two share their groups."""
+        if self._deepspeed is not None and self._deepspeed.settings.scheduler is not None:
+            raise ValueError(
+                "The config has a scheduler, which setup_optimizers cannot return. Call model, "
+                "optimizer, scheduler = fabric.setup(model, optimizer)."
+            )
         return self._sharded.shard(optimizer)
 
-    def clip_gradients_norm(self, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().clip_gradients_norm(module, for_clipping(optimizer), *args, **kwargs)
+    def clip_gradients_norm(
+        self,
+        module: Any,
+        optimizer: Any,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Any:
+        if isinstance(optimizer, ConfiguredOptimizer):
+            return optimizer.clip_before_step(parameters_of(optimizer), max_norm, norm_type)
+        optimizer = for_clipping(optimizer)
+        return super().clip_gradients_norm(
+            module, optimizer, max_norm, norm_type, error_if_nonfinite
+        )
 
-    def clip_gradients_value(self, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        super().clip_gradients_value(module, for_clipping(optimizer), *args, **kwargs)
+    def clip_gradients_value(self, module: Any, optimizer: Any, clip_val: float) -> None:
+        _precision.require_no_loss_scale(optimizer)
+        super().clip_gradients_value(module, for_clipping(optimizer), clip_val)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """The module's entries for `fabric.save`, which is the only caller."""
-        module = _unwrapped(module)
-        if self.stage == 3:
-            return _weights.entries_to_save(module, self.sharded_checkpoint, self.is_global_zero)
-        return super().get_module_state_dict(module)
+        return self._entries_to_save(_unwrapped(module))
 
     def load_module_state_dict(
         self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True
@@ -91,11 +139,21 @@ class FabricSharding(Sharding, Base):
         storage_options: Any = None,
         filter: Filters | None = None,
     ) -> None:
-        if not self.sharded_checkpoint:
-            gather = super().get_optimizer_state  # to the rank that writes
-            state = {k: gather(v) if isinstance(v, Optimizer) else v for k, v in state.items()}
-            super().save_checkpoint(path, state, storage_options, filter)
-            return
+        path = self._path_to_save(path)
+        with _foreign.replacing(path, self.is_global_zero):
+            save = self._save_folder if self.sharded_checkpoint else self._save_file
+            save(path, state, storage_options, filter)
+
+    def _save_file(
+        self, path: Any, state: dict[str, Any], storage_options: Any, filter: Filters | None
+    ) -> None:
+        gather = super().get_optimizer_state  # to the rank that writes
+        state = {k: gather(v) if isinstance(v, Optimizer) else v for k, v in state.items()}
+        super().save_checkpoint(path, state, storage_options, filter)
+
+    def _save_folder(
+        self, path: Any, state: dict[str, Any], storage_options: Any, filter: Filters | None
+    ) -> None:
         self._check_folder_can_be_saved(self.checkpoint_io, storage_options)
         optimizers = {key: value for key, value in state.items() if isinstance(value, Optimizer)}
         if filter and (filtered := optimizers.keys() & filter.keys()):
@@ -116,29 +174,34 @@ class FabricSharding(Sharding, Base):
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        if self.stage == 3 and state and _weights.can_be_mapped(path, self.checkpoint_io):
-            return self._load_mapped(path, state, strict, weights_only)
         if not _folder.is_folder(path, self.checkpoint_io):
-            return super().load_checkpoint(path, state, strict, weights_only)
+            return self._load_file(path, state, strict, weights_only)
         if not (state is None or isinstance(state, Mapping)):
             raise ValueError(
                 f"load_raw reads a file with one state dict, but {path} is a folder. Use "
                 "fabric.load(path, {key: ...}), with the key that it was saved under."
             )
-        saved, optimizers = _folder.load(path, weights_only, self._process_group)
-        saved.update(optimizers)
+        contents = _loading.open_folder(path, weights_only, self._process_group)
+        saved = _loading.for_fabric(contents, state or {})
         self._restore_all(path, state or {}, saved, strict)
         _folder.read_weights(saved)
         return saved
 
-    def _load_mapped(
+    def _load_file(
         self, path: Any, state: Any, strict: bool, weights_only: bool | None
     ) -> dict[str, Any]:
-        saved: dict[str, Any] = _weights.map_file(path, weights_only)
+        if not state:
+            return super().load_checkpoint(path, None, strict, weights_only)
+        saved: dict[str, Any]
+        if is_mapped := self.stage == 3 and _weights.can_be_mapped(path, self.checkpoint_io):
+            saved = _weights.map_file(path, weights_only)
+        else:
+            saved = super().load_checkpoint(path, None, strict, weights_only)
         if isinstance(state, nn.Module | Optimizer):  # `load_raw`
             state, saved = {"": state}, {"": saved}
-        bulky = [key for key, value in state.items() if isinstance(value, nn.Module | Optimizer)]
-        _weights.copy_out(saved, but=bulky)
+        if is_mapped:
+            bulky = [key for key in state if isinstance(state[key], nn.Module | Optimizer)]
+            _weights.copy_out(saved, but=bulky)
         self._restore_all(path, state, saved, strict)
         return saved
 
@@ -164,7 +227,7 @@ class FabricSharding(Sharding, Base):
         if isinstance(saved, _folder.SavedWeights):
             saved = saved.whole()
         if isinstance(live, Optimizer):
-            _folder.load_optimizer(live, saved, self._process_group)
+            _loading.load_optimizer(live, saved, self._process_group)
         elif hasattr(live, "state_dict") and hasattr(live, "load_state_dict"):
             live.load_state_dict(saved)
         else:

@@ -1,0 +1,1 @@
+"""The folder that goes on PYTHONPATH. Its modules are imported by their bare names."""

@@ -1,1 +1,0 @@
-"""The folder that `install` puts on the path, as DeepSpeed would lie in site-packages."""
