@@ -166,13 +166,14 @@ def _group_fault(
         odd := (saved.options.keys() ^ options.keys()) & _TELLING_OPTIONS
     ):
         return f"only one of the two has {min(odd)!r}, so they are different optimizers"
+    way_out = "Freeze and group the parameters as the run that saved did"
     for each in saved.parameters:
         if each.name not in params:
-            return f"the optimizer has no {each.name!r}"
+            return f"the optimizer has no {each.name!r}. {way_out}"
         if each.master is not None and each.master.shape != params[each.name].shape:
             return f"{each.name!r} has another shape"
     listed = {each.name for each in saved.parameters}
     for name, param in params.items():
         if param.requires_grad and param.numel() and name not in listed:
-            return f"it has no {name!r}"
+            return f"it has no {name!r}. {way_out}"
     return None

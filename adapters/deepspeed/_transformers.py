@@ -11,6 +11,7 @@ Scripts and other libraries still get the true answer from `is_deepspeed_zero3_e
 import inspect
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -21,6 +22,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise import CheckpointError
 from shardwise.integration import wait_for_passes
 
 from . import _stage_3_names
@@ -210,7 +212,8 @@ def _read_tokens_plainly(module: ModuleType) -> None:
 
 def _keep_given_optimizers(trainer_module: ModuleType) -> None:
     """Have `Trainer` use the script's optimizer and scheduler, which under DeepSpeed it drops."""
-    original = trainer_module.deepspeed_init
+    original, load = trainer_module.deepspeed_init, trainer_module.deepspeed_load_checkpoint
+    with_own_optimizer: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     @wraps(original)
     def deepspeed_init(trainer: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -228,9 +231,27 @@ def _keep_given_optimizers(trainer_module: ModuleType) -> None:
                 "that Trainer was given. To use that, remove the block.",
                 stacklevel=2,
             )
-        return (optimizer, scheduler) if is_configured else (given, scheduler or given_scheduler)
+        if is_configured:
+            return optimizer, scheduler
+        with_own_optimizer.add(trainer.model)
+        return given, scheduler or given_scheduler
+
+    @wraps(load)
+    def deepspeed_load_checkpoint(engine: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            load(engine, *args, **kwargs)
+        except CheckpointError as error:
+            is_misfit = "does not fit the optimizer" in str(error)
+            if not (is_misfit and any(each in with_own_optimizer for each in engine.modules())):
+                raise
+            raise CheckpointError(
+                "If DeepSpeed or an earlier shardwise saved this run, it was not trained with the "
+                "optimizers that Trainer was given, but with those of the training arguments. To "
+                f"go on with it, leave out Trainer's `optimizers`. {error}"
+            ) from error
 
     vars(trainer_module)["deepspeed_init"] = deepspeed_init
+    vars(trainer_module)["deepspeed_load_checkpoint"] = deepspeed_load_checkpoint
 
 
 # By a module's name: what is called once, when both it and the adapter have been imported.

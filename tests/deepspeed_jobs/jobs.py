@@ -42,6 +42,12 @@ ARGUMENTS = {
     "disable_tqdm": True,
     "report_to": "none",
 }
+WHISPER = (
+    {"d_model": 16, "vocab_size": VOCABULARY, "num_mel_bins": 4, "max_source_positions": 4}
+    | {f"{half}coder_{size}": 2 for half in ("en", "de") for size in ("layers", "ffn_dim")}
+    | {f"{half}coder_attention_heads": 2 for half in ("en", "de")}
+    | {f"{kind}_token_id": 1 for kind in ("pad", "bos", "eos", "decoder_start")}
+)
 BEST = {
     **{"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2},
     # The worst, so that the last is not the one.

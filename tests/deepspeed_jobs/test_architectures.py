@@ -50,10 +50,7 @@ MODELS = {
     "ViTForImageClassification": (IMAGES, {"pixel_values": waves(2, 3, 8, 8)}, [ways.mismatched]),
     # Its table of positions is frozen when it is built, and trains when it is loaded.
     "WhisperForConditionalGeneration": (
-        {"d_model": 16, "vocab_size": 32, "num_mel_bins": 4, "max_source_positions": 4}
-        | {f"{half}coder_{size}": 2 for half in ("en", "de") for size in ("layers", "ffn_dim")}
-        | {f"{half}coder_attention_heads": 2 for half in ("en", "de")}
-        | {f"{kind}_token_id": 1 for kind in ("pad", "bos", "eos", "decoder_start")},
+        jobs.WHISPER,
         {"input_features": waves(2, 4, 8), "decoder_input_ids": TOKENS["input_ids"]},
         [ways.from_config, ways.whole],
     ),

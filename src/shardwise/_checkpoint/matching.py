@@ -116,7 +116,8 @@ def match_parameters(
         try:
             names.update(_match_group(described["groups"][index], group["params"], name_of))
         except LookupError as error:
-            raise _misfit(checkpoint, what, f"in group {index}, {error}.") from None
+            way_out = "Freeze and group the parameters as the run that saved did."
+            raise _misfit(checkpoint, what, f"in group {index}, {error}. {way_out}") from None
     return names
 
 
