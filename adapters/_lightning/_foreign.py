@@ -29,6 +29,7 @@ from ..deepspeed._saved.folder import (
     is_deepspeed_folder,
     tag_folder,
 )
+from ..deepspeed._saved.matching import in_shape_of, named_members, telling_option
 from ..deepspeed._saved.unpickle import placeholders_in
 from ._deepspeed import SCALER
 from ._folder import Contents, SavedWeights
@@ -40,8 +41,6 @@ _FSDP_WRAPPER = "_fsdp_wrapped_module"
 _WRAPPERS = re.compile(r"\b(_orig_mod|_forward_module|_(fsdp|checkpoint)_wrapped_module)\.")
 # These describe the run that saved, or are DeepSpeed's own bookkeeping.
 _NOT_RESTORED = {"params", "param_names", "fused", "foreach", "capturable", "step"}
-# The files do not name the optimizer's class, but these options tell the families apart.
-_TELLING_OPTIONS = {"betas", "momentum", "eps", "alpha", "rho", "lr_decay"}
 
 
 def _bare(name: str) -> str:
@@ -77,7 +76,7 @@ class NamedState:
         with Ranks("load_checkpoint", process_group, error=CheckpointError).together():
             options, readers = self._match(optimizer.param_groups, model)
             Controls(optimizer).load_whole_state(
-                list(readers), lambda param: _shaped(readers[param](), param), options
+                list(readers), lambda param: in_shape_of(param, readers[param]()), options
             )
 
     def _match(
@@ -87,20 +86,14 @@ class NamedState:
         names: dict[Tensor, str] = {p: _bare(name) for name, p in model.named_parameters()}
         params = {_bare(name): p for name, p in model.named_parameters(remove_duplicate=False)}
         options = [{k: v for k, v in group.items() if k != "params"} for group in live]
-        # DeepSpeed drops empty groups.
-        filled = {
-            index: {names.get(p, f"#{index}.{i}"): p for i, p in enumerate(group["params"])}
-            for index, group in enumerate(live)
-            if group["params"]
-        }
+        filled = named_members(live, names)
         saved = self.groups(list(filled.values()))
         if len(saved) != len(filled):
             raise _misfit(f"it has {len(saved)} parameter groups, not {len(filled)}")
         readers: dict[Tensor, Callable[[], dict[str, Any]]] = {}
         for (index, members), group in zip(filled.items(), saved, strict=True):
-            odd = (group.options.keys() ^ options[index].keys()) & _TELLING_OPTIONS
-            if odd and "lr" in group.options:
-                raise _misfit(f"only one of the two has {min(odd)!r}, so their classes differ")
+            if odd := telling_option(group.options, options[index]):
+                raise _misfit(f"only one of the two has {odd!r}, so their classes differ")
             for name, reader in group.readers.items():
                 param = members.get(name, params.get(_bare(name)))
                 if param is None or (name not in members and names[param] not in members):
@@ -119,16 +112,6 @@ def _misfit(cause: str) -> CheckpointError:
         f"The saved optimizer does not fit this one: {cause}. Build the optimizer as the saved run "
         "did, or load only the weights."
     )
-
-
-def _shaped(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
-    """A parameter's state in its shape. DeepSpeed keeps it flat."""
-
-    def shaped(key: str, value: Any) -> Any:
-        is_flat = key != "step" and isinstance(value, Tensor) and value.numel() == param.numel()
-        return value.reshape(param.shape) if is_flat and value.dim() else value
-
-    return {key: shaped(key, value) for key, value in state.items()}
 
 
 def by_name(state_dict: Any) -> NamedState | None:

@@ -14,12 +14,11 @@ from shardwise.integration import Controls, Ranks
 
 from ._saved.checkpoint import DeepSpeedCheckpoint, read, read_state
 from ._saved.groups import SavedGroup, SavedParameter, Spread
+from ._saved.matching import in_shape_of, named_members, telling_option
 from ._saved.unpickle import placeholders_in
 
 # These describe the run that saved, or are DeepSpeed's own bookkeeping.
 _NOT_RESTORED = ("fused", "foreach", "capturable", "step", "name")
-# The files do not name the optimizer's class, but these options tell the families apart.
-_TELLING_OPTIONS = {"betas", "momentum", "eps", "alpha", "rho", "lr_decay"}
 
 
 @dataclass(frozen=True)
@@ -89,14 +88,9 @@ class Resumption:
         way_out = "To start the optimizer anew, pass load_optimizer_states=False."
         if not self._saved.has_optimizer:
             raise self._misfit("the optimizer", f"it has no optimizer state. {way_out}")
-        names = {param: name for name, param in self._module.named_parameters()}
+        names: dict[Tensor, str] = {p: name for name, p in self._module.named_parameters()}
         self._groups = [{k: v for k, v in each.items() if k != "params"} for each in live_groups]
-        # DeepSpeed drops empty groups.
-        filled = {
-            index: {names.get(p, f"#{index}.{i}"): p for i, p in enumerate(group["params"])}
-            for index, group in enumerate(live_groups)
-            if group["params"]
-        }
+        filled = named_members(live_groups, names)
         saved_groups = self._saved.saved_groups(list(filled.values()))
         if len(saved_groups) != len(filled):
             counts = f"{len(saved_groups)} parameter groups, not {len(filled)}"
@@ -152,20 +146,14 @@ class Resumption:
         state = read_state(group, saved)
         if saved.master is not None:
             state["master_weight"] = saved.master.read()
-        for key, value in state.items():
-            is_flat = key != "step" and isinstance(value, Tensor) and value.numel() == param.numel()
-            if is_flat and (value.dim() or not param.dim()):
-                state[key] = value.view(param.shape)
-        return state
+        return in_shape_of(param, state)
 
 
 def _group_fault(
     saved: SavedGroup, options: dict[str, Any], params: dict[str, Tensor]
 ) -> str | None:
-    if "lr" in saved.options and (
-        odd := (saved.options.keys() ^ options.keys()) & _TELLING_OPTIONS
-    ):
-        return f"only one of the two has {min(odd)!r}, so they are different optimizers"
+    if odd := telling_option(saved.options, options):
+        return f"only one of the two has {odd!r}, so they are different optimizers"
     way_out = "Freeze and group the parameters as the run that saved did"
     for each in saved.parameters:
         if each.name not in params:
