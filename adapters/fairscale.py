@@ -104,7 +104,7 @@ class OSS(WithRanks):
             )
         limit = Options(max_grad_norm=None if max_norm is None else float(max_norm)).max_grad_norm
         order = float(norm_type)
-        norm = super().clip_grad_norm(None, order)
+        norm = Controls(self).norm(order)
         params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         if filter_params_fn is not None:
             grads = [p.grad for p in filter_params_fn(list(params)) if p.grad is not None]

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise._optim.pieces import LocalRegion, Region
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import Weight, weight_of
+from shardwise._utils.dtensors import LocalLayout, is_dtensor, layout_of, local_of
 from shardwise._utils.strides import memory_order
 
 from . import objects
@@ -55,12 +57,35 @@ def _split(
 
 
 def boxes_of_full(tensor: torch.Tensor, limit: int | None = None) -> list[Box]:
-    """Return views that tile a full tensor, each of at most `limit` elements."""
+    """Return views that tile a full tensor, each of at most `limit` elements.
+
+    Of a DTensor they tile this rank's local tensor, and have the global one's coordinates.
+    """
+    if is_dtensor(tensor):
+        return in_global(boxes_of_full(local_of(tensor), limit), layout_of(tensor))
     tensor = tensor.detach()
     if limit is None or tensor.numel() <= limit:
         return [Box((0,) * tensor.dim(), tensor)]
     blocks = _split(tensor.shape, 0, tensor.numel(), limit)
     return [Box(tuple(at), narrowed(tensor, at, sizes)) for _, at, sizes in blocks]
+
+
+def in_global(boxes: Iterable[Box], layout: LocalLayout) -> list[Box]:
+    """Return boxes of a local tensor as boxes of the global one."""
+    return [
+        Box(tuple(each.start for each in outer), box.view[inner])
+        for box in boxes
+        for inner, outer in layout.boxes(box.offsets, box.view.shape)
+    ]
+
+
+def boxes_of_piece(piece: torch.Tensor, region: Region, limit: int | None = None) -> list[Box]:
+    """Return views that tile a piece of an optimizer's state, which lies at `region`."""
+    if region.whole:
+        boxes = boxes_of_full(piece, limit)
+    else:
+        boxes = boxes_of_range(piece, region.shape, region.order, region.start, limit)
+    return in_global(boxes, region.layout) if isinstance(region, LocalRegion) else boxes
 
 
 def narrowed(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
@@ -133,7 +158,7 @@ def is_dense(value: Any) -> bool:
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
         and not value.is_quantized
-        and (is_sharded(value) or type(value.detach()) is torch.Tensor)
+        and (is_sharded(value) or type(local_of(value).detach()) is torch.Tensor)
     )
 
 

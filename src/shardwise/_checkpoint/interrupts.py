@@ -57,17 +57,19 @@ def progress_of(optimizers: Mapping[str, Optimizer]) -> list[str]:
 
 
 def require_same_progress(
-    rank: int, own: Sequence[str], first: Sequence[str], drifted: Sequence[str]
+    rank: int, own: Sequence[str], leader: int, first: Sequence[str], drifted: Sequence[str]
 ) -> None:
-    """Raise if this rank is not at the same point of training as rank 0.
+    """Raise if this rank is not at the same point of training as the rank `leader`.
 
-    `own` and `first` are the results of `progress_of` on this rank and on rank 0. `drifted` names
-    the parameters whose values differ from rank 0's.
+    `own` and `first` are the results of `progress_of` on this rank and on that one. `drifted` names
+    the parameters whose values differ from that rank's.
     """
     pairs = zip_longest(own, first, fillvalue="nothing")
-    causes = [f"{ours} where rank 0 has {theirs}" for ours, theirs in pairs if ours != theirs]
+    causes = [
+        f"{ours} where rank {leader} has {theirs}" for ours, theirs in pairs if ours != theirs
+    ]
     if drifted and is_interrupted():  # at other times replicas may differ by design
-        causes.append(f"another value of {drifted[0]!r} than rank 0")
+        causes.append(f"another value of {drifted[0]!r} than rank {leader}")
     if causes:
         raise CheckpointError(
             f"The ranks are not at the same point of training: rank {rank} has {causes[0]}. "

@@ -27,7 +27,7 @@ from .chunks import boxes_of_full
 from .files import CheckpointError
 from .models import Models, ModelState
 from .optimizer_load import OptimizerLoad
-from .optimizers import Optimizers, begin, named_optimizers, sharded_state
+from .optimizers import Optimizers, begin, named_optimizers, sharded_state, stages_among
 from .reader import Checkpoint
 from .stock_dcp import open_checkpoint
 
@@ -96,7 +96,8 @@ def load_checkpoint(
             class, and each object in `extra` a saved state. Shapes must always agree.
         random_state: Whether to restore the random generators; by default, if an optimizer is
             loaded. They are left alone on another number of ranks than saved them.
-        process_group: By default the sharded optimizer's, or else the default group.
+        process_group: By default the sharded optimizer's with its meshes and its pipeline, or
+            else the default group.
         timeout: Seconds to wait for the other ranks to call this too. By default, the process
             group's timeout.
 
@@ -108,7 +109,7 @@ def load_checkpoint(
         CheckpointError: On every rank, if the checkpoint is damaged or does not fit.
     """
     optimizers = named_optimizers(optimizer)
-    ranks, device = begin("load_checkpoint", model, optimizers, process_group, timeout)
+    ranks, device = begin("load_checkpoint", path, model, optimizers, process_group, timeout)
     with ranks.together():
         background.finish()
     with ranks.together():
@@ -122,11 +123,14 @@ def load_checkpoint(
 
     with ranks.together():
         models, extra = ModelState(model), objects.checked_extra(extra)
-        names = [] if model is None else matching.match_model(checkpoint, models, strict)
+    stages = stages_among(ranks, model, optimizers, models.parameter_names())
+    elsewhere = stages.names_elsewhere(models.entries)
+    with ranks.together():
+        names = [] if model is None else matching.match_model(checkpoint, models, strict, elsewhere)
         checkpoint.require_readable(("model", name) for name in names)
         alone = isinstance(optimizer, Optimizer)
         loads = [
-            OptimizerLoad(checkpoint, name, each, models, strict)
+            OptimizerLoad(checkpoint, name, each, models, strict, elsewhere)
             for name, each in matching.match_names(checkpoint, optimizers, alone=alone).items()
         ]
         saved_extra = checkpoint.extra()

@@ -1,7 +1,8 @@
 """Checks that a checkpoint fits a model and its optimizers. Nothing here changes them."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -32,10 +33,22 @@ def _uneven(checkpoint: Checkpoint, what: str) -> CheckpointError:
     )
 
 
-def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> list[str]:
-    """Return the names of the model entries to load, or raise if the checkpoint does not fit."""
+def _stages_hint() -> str:
+    if "torch.distributed.pipelining" not in sys.modules:
+        return ""
+    return " If another stage of a pipeline has it, build the PipelineStage before you load."
+
+
+def match_model(
+    checkpoint: Checkpoint, models: ModelState, strict: bool, elsewhere: Collection[str] = ()
+) -> list[str]:
+    """Return the names of the model entries to load, or raise if the checkpoint does not fit.
+
+    `elsewhere` has the names that other stages of a pipeline hold.
+    """
     saved, excluded = checkpoint.manifest["model"], set(checkpoint.manifest["excluded"])
     unexpected = [name for name in saved if models.covers(name) and name not in models.entries]
+    unexpected = [name for name in unexpected if name not in elsewhere]
     missing, found = [], []
     for name, value in models.entries.items():
         if name in saved:
@@ -52,7 +65,8 @@ def match_model(checkpoint: Checkpoint, models: ModelState, strict: bool) -> lis
                 cause = f"it has no {name!r}.{hint}" if saved else "it was saved without one."
                 raise _misfit(checkpoint, "the model", cause)
     if strict and unexpected:
-        raise _misfit(checkpoint, "the model", f"the model has no {unexpected[0]!r}.")
+        cause = f"the model has no {unexpected[0]!r}.{_stages_hint()}"
+        raise _misfit(checkpoint, "the model", cause)
     if missing and not found:
         cause = f"it has neither {missing[0]!r} nor any other of the model's entries."
         raise _misfit(checkpoint, "the model", cause)
@@ -89,7 +103,12 @@ def match_names(
 
 
 def match_parameters(
-    checkpoint: Checkpoint, name: str, optimizer: Optimizer, models: ModelState, strict: bool
+    checkpoint: Checkpoint,
+    name: str,
+    optimizer: Optimizer,
+    models: ModelState,
+    strict: bool,
+    elsewhere: Collection[str] = (),
 ) -> dict[Tensor, str]:
     """Return the saved name of each of the optimizer's parameters, or raise if they do not fit."""
     what = "the optimizer" if len(checkpoint.optimizer_names) == 1 else f"optimizer {name!r}"
@@ -114,7 +133,10 @@ def match_parameters(
     names = {}
     for index, group in enumerate(optimizer.param_groups):
         try:
-            names.update(_match_group(described["groups"][index], group["params"], name_of))
+            own = set(map(name_of, group["params"]))
+            members = described["groups"][index]
+            members = [m for m in members if m["name"] in own or m["name"] not in elsewhere]
+            names.update(_match_group(members, group["params"], name_of))
         except LookupError as error:
             way_out = "Freeze and group the parameters as the run that saved did."
             raise _misfit(checkpoint, what, f"in group {index}, {error}. {way_out}") from None

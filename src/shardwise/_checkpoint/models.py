@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwise._utils.dtensors import is_dtensor, layout_of, local_of
 from shardwise._utils.modules import Ignored
 
+from . import chunks
 from .files import CheckpointError
 
 Models = nn.Module | Mapping[str, nn.Module] | None
@@ -39,8 +41,16 @@ def _check_storable(name: str, value: Any) -> None:
             f"{name!r} is on the meta device. Call model.to_empty(...) or "
             "shardwise.shard_parameters(model) first."
         )
-    if isinstance(value, torch.Tensor) and hasattr(value, "device_mesh"):
-        raise CheckpointError(f"{name!r} is a DTensor. Use torch.distributed.checkpoint for it.")
+    if is_dtensor(value):
+        try:
+            layout_of(value)
+        except ValueError as error:
+            raise CheckpointError(f"{name!r} is a DTensor that {error}.") from None
+        if not chunks.is_dense(value):
+            raise CheckpointError(
+                f"{name!r} is a DTensor of {type(local_of(value)).__name__}. Use "
+                "torch.distributed.checkpoint for it."
+            )
 
 
 class ModelState:
@@ -83,6 +93,11 @@ class ModelState:
     def name_of(self, param: Any) -> str | None:
         """Return a parameter's name (the first, if it is tied), or None for any other value."""
         return self._first_names.get(id(param))
+
+    def parameter_names(self) -> list[str]:
+        """Return the names of the parameters that are not each rank's own."""
+        names = self._first_names.values()
+        return [name for name in names if self.entries[name] not in self.ignored]
 
     def name_in_module(self, param: Any) -> str | None:
         """Return a parameter's name without the prefix that a dict of modules gives it."""

@@ -17,6 +17,9 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
+from shardwise._utils import torch_private
+from shardwise._utils.dtensors import is_dtensor
+
 from . import enums
 from .files import CheckpointError
 
@@ -125,6 +128,11 @@ def encode(value: Any, where: str) -> bytes:
     `where` names the value in that error.
     """
     plain = _to_plain(value)
+    if any(map(is_dtensor, torch_private.leaves(plain))):
+        raise CheckpointError(
+            f"Cannot save {where}: it holds a DTensor, of which each rank has only a part. Pass "
+            "its module in model, which may be a dict of modules, or save its full_tensor()."
+        )
     data = _dump_if_loadable(plain)
     if data is None:
         culprit, where = _culprit(plain, where)

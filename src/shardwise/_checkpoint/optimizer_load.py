@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from shardwise._optim.inner import start_missing_state
-from shardwise._optim.pieces import Region
+from shardwise._optim.pieces import MASTER_KEY, Region
 from shardwise._optim.trial import is_stock
 from shardwise._params.parameters import parameters_of
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU
+from shardwise._utils.dtensors import local_of
 
 from . import enums, matching
-from .chunks import Box, KeyPath, boxes_of_full, boxes_of_range
+from .chunks import Box, KeyPath, boxes_of_full, boxes_of_piece
 from .files import CheckpointError
 from .models import ModelState
 from .optimizers import sharded_state, unwrapped
@@ -58,14 +59,15 @@ def _buffer_for(
         return None
     if region is None or region.whole:
         # Fused kernels need the state to have the parameter's strides.
-        return torch.empty_like(param, dtype=stored.dtype, device=device)
+        like = param if region is None else local_of(param)
+        if region is not None and like.shape != region.shape:  # an update gathers this DTensor
+            return torch.empty(region.shape, dtype=stored.dtype, device=device)
+        return torch.empty_like(like, dtype=stored.dtype, device=device)
     return torch.empty(region.stop - region.start, dtype=stored.dtype, device=device)
 
 
 def _boxes(piece: Tensor, region: Region | None) -> list[Box]:
-    if region is None or region.whole:
-        return boxes_of_full(piece)
-    return boxes_of_range(piece, region.shape, region.order, region.start)
+    return boxes_of_full(piece) if region is None else boxes_of_piece(piece, region)
 
 
 class OptimizerLoad:
@@ -83,9 +85,13 @@ class OptimizerLoad:
         optimizer: Optimizer,
         models: ModelState,
         strict: bool,
+        elsewhere: Collection[str] = (),
     ) -> None:
+        """`elsewhere` has the names that other stages of a pipeline hold."""
         self._checkpoint, self._name, self._optimizer = checkpoint, name, optimizer
-        self._names = matching.match_parameters(checkpoint, name, optimizer, models, strict)
+        self._names = matching.match_parameters(
+            checkpoint, name, optimizer, models, strict, elsewhere
+        )
         self._models, self._keys = models, checkpoint.state_keys(name)
         saved, self._shared, self._other = checkpoint.optimizer_objects(name)
         if checkpoint.has_lost_shared_state(name):
@@ -180,7 +186,7 @@ class OptimizerLoad:
         # The masters exist already, and are read into their own memory.
         for param, region in regions.items():
             if (source := sources[param]) and (master := sharded.master(param)) is not None:
-                self._checkpoint.read_into(source, _boxes(master, region))
+                self._checkpoint.read_into(source, _boxes(master, region.of(MASTER_KEY)))
 
     def _run_plain(self) -> None:
         params = parameters_of(self._optimizer)
@@ -204,17 +210,21 @@ class OptimizerLoad:
         All state buffers are allocated before any is filled. Otherwise they would alternate with
         the temporary buffers of the reads, and fragment the heap.
         """
+
+        def at(param: Tensor, key: str) -> Region | None:
+            return None if (region := regions[param]) is None else region.of(key)
+
         state: dict[Tensor, dict[str, Any]] = {
             param: {
-                key: _buffer_for(self._checkpoint.template(path), param, region, device)
+                key: _buffer_for(self._checkpoint.template(path), param, at(param, key), device)
                 for key, path in self._paths(param).items()
             }
-            for param, region in regions.items()
+            for param in regions
         }
         for param, entry in state.items():
             for key, path in self._paths(param).items():
                 if entry[key] is None:
                     entry[key] = self._checkpoint.read(path)
                 else:
-                    self._checkpoint.read_into(path, _boxes(entry[key], regions[param]))
+                    self._checkpoint.read_into(path, _boxes(entry[key], at(param, key)))
         return state

@@ -1,32 +1,35 @@
 """A common view of sharded and plain optimizers, for saving and loading."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.optim import Optimizer
 
-from shardwise._comm.group import GroupOrMesh
+from shardwise._comm.group import Group, GroupOrMesh
 from shardwise._comm.store_barrier import Ranks, is_cut_short
 from shardwise._optim.engine import Engine
-from shardwise._optim.pieces import Region
+from shardwise._optim.pieces import LocalRegion, Region
 from shardwise._optim.state import ShardedState
 from shardwise._params.parameters import parameters_of
+from shardwise._params.pipeline import Stage, stages_of
 from shardwise._stage3.store import stores_of
+from shardwise._utils.dtensors import LocalLayout
 
 from . import chunks, objects
-from .chunks import Item, KeyPath, boxes_of_range
+from .chunks import Item, KeyPath
 from .files import CheckpointError
 from .models import Models, ModelState, parameters_in
+from .stages import Stages
 
 # Starts the name of a parameter that is known only by its place in the optimizer.
 UNNAMED = "#"
 
 Optimizers = Optimizer | Sequence[Optimizer | None] | Mapping[str, Optimizer] | None
-Range = tuple[str, int, int]
+# A tensor's name, and what tells its pieces apart: their elements, and a local tensor's layout.
+Range = tuple[str, int, int, LocalLayout | None]
 
 
 def unwrapped(optimizer: Optimizer) -> Any:
@@ -86,28 +89,47 @@ def named_optimizers(optimizer: Optimizers) -> dict[str, Optimizer]:
     return named
 
 
-def sharding_groups(
-    optimizers: Iterable[Optimizer], params: list[Tensor]
-) -> list[ProcessGroup | None]:
-    """Return the process groups of the sharded optimizers and the stage-3 parameters."""
-    groups: list[ProcessGroup | None] = [
-        unwrapped(each).process_group for each in optimizers if sharded_state(each) is not None
-    ]
-    return groups + [store.group.process_group for store in stores_of(params)]
+def sharding_groups(optimizers: Iterable[Optimizer], params: list[Tensor]) -> list[Group]:
+    """Return the groups of the sharded optimizers and the stage-3 parameters."""
+    groups = [engine.group for engine in filter(None, map(engine_of, optimizers))]
+    return groups + [store.group for store in stores_of(params)]
 
 
-def _common_group(optimizers: Iterable[Optimizer], params: list[Tensor]) -> ProcessGroup | None:
+def all_parameters(model: Models, optimizers: Mapping[str, Optimizer]) -> list[Tensor]:
+    params = [param for each in optimizers.values() for param in parameters_of(each)]
+    return params + parameters_in(model)
+
+
+def _own_stages(optimizers: Mapping[str, Optimizer], params: list[Tensor]) -> list[Stage]:
+    """Return this rank's stages of a pipeline. An optimizer remembers those that it has seen."""
+    engines = filter(None, map(engine_of, optimizers.values()))
+    known = {stage.number: stage for each in engines for stage in each.parameters.pipeline.stages}
+    return [known[number] for number in sorted(known)] or stages_of(params)
+
+
+def stages_among(
+    ranks: Ranks, model: Models, optimizers: Mapping[str, Optimizer], names: Collection[str]
+) -> Stages:
+    """Find which ranks hold which part of the model, whose parameters have `names`. Collective."""
+    params = all_parameters(model, optimizers)
+    groups = sharding_groups(optimizers.values(), params)
+    first = min((min(group.global_ranks) for group in groups if group.process_group), default=None)
+    return Stages(ranks, _own_stages(optimizers, params), names, first)
+
+
+def _common_group(optimizers: Iterable[Optimizer], params: list[Tensor]) -> Group | None:
     groups = sharding_groups(optimizers, params)
-    if any(group is not groups[0] for group in groups):
+    if any(group.identity is not groups[0].identity for group in groups):
         raise ValueError(
             "The optimizers run on different process groups. Pass a process_group that holds all "
             "their ranks, or save them to separate checkpoints."
         )
-    return groups[0] if groups else None
+    return groups[0] if groups and groups[0].process_group is not None else None
 
 
 def begin(
     operation: str,
+    path: object,
     model: Models,
     optimizers: Mapping[str, Optimizer],
     process_group: GroupOrMesh,
@@ -117,11 +139,16 @@ def begin(
 
     Returns the ranks that take part, and this rank's accelerator, if it has one.
     """
-    params = [param for each in optimizers.values() for param in parameters_of(each)]
-    params += parameters_in(model)
+    params = all_parameters(model, optimizers)
     device = next((p.device for p in params if p.device.type not in ("cpu", "meta")), None)
     group = _common_group(optimizers.values(), params) if process_group is None else process_group
-    ranks = Ranks(operation, group, device, CheckpointError).rendezvous(timeout)
+    ranks = Ranks(operation, group, device, CheckpointError)
+    if process_group is None and group is not None and _own_stages(optimizers, params):
+        # The stages of a pipeline share a checkpoint, unless each has a path of its own.
+        job = Ranks(operation, None, device, CheckpointError).rendezvous(timeout)
+        ranks = job if len(set(job.gather(str(path)))) == 1 else ranks.rendezvous(timeout)
+    else:
+        ranks.rendezvous(timeout)
     for store in stores_of(params):  # so that the shards hold every write
         if not is_cut_short(ranks):
             store.commit_writes(source=None)
@@ -199,9 +226,10 @@ class OptimizerState:
             )
         return "state", self.names[param], key
 
-    def replicated(self) -> dict[KeyPath, Any]:
+    def replicated(self, is_of_a_stage: bool) -> dict[KeyPath, Any]:
         """Return the unsharded values on this rank, by their path under the optimizer's prefix."""
-        groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups]
+        left_out = ("params", "param_names") if is_of_a_stage else ("params",)
+        groups = [{k: v for k, v in group.items() if k not in left_out} for group in self._groups]
         values: dict[KeyPath, Any] = {
             ("hyperparameters",): groups,
             ("shared",): self._shared,
@@ -211,14 +239,14 @@ class OptimizerState:
             values.update({self._path(param, key): value for key, value in state.items()})
         return values
 
-    def groups_for_stock_dcp(self, prefix: KeyPath) -> list[Item]:
+    def groups_for_stock_dcp(self, prefix: KeyPath, described: Mapping[str, Any]) -> list[Item]:
         """Return a second copy of the parameter groups, for `dcp.load` to read.
 
         They are in the form that `get_state_dict` gives and `dcp.save` flattens.
         """
         groups = [
-            {**saved, "params": [self.names[param] for param in live["params"]]}
-            for saved, live in zip(self._groups, self._optimizer.param_groups, strict=True)
+            {**saved, "params": [member["name"] for member in members]}
+            for saved, members in zip(self._groups, described["groups"], strict=True)
         ]
         planner, found = DefaultSavePlanner(), []
         planner.set_up_planner({"param_groups": groups})
@@ -234,16 +262,17 @@ class OptimizerState:
         """Return the items of this rank's sharded state, by parameter name and element range."""
         found: dict[Range, list[Item]] = {}
         for param, (region, state) in self._pieces.items():
-            own = found[self.names[param], region.start, region.stop] = []
+            layout = region.layout if isinstance(region, LocalRegion) else None
+            own = found[self.names[param], region.start, region.stop, layout] = []
             for key, value in state.items():
-                path = (*prefix, *self._path(param, key))
-                is_flat = chunks.is_dense(value) and value.shape == (region.stop - region.start,)
-                if is_flat and not region.whole:
-                    limit = box_bytes // value.itemsize
-                    boxes = boxes_of_range(value, region.shape, region.order, region.start, limit)
-                    own += chunks.pieces(path, region.shape, boxes)
+                path, at = (*prefix, *self._path(param, key)), region.of(key)
+                shape = at.shape if at.whole else (at.stop - at.start,)
+                is_part = not at.whole or (isinstance(at, LocalRegion) and bool(at.shape))
+                if is_part and chunks.is_dense(value) and value.shape == shape:
+                    boxes = chunks.boxes_of_piece(value, at, box_bytes // value.itemsize)
+                    own += chunks.pieces(path, param.shape, boxes)
                 # A value that is not cut, such as a step count, is written with the first piece
                 # only.
-                elif region.start == 0:
+                elif region.start == 0 and not (layout and any(layout.coordinates)):
                     own += chunks.items_of(path, value, box_bytes)
         return found

@@ -10,11 +10,12 @@ one has failed. So no rank begins a phase unless the previous one succeeded ever
 """
 
 import os
+import zlib
 from collections.abc import Mapping
 from concurrent.futures import Future
 from datetime import datetime, timezone
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,14 +23,24 @@ from torch import nn
 
 from shardwise._comm.group import GroupOrMesh
 from shardwise._comm.store_barrier import Ranks
+from shardwise._utils.dtensors import is_dtensor, layout_of
 
 from . import background, chunks, interrupts, objects
 from .chunks import Blob, Item, KeyPath
 from .files import CheckpointError, Location, locate
 from .folder import Draft, Savers
 from .models import Models, ModelState
-from .optimizers import Optimizers, OptimizerState, Range, begin, named_optimizers, sharding_groups
+from .optimizers import (
+    Optimizers,
+    OptimizerState,
+    Range,
+    begin,
+    named_optimizers,
+    sharding_groups,
+    stages_among,
+)
 from .reader import OWN_MANIFEST
+from .stages import Manifest, Stages, merged
 
 _STATE_BYTES_AN_ELEMENT = 8  # assumes Adam; used only to choose the size of boxes
 
@@ -44,15 +55,18 @@ class _Contents:
 
     def __init__(
         self,
-        model: Models,
+        models: ModelState,
         optimizers: Mapping[str, torch.optim.Optimizer],
         extra: Mapping[str, Any] | None,
         exclude_frozen: bool,
         ranks: Ranks,
+        stages: Stages,
         device: torch.device | None,
     ) -> None:
-        models, extra = ModelState(model), objects.checked_extra(extra)
-        states = {name: OptimizerState(each, models) for name, each in optimizers.items()}
+        extra, self.positions = objects.checked_extra(extra), stages.positions(models)
+        states = self._states = {
+            name: OptimizerState(each, models) for name, each in optimizers.items()
+        }
         ignored = {param for state in states.values() for param in state.ignored}
         # The names of ignored entries and parameters. Each rank has its own, which may differ from
         # other ranks' in name, shape and value.
@@ -69,9 +83,9 @@ class _Contents:
         total = sum(weight.numel() * weight.element_size() for weight in weights)
         for state in states.values():
             total += _STATE_BYTES_AN_ELEMENT * sum(p.numel() for p in state.names.keys() - ignored)
-        self.box_bytes = chunks.box_bytes_for(total // ranks.size)
+        self.box_bytes = chunks.box_bytes_for(total // len(stages.peers))
         groups = sharding_groups(optimizers.values(), weights)
-        self._spans_groups = any(each is None or each.size() < ranks.size for each in groups)
+        self._spans_groups = any(each.size < ranks.size for each in groups)
         self.replicas: dict[KeyPath, list[Item]] = {}
         self.fingerprints: dict[KeyPath, bytes] = {}
         self.parameter_paths = {("model", models.name_of(weight)) for weight in weights}
@@ -84,17 +98,17 @@ class _Contents:
         }
         # Keyed by the optimizer's name (empty for the model's weights) and the piece's range.
         self.pieces: dict[tuple[str, Range], list[Item]] = {}
+        # Those of the keys that are local tensors of DTensors, which all their replicas hold.
+        self.local_tensors: set[tuple[str, Range]] = set()
         self._add_model(models, exclude_frozen)
         for name, state in states.items():
             path = ("optimizer",) if list(states) == ["0"] else ("optimizer", name)
             self.manifest["optimizers"][name] = {"path": list(path), **state.describe()}
-            for suffix, value in state.replicated().items():
+            for suffix, value in state.replicated(len(stages.leaders) > 1).items():
                 is_own = suffix[0] == "state" and suffix[1] in self.own_names
                 self._add((*path, *suffix), value, sampled=not is_own)
             for held, own in state.own_items(path, self.box_bytes).items():
                 self.pieces[name, held] = own
-            if ranks.rank == 0:
-                self.pieces[name, ("", 0, 0)] = state.groups_for_stock_dcp(path)
         self.extra_keys = list(extra)
         for key, value in extra.items():
             self._add_object(("extra", key), value, f"extra[{key!r}]")
@@ -123,7 +137,7 @@ class _Contents:
                     )
                 boxes = chunks.boxes_of_weight(weight, self.box_bytes // value.itemsize)
                 start, flat = weight.piece
-                held = (name, start, start + len(flat))
+                held = (name, start, start + len(flat), None)
                 self.pieces["", held] = chunks.pieces(("model", name), value.shape, boxes)
             else:
                 self._add(
@@ -137,11 +151,25 @@ class _Contents:
         case ranks of different groups may hold different values for the same piece.
         """
         return {
-            held: chunks.fingerprint(own, sampled=True) if self._spans_groups else b""
+            held: chunks.fingerprint(own, sampled=True)
+            if self._spans_groups or held in self.local_tensors
+            else b""
             for held, own in self.pieces.items()
         }
 
+    def groups_for_stock_dcp(self, manifest: Manifest) -> list[Item]:
+        found = []
+        for name, state in self._states.items():
+            described = manifest["optimizers"][name]
+            found += state.groups_for_stock_dcp(tuple(described["path"]), described)
+        return found
+
     def _add(self, path: KeyPath, value: Any, *, sampled: bool) -> None:
+        if is_dtensor(value):
+            held = ".".join(path[:-1]), (path[-1], 0, 0, layout_of(value))
+            self.pieces[held] = chunks.items_of(path, value, self.box_bytes)
+            self.local_tensors.add(held)
+            return
         self.replicas[path] = chunks.items_of(path, value, self.box_bytes)
         self.fingerprints[path] = chunks.fingerprint(self.replicas[path], sampled=sampled)
 
@@ -175,60 +203,94 @@ def _require_replicas(everyone: list[dict[tuple[str, Range], bytes]]) -> None:
                 raise CheckpointError(
                     f"Ranks {holder} and {rank} are in different process groups, and hold "
                     f"different values for {held[1][0]!r}. One checkpoint cannot take both. Give "
-                    "each group, such as each stage of a pipeline, a path of its own, and leave "
-                    "process_group out."
+                    "each group a path of its own, and leave process_group out; or give the "
+                    "parameters of a pipeline's stages the whole model's names."
                 )
+
+
+class _Told(NamedTuple):
+    """What the leader of a stage tells all ranks."""
+
+    outline: list[str]
+    progress: list[str]
+    fingerprints: dict[KeyPath, bytes]
+    manifest: Manifest
+    positions: dict[str, int]
+
+
+def _require_same(rank: int, own: list[str], leader: int, first: list[str]) -> None:
+    for ours, theirs in zip_longest(own, first, fillvalue="nothing"):
+        if ours != theirs:
+            raise CheckpointError(
+                f"All ranks must save the same things, but rank {rank} has {ours} where rank "
+                f"{leader} has {theirs}."
+            )
 
 
 def _divide(
-    ranks: Ranks, contents: _Contents, outline: list[str], progress: list[str]
-) -> list[Item]:
-    """Check that the ranks agree, and return the items that this rank must write. Collective.
+    ranks: Ranks, stages: Stages, contents: _Contents, outline: list[str], progress: list[str]
+) -> tuple[list[Item], Manifest]:
+    """Check that the ranks agree, and return this rank's items to write, and the manifest.
 
     A replica that is equal on all ranks is written once, with the work spread over the ranks. Where
     it differs, rank 0 writes its value under the usual key, and each rank that differs from rank 0
-    writes its own under `ranks.<rank>`. A piece is written by the lowest rank that holds it.
+    writes its own under `ranks.<rank>`. In a pipeline, the leader of the first stage that has the
+    replica stands for rank 0. Collective.
     """
-    first_outline, first_progress, first_prints, first_manifest = ranks.broadcast(
-        (outline, progress, contents.fingerprints, contents.manifest)
+    leader = stages.leader
+    told = stages.from_leaders(
+        _Told(outline, progress, contents.fingerprints, contents.manifest, contents.positions)
     )
-    own = [path for path, mark in contents.fingerprints.items() if first_prints.get(path) != mark]
+    # Each replica's first holder, and the fingerprint that it has there.
+    first = {p: (r, mark) for r in reversed(told) for p, mark in told[r].fingerprints.items()}
+    own = [p for p, mark in contents.fingerprints.items() if p not in first or first[p][1] != mark]
+    manifests = {rank: each.manifest for rank, each in told.items()}
+    positions = {name: place for each in told.values() for name, place in each.positions.items()}
     with ranks.together():
-        for ours, theirs in zip_longest(outline, first_outline, fillvalue="nothing"):
-            if ours != theirs:
-                raise CheckpointError(
-                    f"All ranks must save the same things, but rank {ranks.rank} has {ours} where "
-                    f"rank 0 has {theirs}."
-                )
+        # The path and async_save come first, and are the same in all stages.
+        _require_same(ranks.rank, outline[:2], 0, told[0].outline[:2])
+        _require_same(ranks.rank, outline, leader, told[leader].outline)
+        manifest = merged(manifests, positions)
         drifted = [path[1] for path in own if path in contents.parameter_paths]
-        interrupts.require_same_progress(ranks.rank, progress, first_progress, drifted)
-    lacking = [path for path in first_prints if path not in contents.fingerprints]
+        interrupts.require_same_progress(
+            ranks.rank, progress, leader, told[leader].progress, drifted
+        )
+        interrupts.require_same_progress(ranks.rank, progress[:1], 0, told[0].progress[:1], ())
+        own_manifest = merged({**manifests, leader: contents.manifest}, positions)
+    lacking = [path for path in told[leader].fingerprints if path not in contents.fingerprints]
     everyone = ranks.gather((own + lacking, contents.mark_pieces()))
     _require_replicas([marks for _, marks in everyone])
 
     uneven = {path for paths, _ in everyone for path in paths}
-    equal = [item for p in first_prints if p not in uneven for item in contents.replicas[p]]
-    mine = chunks.share_of(equal, ranks.rank, ranks.size)
-    if ranks.rank == 0:
-        mine += (item for p in first_prints if p in uneven for item in contents.replicas[p])
+    of_stage = [path for path in told[leader].fingerprints if first[path][0] == leader]
+    equal = [item for p in of_stage if p not in uneven for item in contents.replicas[p]]
+    mine = chunks.share_of(equal, stages.peers.index(ranks.rank), len(stages.peers))
+    if ranks.rank == leader:
+        mine += (item for p in of_stage if p in uneven for item in contents.replicas[p])
     for path in own:
         under_rank = ("ranks", str(ranks.rank), *path)
         mine += (item._replace(path=under_rank) for item in contents.replicas[path])
     absent = [list(path) for path in lacking if path[0] in ("model", "optimizer")]
-    if absent or contents.manifest != first_manifest:
-        described = objects.encode({**contents.manifest, "absent": absent}, "the manifest")
+    if absent or own_manifest != manifest:
+        described = objects.encode({**own_manifest, "absent": absent}, "the manifest")
         mine.append(Blob(("ranks", str(ranks.rank), *OWN_MANIFEST), described))
-    # Where shards are replicated, the first rank that holds a piece writes it.
-    earlier = {held for _, ranges in everyone[: ranks.rank] for held in ranges}
-    mine += (item for held, own in contents.pieces.items() if held not in earlier for item in own)
-    return mine
+    for held, items in contents.pieces.items():
+        holders = [rank for rank, (_, marks) in enumerate(everyone) if held in marks]
+        # Where shards are replicated, the first rank that holds a piece writes it. The replicas of
+        # a DTensor share the work.
+        writers = holders if held in contents.local_tensors else holders[:1]
+        turn = zlib.crc32(held[1][0].encode())
+        mine += (x for n, x in enumerate(items, turn) if writers[n % len(writers)] == ranks.rank)
+    if ranks.rank == 0:
+        mine += contents.groups_for_stock_dcp(manifest)
+    return mine, manifest
 
 
 def _savers(ranks: Ranks) -> Savers | None:
     """Return the ranks that make this save, or None if all ranks of the job do."""
     if ranks.process_group is None or ranks.size == dist.get_world_size():
         return None
-    return Savers(ranks=dist.get_process_group_ranks(ranks.process_group), of=dist.get_world_size())
+    return Savers(ranks=ranks.global_ranks, of=dist.get_world_size())
 
 
 def save_checkpoint(
@@ -256,7 +318,8 @@ def save_checkpoint(
             scalers. Each rank's random state is saved without being asked for.
         async_save: Return once the state is copied to the CPU, and write it in a thread.
         exclude_frozen: Leave out parameters that do not require gradients.
-        process_group: By default the sharded optimizer's, or else the default group.
+        process_group: By default the sharded optimizer's with its meshes and its pipeline, or
+            else the default group.
         timeout: Seconds to wait for the other ranks to call this too. By default, the process
             group's timeout.
 
@@ -267,16 +330,20 @@ def save_checkpoint(
         CheckpointError: On every rank, if any rank could not do its part.
     """
     optimizers = named_optimizers(optimizer)
-    ranks, device = begin("save_checkpoint", model, optimizers, process_group, timeout)
+    ranks, device = begin("save_checkpoint", path, model, optimizers, process_group, timeout)
     with ranks.together():
         background.finish()
         folder = locate(path)
         interrupts.require_fully_updated(model, optimizers)
         progress = interrupts.progress_of(optimizers)
-        contents = _Contents(model, optimizers, extra, exclude_frozen, ranks, device)
-    mine = _divide(ranks, contents, _outline(contents, folder, async_save), progress)
+        models = ModelState(model)
+    stages = stages_among(ranks, model, optimizers, models.parameter_names())
+    with ranks.together():
+        contents = _Contents(models, optimizers, extra, exclude_frozen, ranks, stages, device)
+    outline = _outline(contents, folder, async_save)
+    mine, described = _divide(ranks, stages, contents, outline, progress)
     manifest = {
-        **contents.manifest,
+        **described,
         "extra": contents.extra_keys,
         "ranks": ranks.size,
         "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),

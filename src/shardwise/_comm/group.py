@@ -259,8 +259,12 @@ class Group:
         return _Channels(ScriptCollectives(others))
 
     @classmethod
-    def resolve(cls, process_group: GroupOrMesh, device: torch.device | None = None) -> "Group":
+    def resolve(
+        cls, process_group: "GroupOrMesh | Group", device: torch.device | None = None
+    ) -> "Group":
         """Return the given group, else the default one, else this process alone."""
+        if isinstance(process_group, Group):
+            return process_group
         if isinstance(process_group, DeviceMesh):
             process_group = _group_of_mesh(process_group)
         if dist.is_available() and dist.is_initialized():
@@ -295,18 +299,28 @@ class Group:
         part._channels = self._channels.parts[key]
         return part
 
+    def among(self, global_ranks: Sequence[int]) -> "Group":
+        """Return a group of any ranks of the job, in rising order, this rank among them."""
+        world = Group(dist.group.WORLD, self.device)
+        if len(global_ranks) < world.size and not world.can_have_parts:
+            raise ValueError(
+                "With DTensors on only some ranks of a job, as in a pipeline, the backend must be "
+                "nccl or gloo. Use the plain optimizer."
+            )
+        return world.part(global_ranks)
+
     def detached(self) -> "Group":
         """Return a copy that can report on the channels, and does not keep the process group."""
         copied = copy.copy(self)
         vars(copied).update(
-            timeout=self.timeout, global_ranks=self.global_ranks, process_group=None
+            timeout=self.timeout, global_ranks=self.global_ranks, process_group=None, _within=None
         )
         return copied
 
     @property
     def identity(self) -> object:
         """An object that all instances for the same ranks and channels share."""
-        return self._channels
+        return None if self.process_group is None else self._channels
 
     def backend(self, device: torch.device) -> str | None:
         return self._backends.get(device.type)
@@ -369,7 +383,7 @@ class Group:
         if self._within is None:
             return torch_private.group_store(self.process_group)
         whole, ranks = self._within
-        return _prefixed(f"part/{ranks[0]}/{hash(ranks)}", whole.own_store)
+        return _prefixed(f"part/{ranks[0]}/{hash(ranks)}", whole.c10d_store)
 
     @property
     def own_store(self) -> Any:

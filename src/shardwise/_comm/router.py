@@ -22,6 +22,7 @@ from shardwise._comm.topology import (
     can_divide,
     divide,
     group_of,
+    read_scheme,
     rows_by_host,
     shard_positions,
 )
@@ -69,6 +70,8 @@ class Router:
         self.scale_factor = math.prod(level.scale_factor for level in levels)
         self._group, self._known, self._choice = group, known, choice
         self._finishes_together = finishes_together
+        # The routers of buckets that only some of the ranks share.
+        self._parts: list[Router] = []
         # Which shard each rank of `group` owns; and the ranks that hold one copy of all the shards,
         # this rank among them, as their numbers in `group` and as a group.
         self.positions: list[int]
@@ -85,6 +88,7 @@ class Router:
             columns = [sorted(column) for column in zip(*shard_groups, strict=True)]
             self._replica_group = divide(group, columns)
             self._groups = [self.shard_group] if len(self.holders) > 1 else []
+        self.position = self.positions[group.rank]
         self.connect(device)
 
     def connect(self, device: torch.device) -> None:
@@ -100,6 +104,14 @@ class Router:
         if self._group.backend(device) == "nccl":
             with on_device(device):
                 self._group.all_reduce_(torch.zeros(1, device=device), "sum")
+        for part in self._parts:
+            part.connect(device)
+
+    def for_part(self, group: Group) -> "Router":
+        """Return a router among some of the ranks, which finishes with this one. Collective."""
+        levels = read_scheme(None, group)
+        self._parts.append(Router(levels, group, self._known, self._choice, self.device))
+        return self._parts[-1]
 
     def _transport(self, group: Group, choice: str) -> Transport:
         key = (group.identity, choice, self.device.type)
@@ -163,6 +175,8 @@ class Router:
             side_stream.wait_for_thread()
         for transport in filter(None, (self._within, self._to_replicas)):
             wait_all(transport.drain())
+        for part in self._parts:
+            part.finish()
 
 
 def _open_on_cpu(group: Group, choice: str) -> Transport:

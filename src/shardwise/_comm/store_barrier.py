@@ -54,13 +54,14 @@ class Ranks:
     def __init__(
         self,
         operation: str,
-        process_group: GroupOrMesh = None,
+        process_group: GroupOrMesh | Group = None,
         device: torch.device | None = None,
         error: type[Exception] = RuntimeError,
     ) -> None:
         self._group, self._error = Group.resolve(process_group, device), error
         self.operation, self.process_group = operation, self._group.process_group
         self.rank, self.size = self._group.rank, self._group.size
+        self.global_ranks = self._group.global_ranks
         self._store_prefixes: Iterator[str] | None = None
 
     def rendezvous(self, timeout: float | None = None) -> "Ranks":

@@ -43,14 +43,13 @@ _OPERATIONS = list(Operation)
 _LEAST_FREED_BYTES = 256 << 20
 _KEEPS_ON_HOST = "moves the gradients that it has cleared to the host"
 
-_by_group: "weakref.WeakValueDictionary[dist.ProcessGroup | None, Coordinator]" = (
-    weakref.WeakValueDictionary()
-)
+# By the group's identity.
+_by_group: "weakref.WeakValueDictionary[object, Coordinator]" = weakref.WeakValueDictionary()
 
 
 def coordinator_for(group: Group) -> "Coordinator":
     """Return the group's coordinator, or a new one on all ranks if any has lost it. Collective."""
-    known = _by_group.get(group.process_group)
+    known = _by_group.get(group.identity)
     next_id = known.next_id if known and known.reducers and not known.failure else -1
     is_agreed = not sync_ranks(group, "a new optimizer", next_id=next_id).differs("next_id")
     group.restart_script_collectives()
@@ -59,7 +58,7 @@ def coordinator_for(group: Group) -> "Coordinator":
     if known:
         for reducer in known.reducers.values():
             reducer.close("was dropped, or failed, on another rank")
-    fresh = _by_group[group.process_group] = Coordinator(group)
+    fresh = _by_group[group.identity] = Coordinator(group)
     return fresh
 
 
@@ -290,8 +289,8 @@ class Coordinator:
         parameters, shards = reducer.parameters, reducer.shards
         if not shards.takes_memory or parameters.device == CPU or not reducer.has_grad_tensors:
             return
-        total = sum(b.layout.numel * b.update_dtype.itemsize for b in parameters.buckets)
-        is_large = total >= _LEAST_FREED_BYTES * len(reducer.router.holders)
+        total = sum(b.mean_shard * b.update_dtype.itemsize for b in parameters.buckets)
+        is_large = total >= _LEAST_FREED_BYTES
         is_busy = self.backward is not None or any(each() for each in self.join_notices)
         if not is_large or is_busy or self.failure or parameters.options.offload_gradients:
             return
@@ -456,7 +455,7 @@ class Coordinator:
                 reducer.router.connect(device)
             if reducer.full_grads.kept and reducer.full_grads.written():
                 with reducer.source.changing(device):
-                    reducer.full_grads.reshard_writes(self.group)
+                    reducer.full_grads.reshard_writes(reducer.parameters.group_of)
         return sync_point, first
 
     def _sync_replicas(self, sync_point: SyncPoint, joined: bool) -> None:

@@ -118,14 +118,16 @@ class FullGrads:
     def written(self) -> list[int]:
         return [index for index in self.kept if self._shards.pending_ops[index] is WRITTEN]
 
-    def reshard_writes(self, group: Group) -> None:
+    def reshard_writes(self, group_of: Callable[[int], Group]) -> None:
         """Average the written gradients, and keep this rank's slices. Collective.
 
         A sync point has shown that all ranks wrote the same gradients. Comparing the values would
         make the host wait, and equal values average to themselves.
         """
         written = sorted(self.written())
-        average_tensors_(group, [self.kept[index].tensor for index in written], group.size)
+        for group in dict.fromkeys(map(group_of, written)):
+            alike = [self.kept[index].tensor for index in written if group_of(index) is group]
+            average_tensors_(group, alike, group.size)
         for index in written:
             full = self.kept[index]
             self._shards.overwrite(index, full.tensor)
@@ -182,7 +184,7 @@ class GradientReader:
         ops, slot = self._shards.pending_ops[index], self._parameters.slots.get(index)
         if slot is None or not isinstance(ops, tuple):
             dtype = self._parameters.update_dtype(index)
-            return torch.zeros_like(self._parameters.params[index], dtype=dtype)
+            return torch.zeros_like(self._parameters.local(index), dtype=dtype)
         self.read_in_step.add(index)
         bucket, nbytes = self._parameters.bucket(index), self._bytes_of([index])
         # After `model.to(...)` the transports follow only at the next sync point.
@@ -200,14 +202,15 @@ class GradientReader:
             own = self._shards.raw_piece(index)
             flat[slot.piece.start : slot.piece.stop].copy_(own, non_blocking=not flat.is_cpu)
         bounds = [min(max(bound - slot.offset, 0), slot.numel) for bound in bucket.bounds]
-        router = self._router
+        router = bucket.router
         if is_together:
             with self._exchanging(Operation.FULL_GRAD):
                 router.start_gather(FlatView.of([flat]), bounds)
                 router.finish()
             return flat
-        for rank in router.holders:
-            start, stop = bounds[router.positions[rank]], bounds[router.positions[rank] + 1]
+        ranks = router.holders if slot.distribution is None else slot.distribution.replicas.ranks
+        for holder, rank in zip(router.holders, ranks, strict=True):
+            start, stop = bounds[router.positions[holder]], bounds[router.positions[holder] + 1]
             if start < stop and rank != self._group.rank:
                 flat[start:stop] = self._source.read_from(rank, Request(index))
         return flat
@@ -230,9 +233,22 @@ class GradientReader:
         found = shards.zero_partial_norms()
         for index in indices:
             if isinstance(ops := shards.pending_ops[index], tuple) and self._bytes_of([index]):
-                flat = apply_ops_(self._raw(index, False), ops if with_ops else ())
+                flat = apply_ops_(self._all_elements(index), ops if with_ops else ())
                 found[index : index + 1] = norms.partial_norms([flat], order, order != math.inf)
         return found
+
+    def _all_elements(self, index: int) -> Tensor:
+        """Read a gradient's raw elements remotely. A DTensor's are global, but in no order."""
+        if self._parameters.slots[index].distribution is None:
+            return self._raw(index, False)
+        own, others = (
+            self._shards.raw_piece(index),
+            set(range(self._group.size)) - {self._group.rank},
+        )
+        pieces = (self._source.read_from(rank, Request(index)) for rank in sorted(others))
+        return torch.cat(
+            [own.to(self._router.device), *(piece.to(self._router.device) for piece in pieces)]
+        )
 
     def _bytes_of(self, indices: Sequence[int]) -> int:
         return sum(self._parameters.params[index].nbytes for index in indices)

@@ -17,11 +17,13 @@ from torch import Tensor
 
 from shardwise._grads.full_grad import Access
 from shardwise._utils import torch_private
+from shardwise._utils.dtensors import global_of, is_dtensor, local_of
 from shardwise._utils.strides import is_dense
 
 _DATA: Any = Tensor.data
 STAGE_1 = "use stage=1 under DistributedDataParallel, where p.grad is an ordinary tensor"
 AS_NEW = (1, False, False)
+_OF_DTENSORS = frozenset({"device_mesh", "placements", "to_local", "full_tensor", "redistribute"})
 # A larger factor could bring back what has underflowed in the sums of squares, even in float64.
 _LARGEST_FACTOR = 1e30
 # Writes that give the same average whether they come before the averaging or after it.
@@ -36,6 +38,7 @@ class ReducerLike(Protocol):
     """What a `GradTensor` needs of its `Reducer`, in reducer.py, which documents these."""
 
     grad_tensors: "list[GradTensor | None]"
+    parameters: Any
 
     def on_alias(self, alias: "GradTensor") -> None: ...
     def is_reduced(self, index: int) -> bool: ...
@@ -44,6 +47,9 @@ class ReducerLike(Protocol):
     def full(self, index: int, access: Access) -> Tensor: ...
     def replace(self, index: int, value: Tensor) -> None: ...
     def converted(self, index: int, dtype: torch.dtype, device: torch.device) -> Tensor | None: ...
+    def to_local(self, index: int, value: Tensor) -> Tensor: ...
+    def to_placed(self, index: int, local: Tensor) -> Tensor: ...
+    def empty(self, grad: "GradTensor") -> Tensor: ...
     def norm_dtype(self, index: int) -> torch.dtype: ...
     def accumulate(self, index: int, gradient: Tensor) -> None: ...
     def norms(self, indices: Sequence[int], order: float) -> Tensor: ...
@@ -104,7 +110,7 @@ class GradTensor(Tensor):
 
     @torch_private.never_compiled
     def full(self, access: Access) -> Tensor:
-        """Return the full gradient as an ordinary tensor, which this one is an alias of."""
+        """Return the full gradient as a plain tensor or a DTensor, which this is an alias of."""
         if self.addend is not None:
             refuse_in_backward("reading a gradient")
         if self.is_current:
@@ -112,16 +118,25 @@ class GradTensor(Tensor):
         if self.is_current:  # still, now that clearing has been detected
             if access is not Access.WRITE:
                 self.reducer.mark_seen()
-            return self.reducer.full(self.param_index, access)
+            full = self.reducer.full(self.param_index, access)
+            return self.reducer.to_placed(self.param_index, full)
         if self.value is None and self.root.is_withdrawn:
-            self.value = empty_like(self).zero_()
+            self.value = self.reducer.empty(self).zero_()
         if self.value is None:
             raise RuntimeError(
                 "This p.grad was kept from earlier, and the gradient has since been cleared. At "
                 "stage 2 it holds no values of its own. Keep p.grad.clone() in its place, or "
                 f"{STAGE_1}."
             )
-        return self.value.detach()
+        return self.reducer.to_placed(self.param_index, self.value.detach())
+
+    def __getattr__(self, name: str) -> Any:
+        """Give a DTensor's gradient the methods and attributes of a DTensor."""
+        param = self.reducer.parameters.params[self.param_index] if name in _OF_DTENSORS else None
+        if not is_dtensor(param):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        is_metadata = name in ("device_mesh", "placements")
+        return getattr(param if is_metadata else self.full(Access.SHARE), name)
 
     def alias(self, like: Tensor | None = None) -> "GradTensor":
         alias = make_grad_tensor(self.reducer, self.param_index, self if like is None else like)
@@ -146,9 +161,10 @@ class GradTensor(Tensor):
             if value.shape != self.shape or value.layout != torch.strided:
                 _refuse_reshaping("Assigning such a tensor to .data")
             value = value if is_dense(value) else value.contiguous()
-            self.reducer.replace(self.param_index, value.detach())
+            local = self.reducer.to_local(self.param_index, value.detach())
+            self.reducer.replace(self.param_index, local)
         else:
-            self.value = value.detach()
+            self.value = self.reducer.to_local(self.param_index, value.detach())
         self.has_own_strides = True
         _DATA.__set__(self, make_grad_tensor(self.reducer, self.param_index, value))
 
@@ -263,9 +279,14 @@ def _run_on_full_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, A
             _refuse_reshaping(name)
         if is_written:
             outputs = [grad if each is full else each for each in outputs]
-        elif any(type(each) is Tensor and torch_private.is_alias(each, full) for each in outputs):
+        elif any(_is_alias(each, full) for each in outputs):
             grad.full(Access.SHARE)
     return type(result)(outputs) if isinstance(result, list | tuple) else outputs[0]
+
+
+def _is_alias(value: Any, full: Tensor) -> bool:
+    local = local_of(value)
+    return type(local) is Tensor and torch_private.is_alias(local, local_of(full))
 
 
 def _refuse_reshaping(operation: str) -> NoReturn:
@@ -357,7 +378,8 @@ def _norms(tensors: Sequence[Tensor], ord: Any = 2, dtype: torch.dtype | None = 
         reducers = [t.reducer if type(t) is GradTensor and t.is_current else None for t in tensors]
     for reducer, operands in found.items():
         if reducer is None:
-            results[None] = [torch.linalg.vector_norm(each, ord, dtype=dtype) for each in operands]
+            each = (torch.linalg.vector_norm(tensor, ord, dtype=dtype) for tensor in operands)
+            results[None] = list(map(global_of, each))
         else:
             first = tensors[reducers.index(reducer)]
             kind = dtype or torch.promote_types(first.dtype, reducer.norm_dtype(operands[0]))
@@ -387,6 +409,7 @@ def _norm(
 def _multiply(tensors: Sequence[Tensor], factor: Any) -> Any:
     if not _is_one_number(factor):
         return NotImplemented
+    factor = factor if type(factor) in (Tensor, float) else global_of(factor)
     is_on_host = not isinstance(factor, Tensor) or factor.is_cpu
     if is_on_host and _LARGEST_FACTOR < abs(float(factor)) < math.inf:
         return NotImplemented
@@ -472,8 +495,10 @@ def _on_one(operation: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs:
     return NotImplemented if operation([tensor], *args, **kwargs) is NotImplemented else tensor
 
 
-def _without_values(factory: Callable[..., Tensor], like: Tensor, **options: Any) -> Any:
-    return NotImplemented if "out" in options else factory(empty_like(like), **options)
+def _without_values(factory: Callable[..., Tensor], like: Any, **options: Any) -> Any:
+    if "out" in options:
+        return NotImplemented
+    return like.reducer.to_placed(like.param_index, factory(like.reducer.empty(like), **options))
 
 
 def _as_clip(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

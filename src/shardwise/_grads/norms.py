@@ -70,7 +70,10 @@ def total_partial_norm(tensors: Sequence[Tensor], order: float, device: torch.de
 
 
 def combine_norms(
-    norm: Tensor, order: float, process_group: dist.ProcessGroup | None = None, replicas: int = 1
+    norm: Tensor,
+    order: float,
+    process_group: dist.ProcessGroup | Group | None = None,
+    replicas: int = 1,
 ) -> Tensor:
     """Collective. The norm of a model whose parts lie on different ranks, from each part's.
 

@@ -108,6 +108,11 @@ def _share_write(group: Group, reducer: Reducer, index: int, have_written: list[
 
     The average over all ranks, which follows, is then the average over those that wrote.
     """
+    if id(reducer.parameters.params[index]) in reducer.parameters.distributions:
+        raise OutOfStepError(
+            f"Only some ranks have written to the gradient of {reducer.parameters.label(index)}, "
+            "which is a DTensor. Every rank must make the write."
+        )
     full, has_written = torch.zeros_like(reducer.parameters.params[index]), have_written[group.rank]
     if has_written:
         full.copy_(reducer.full_grads.access(index, Access.READ))

@@ -308,7 +308,8 @@ class Reduction:
         # A second hook for the same parameter would overwrite a reserved buffer that is being sent.
         source.is_stable = bucket.indices[0] not in reducer.reserved
         # Dividing first keeps a 16-bit sum from overflowing. Otherwise the division stays pending.
-        divisor = self.participants.divisor
+        router = bucket.router
+        divisor = self.participants.divisor if router is reducer.router else len(router.holders)
         if sum_dtype in SIXTEEN_BIT or bucket.update_dtype in SIXTEEN_BIT:
             source.factor = 1 / divisor
         scale = progress.scales[number] = reducer.router.scale_factor / divisor / source.factor
@@ -317,7 +318,7 @@ class Reduction:
         output = ReduceOutput(shards.shard(number, not accumulates).flat, sum_dtype, accumulates)
         if progress.measures_each:
             output.on_complete = partial(_on_arrival, shards, number, progress.squares)
-        return reducer.router.reduce_scatter(source, bucket.bounds, output)
+        return router.reduce_scatter(source, bucket.bounds, output)
 
     def finish(self) -> dict[int, list[int]]:
         """Send the rest, and return for each optimizer the parameters that any rank used."""

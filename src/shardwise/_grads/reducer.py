@@ -4,6 +4,7 @@ Start at `Reducer.on_gradient`. reduce_scatter.py sends what it collects, shards
 result, and grad_tensor.py brings the script's uses of `p.grad` back here.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise._comm.group import Group
 from shardwise._comm.router import Router
-from shardwise._grads import stock_hooks
+from shardwise._grads import mesh_grads, stock_hooks
 from shardwise._grads.calls import FOR_A_READ, SCHEDULED, WITHOUT_BACKWARD, Call, Operation
 from shardwise._grads.consistency import DeviceChecks
 from shardwise._grads.full_grad import Access, AssignedGradients, FullGrads, GradientReader
@@ -34,7 +35,7 @@ from shardwise._grads.grad_tensor import (
     signs_of_use,
 )
 from shardwise._grads.local_grad import LocalGrads
-from shardwise._grads.norms import partial_norms, root
+from shardwise._grads.norms import combine_norms, partial_norms, root
 from shardwise._grads.replica import Due, Replica
 from shardwise._grads.shards import (
     ABSENT,
@@ -122,6 +123,10 @@ class Reducer:
         # The script's changes to the optimizer's state, whose `checksum` a step's ranks compare.
         self.state_changes: Any = None
         self._hooks: list[RemovableHandle] = []
+        # In a job with no DTensor, all three are None.
+        self.mesh = mesh = parameters.mesh
+        self._mesh_hooks = None if mesh is None else mesh_grads.MeshHooks(self, mesh)
+        self._mixed: mesh_grads.MixedGradients | None = None
 
         # This rank's own gradients, until their buckets are sent; and those that turned out sparse.
         self.unreduced: dict[int, Tensor] = {}
@@ -159,30 +164,32 @@ class Reducer:
 
     # Backward.
 
-    def on_gradient(self, index: int, param: Tensor) -> None:
+    def on_gradient(self, index: int, param: Tensor, local: Tensor | None = None) -> None:
         """Take a gradient that autograd has finished, and send each bucket that is now complete.
 
         This is the post-accumulate hook. Every parameter has it, since a pass may reach only that
-        one and must still begin a reduction.
+        one and must still begin a reduction. For a DTensor, `MeshHooks` gives the `local` gradient.
         """
         if self._is_stage_3:  # whose parameters would take each access through Python
             with torch_private.without_torch_function():
-                awaited = self._take_new_gradient(index, param)
+                grad = param.grad if local is None else local
+                awaited = self._take_new_gradient(index, param, grad)
         else:
-            awaited = self._take_new_gradient(index, param)
+            grad = param.grad if local is None else local
+            awaited = self._take_new_gradient(index, param, grad)
         if awaited is None:
-            self._take_any_gradient(index, param)
+            self._take_any_gradient(index, param, grad)
         elif not awaited:
             with self._coordinator.lock:
                 self._coordinator.on_gradient_ready(self, index)
 
-    def _take_new_gradient(self, index: int, param: Tensor) -> set[int] | None:
+    def _take_new_gradient(self, index: int, param: Tensor, grad: Tensor | None) -> set[int] | None:
         """Take a gradient like nearly all, and return those that its bucket still waits for.
 
         That is a dense one with no earlier part, on the stream of a reduction that is under way.
         For any other it returns None. It writes only this index's entries, and so needs no lock.
         """
-        backward, grad = self._coordinator.backward, param.grad
+        backward = self._coordinator.backward
         if backward is None or backward.end() is None or type(grad) is not Tensor:
             return None
         progress, spares = backward.progress.get(self.optimizer_id), self._spare_tensors
@@ -204,14 +211,14 @@ class Reducer:
         awaited.discard(index)
         return awaited
 
-    def _take_any_gradient(self, index: int, param: Tensor) -> None:
+    def _take_any_gradient(self, index: int, param: Tensor, grad: Tensor | None) -> None:
         """Serve the first hook of a pass, accumulation, assigned gradients and create_graph."""
         if not self.choice.is_decided:
             self.choice.decide()
         if self.choice.stage == 1:
             self.remove_hooks()
             return
-        grad, coordinator = param.grad, self._coordinator
+        coordinator = self._coordinator
         if grad is None or self.closed_because:
             return
         with coordinator.lock:
@@ -254,7 +261,8 @@ class Reducer:
             return
         if self.grad_tensors[index] is not None:
             self.forget([index])
-        if is_assigned and torch_private.is_in_backward() and _can_be_full_copy(grad):
+        is_plain = is_assigned and id(self._params[index]) not in self.parameters.distributions
+        if is_plain and torch_private.is_in_backward() and _can_be_full_copy(grad):
             # Autograd would add to it in place, so it stays the gradient's memory.
             spare = self._spare_tensors[index] = make_grad_tensor(self, index, grad)
             spare.has_own_strides = True
@@ -267,6 +275,11 @@ class Reducer:
 
     def accumulate(self, index: int, gradient: Tensor) -> None:
         """Add a later pass's gradient, for autograd's `p.grad += gradient`."""
+        if self.mesh is not None and self._mesh_hooks is not None:
+            if self.mesh.is_swapped(self._params[index]):
+                self.parameters.refresh()
+                gradient = self._mesh_hooks.follow_swaps(index, gradient)
+            gradient = self.to_local(index, gradient)
         with self._coordinator.lock:
             self._coordinator.running_backward()
             if index in self.full_grads.kept:
@@ -288,7 +301,7 @@ class Reducer:
         elif index in self.reserved and grad.is_cpu and grad.dtype is self.reserved[index].dtype:
             self.unreduced[index] = self.reserved[index].copy_(grad)
         elif copy:
-            self.unreduced[index] = torch.empty_like(self._params[index]).copy_(grad)
+            self.unreduced[index] = torch.empty_like(self.parameters.local(index)).copy_(grad)
         else:
             self.unreduced[index] = grad
 
@@ -407,7 +420,7 @@ class Reducer:
     def _averaged_part(self, index: int) -> Tensor | None:
         if self.shards.pending_ops[index] in (ABSENT, ZERO):
             grad, is_zero = self.grad_tensors[index], self.shards.pending_ops[index] is ZERO
-            return empty_like(grad).zero_() if is_zero and grad is not None else None
+            return self.empty(grad).zero_() if is_zero and grad is not None else None
         return self._averaged(index, Access.READ)
 
     def _settle_local(self, indices: Sequence[int] | None = None) -> None:
@@ -448,6 +461,8 @@ class Reducer:
         """Catch up with what the script has done to the groups, the weights and the gradients."""
         self.parameters.refresh(rebind)
         self.replica.refresh()
+        if self._mesh_hooks is not None and self._hooks:
+            self._mesh_hooks.follow_swaps()
         if (known := len(self.grad_tensors)) < len(self._params):
             self.grad_tensors += [None] * (len(self._params) - known)
             self.shards.grow()
@@ -511,14 +526,14 @@ class Reducer:
     def _resolve(self, index: int, grad: Tensor) -> Tensor:
         """Return an assigned gradient as an ordinary tensor, unless it aliases the present one."""
         if type(grad) is not GradTensor:
-            return grad
+            return self.to_local(index, grad)
         is_own = grad.reducer is self and grad.param_index == index and grad.is_current
         if not is_own and grad.is_current and not grad.reducer.is_reduced(grad.param_index):
             raise RuntimeError(
                 "A parameter was given another's p.grad before that had been averaged, as after "
                 "no_sync. Assign a copy: p.grad.clone()."
             )
-        return grad if is_own else grad.full(Access.READ).clone()
+        return grad if is_own else self.to_local(index, grad.full(Access.READ)).clone()
 
     def forget(self, indices: Sequence[int]) -> None:
         """Drop these gradients, which the script has cleared or replaced."""
@@ -582,6 +597,8 @@ class Reducer:
         """Do GradScaler's check and unscale. A gradient is finite if its norm is."""
         self.reduce_accumulated(indices)
         found_inf.masked_fill_(~self.norms(indices, 2.0).isfinite().all(), 1)
+        if (stages := self.parameters.pipeline.group) is not None:  # all must skip the same steps
+            found_inf.copy_(combine_norms(found_inf, math.inf, stages))
         self.multiply(indices, factor)
 
     def zero(self, indices: Sequence[int]) -> None:
@@ -630,8 +647,7 @@ class Reducer:
         self._settle_local(indices)
         self.mark_seen()
         if self._unreduced_among(indices):
-            copies = (self.full(index, Access.READ) for index in indices)
-            return root(torch.cat([partial_norms([x], order, exact=True) for x in copies]), order)
+            return torch.stack([self._norm(i, self.full(i, Access.READ), order) for i in indices])
         shards, full_grads = self.shards, self.full_grads
         if full_grads.kept:
             full_grads.detect_writes(indices)
@@ -646,9 +662,29 @@ class Reducer:
         if full_grads.kept:
             for place, index in enumerate(indices):
                 if shards.pending_ops[index] is WRITTEN:
-                    full = full_grads.access(index, Access.READ)
-                    result[place] = root(partial_norms([full], order, exact=True), order)[0]
+                    result[place] = self._norm(index, full_grads.access(index, Access.READ), order)
         return result
+
+    def _norm(self, index: int, full: Tensor, order: float) -> Tensor:
+        if self.mesh is not None and id(param := self._params[index]) in self.mesh.distributions:
+            return mesh_grads.norm_of_local(self.mesh, param, full, order)
+        return root(partial_norms([full], order, exact=True), order)[0]
+
+    # Of a DTensor, all that is kept here is the local tensor. The script sees it as a DTensor.
+
+    def to_local(self, index: int, value: Tensor) -> Tensor:
+        return value if self.mesh is None else self.mesh.to_local(self._params[index], value)
+
+    def to_placed(self, index: int, local: Tensor) -> Tensor:
+        return local if self.mesh is None else self.mesh.to_placed(self._params[index], local)
+
+    def empty(self, grad: GradTensor) -> Tensor:
+        """Allocate the memory of a gradient's full copy."""
+        if id(self._params[grad.param_index]) not in self.parameters.distributions:
+            return empty_like(grad)
+        with torch.inference_mode(False):
+            local = self.parameters.local(grad.param_index)
+            return torch.empty_like(local, dtype=grad.dtype, device=grad.device)
 
     def norm_dtype(self, index: int) -> torch.dtype:
         return self.parameters.update_dtype(index)
@@ -659,7 +695,7 @@ class Reducer:
             return self._averaged(index, access)
         grad = self.grad_tensors[index]
         assert grad is not None
-        return self.local_grads.access(index, access, lambda: empty_like(grad), self._averaged_part)
+        return self.local_grads.access(index, access, lambda: self.empty(grad), self._averaged_part)
 
     def _averaged(self, index: int, access: Access) -> Tensor:
         """Return the full copy of what has been averaged, and gather it first if there is none."""
@@ -668,7 +704,7 @@ class Reducer:
             assert grad is not None
             kinds = {(each.dtype, each.device, each.stride()) for each in (grad, tensor)}
             self.full_grads.keep(
-                index, empty_like(grad).copy_(tensor) if len(kinds) > 1 else tensor
+                index, self.empty(grad).copy_(tensor) if len(kinds) > 1 else tensor
             )
         return self.full_grads.access(index, access)
 
@@ -747,16 +783,22 @@ class Reducer:
 
     def add_hooks(self, first: int = 0) -> None:
         """Hook the parameters from that index on, and the rest of the model."""
+        is_ordinary = self.choice.stage == 1 or self.parameters.options.reduce_in_step
+        if self.is_active and self.mesh is not None and is_ordinary:
+            self._mixed = self._mixed or mesh_grads.MixedGradients()
         if not self.is_active or self.choice.stage == 1:
             return
         stock_hooks.listen(self, GradTensor)
         if self.replica.trainable():
             stock_hooks.watch_plain_optimizers(self)
-        if self.parameters.options.reduce_in_step:
-            return
-        self.replica.watch(self.on_other_gradient)
+        if not is_ordinary:
+            self.replica.watch(self.on_other_gradient)
         for index, param in enumerate(self._params[first:], first):
-            if index not in self._ignored:
+            if index in self._ignored:
+                continue
+            if self._mesh_hooks is not None:
+                self._hooks += self._mesh_hooks.add(index, param)
+            elif not is_ordinary:
                 self._hooks += hook_gradient(param, partial(self.on_gradient, index))
 
     def remove_hooks(self) -> None:
@@ -777,6 +819,8 @@ class Reducer:
     def close(self, reason: str) -> None:
         self.closed_because = self.closed_because or reason
         self.remove_hooks()
+        if self._mixed is not None:
+            self._mixed.close()
         self.replica.close()
         self.clear()
         self.is_active = False

@@ -15,12 +15,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise._comm.group import Group
 from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import broadcast_object, describe, fingerprint
+from shardwise._params.mesh import dtensors_in
 from shardwise._params.models import Models
 from shardwise._params.parameters import Parameters
 from shardwise._params.validation import can_be_copied, is_distributed
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, digest
-from shardwise._utils.modules import Ignored, hook_gradient, submodules
+from shardwise._utils.modules import IGNORE_LIST, Ignored, hook_gradient, submodules
 from shardwise._utils.subclasses import plain_parts
 
 # A module's name, the module, and the keys of its buffers to leave alone.
@@ -253,6 +254,18 @@ class Replica:
         """Yield the parameters and buffers that every rank has in full."""
         yield from (pair for pair in self.parameters() if can_be_copied(pair[1]))
         yield from self.buffers
+
+    def require_dtensors_held(self) -> None:
+        """Raise if a DTensor has a gradient that no sharded optimizer averages."""
+        held = {key for each in list(_open) for key in each._parameters.index_of}
+        roots = [each for name, each in self.modules().items() if "." not in name]
+        for name, tensor in dtensors_in(roots).items():
+            if id(tensor) not in held and name not in self._ignored and tensor.grad is not None:
+                raise ValueError(
+                    f"{name} is a DTensor that no sharded optimizer holds, so nothing averages its "
+                    "gradient. Give it to one, or freeze it. If the script averages it, list it in "
+                    f"model.{IGNORE_LIST}."
+                )
 
     # Gradients.
 

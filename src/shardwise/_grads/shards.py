@@ -361,6 +361,8 @@ class GradientShards:
     def raw_piece(self, index: int) -> Tensor:
         """Return this rank's piece, flat and with no op applied. The shard server calls this."""
         number = self._parameters.bucket_of[index]
+        if index not in (bucket := self._parameters.buckets[number]).filled:
+            return torch.empty(0, dtype=bucket.update_dtype, device=CPU)
         # In this order, since a shard reaches the host before it leaves the device.
         shard, on_host = self._shards.get(number), self._host.flats.get(number)
         if on_host is None and shard is not None:

@@ -35,6 +35,7 @@ class StageChoice:
     def decide(self) -> Stage:
         """Return the stage, and first look for DDP if it is still open."""
         if not self.is_decided:
+            self._parameters.pipeline.find()
             under_ddp = bool(find_ddp(self._parameters))
             if under_ddp and self.stage == 2:
                 options = "".join(f" {name} needs stage 2." for name in self._needs_stage_2)

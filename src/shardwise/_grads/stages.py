@@ -16,7 +16,7 @@ from shardwise._comm.group import Group, OutOfStepError
 from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import SyncPoint, broadcast_object, fingerprint, sync_ranks
 from shardwise._comm.transport import FlatView
-from shardwise._grads import norms
+from shardwise._grads import mesh_grads, norms
 from shardwise._grads.calls import SCHEDULED, WIDENED, Call, Operation
 from shardwise._grads.consistency import NOT_AVERAGED, sparse_message
 from shardwise._grads.coordinator import Coordinator
@@ -77,7 +77,9 @@ class Gradients(ABC):
 
     def set_full_grad(self, index: int, value: Tensor) -> None:
         param = self.parameters.params[index]
-        param.grad = torch.empty_like(param).copy_(value.detach())
+        local = self._reducer.to_local(index, value.detach())
+        own = torch.empty_like(self.parameters.local(index)).copy_(local)
+        param.grad = self._reducer.to_placed(index, own)
 
     def forget(self) -> None:  # noqa: B027
         """Free what `zero_grad` has made needless."""
@@ -113,12 +115,14 @@ class Gradients(ABC):
 
     def _ordinary(self) -> dict[int, Tensor]:
         """Return each `p.grad` that is set, and is to be the same on all ranks."""
-        found, params = {}, self.parameters.params
+        found, params, mesh = {}, self.parameters.params, self.parameters.mesh
         for index in self.parameters.members:
             if (grad := params[index].grad) is not None and index not in self.parameters.ignored:
                 if grad.is_sparse:
                     raise RuntimeError(sparse_message(self.parameters.label(index)))
-                found[index] = grad
+                found[index] = (
+                    grad if mesh is None else mesh_grads.settled_local(mesh, params[index], grad)
+                )
         return found
 
 
@@ -141,6 +145,9 @@ class ReplicatedGradients(Gradients):
         return [grad for _, grad in self.exposed if grad is not None]
 
     def norm(self, order: float) -> Tensor:
+        if (mesh := self.parameters.mesh) is not None and self.exposed is None:
+            grads = {self.parameters.params[i]: grad for i, grad in self._ordinary().items()}
+            return norms.root(mesh_grads.partial_norm(mesh, grads, order, self._device), order)
         partial_norm = norms.total_partial_norm(self._current(), order, self._device)
         if self.exposed is not None and self._group.size > 1:
             sync_ranks(self._group, Operation.NORM.value)
@@ -160,7 +167,7 @@ class ReplicatedGradients(Gradients):
 
     def full_grad(self, index: int) -> Tensor | None:
         grad = self.parameters.params[index].grad
-        return None if grad is None else grad.detach().clone()
+        return None if grad is None else self._reducer.to_local(index, grad.detach()).clone()
 
     def expose(self) -> None:
         with self._attaching(self._ordinary()):
@@ -219,8 +226,15 @@ class ReplicatedGradients(Gradients):
         if grads:
             own = torch.stack([_checksums(grad) for grad in grads.values()]).cpu()
             own = own.nan_to_num(nan=-1, posinf=-1, neginf=-1)
-            highest, spread = (each.numpy() for each in self._group.highest_and_spread(own))
-            differs = (spread > _TOLERANCES * np.abs(highest[:, :1])).any(axis=1)
+            differs = np.zeros(len(grads), dtype=bool)
+            groups = list(map(self.parameters.group_of, grads))
+            for group in dict.fromkeys(groups):
+                places = [place for place, each in enumerate(groups) if each is group]
+                highest, spread = (x.numpy() for x in group.highest_and_spread(own[places]))
+                differs[places] = (spread > _TOLERANCES * np.abs(highest[:, :1])).any(axis=1)
+            if self.parameters.mesh is not None:  # a DTensor's were compared among its replicas
+                flags = torch.from_numpy(differs.astype(np.int32))
+                differs = self._group.all_reduce_(flags, "max").numpy()
             if differs.any():
                 label = self.parameters.label(list(grads)[int(differs.argmax())])
                 raise OutOfStepError(
@@ -357,6 +371,7 @@ class ShardedGradients(Gradients):
 
     def set_full_grad(self, index: int, value: Tensor) -> None:
         value = value.detach().clone() if isinstance(value, GradTensor) else value.detach()
+        value = self._reducer.to_local(index, value)
         self._sync_ranks(Operation.SET_GRAD, index)
         with self._changing():
             self._shards.overwrite(index, value)
@@ -435,7 +450,7 @@ class ShardedInStep(ShardedGradients):
 
     def average_in_place(self) -> None:
         """Collective. Make each `p.grad` the average, as DDP would, a bucket at a time."""
-        router, pending_ops = self._reducer.router, self._shards.pending_ops
+        pending_ops = self._shards.pending_ops
         with self._reduced(), self._coordinator.exchanging(Operation.FULL_GRAD):
             for number, bucket in enumerate(self.parameters.buckets):
                 if present := [
@@ -444,10 +459,11 @@ class ShardedInStep(ShardedGradients):
                     self._shards.apply_pending(number)
                     flat = bucket.empty()
                     flat[bucket.start : bucket.stop] = self._shards.shard(number).flat
-                    router.start_gather(FlatView.of([flat]), bucket.bounds)
-                    router.finish()
+                    bucket.router.start_gather(FlatView.of([flat]), bucket.bounds)
+                    bucket.router.finish()
                     for slot in present:
                         average = slot.unflatten(flat[slot.offset : slot.offset + slot.numel])
+                        average = self._reducer.to_placed(slot.index, average)
                         if slot.param.grad is None:
                             self.set_full_grad(slot.index, average)
                         else:

@@ -1,11 +1,13 @@
 """The checks that ranks make together before an optimizer, or a new group, touches the model."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,26 +15,38 @@ from shardwise._comm.group import Group
 from shardwise._comm.sync import comparing, describe
 from shardwise._comm.topology import read_scheme, read_shard_groups
 from shardwise._optim.supported import check_can_be_sharded, is_elementwise, needs_neighbours
+from shardwise._params.mesh import dtensors_in, is_fsdp_module, with_meshes
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
 from shardwise._params.parameters import listed
-from shardwise._params.validation import check_parameters
+from shardwise._params.validation import OF_FSDP, check_parameters
 from shardwise._stage3 import api
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import sharded_models
 from shardwise._stage3.weight import weight_of
 from shardwise._utils import torch_private
-from shardwise._utils.modules import Ignored
+from shardwise._utils.dtensors import is_dtensor
+from shardwise._utils.modules import Ignored, holders_of
 from shardwise._utils.strides import memory_order
 
 
-def agree_on_optimizer(
-    build: Callable[[], Optimizer], settings: Mapping[str, Any]
-) -> tuple[Optimizer, Options, Group, Holders, bool]:
+class Agreement(NamedTuple):
+    """What the ranks have found that they all build."""
+
+    built: Optimizer
+    options: Options
+    # The ranks of `process_group`; with DTensors, also those of their meshes.
+    group: Group
+    holders: Holders
+    # The result of `needs_neighbours`.
+    with_neighbours: bool
+    has_mesh: bool = False
+
+
+def agree_on_optimizer(build: Callable[[], Optimizer], settings: Mapping[str, Any]) -> Agreement:
     """Build the plain optimizer, and check that all ranks have built the same. Collective.
 
-    A fault on one rank raises on all, which would otherwise wait for it. The last result is that of
-    `needs_neighbours`.
+    A fault on one rank raises on all, which would otherwise wait for it.
     """
     group = Group.resolve(settings.get("process_group"))
     module = settings.get("module")
@@ -45,20 +59,75 @@ def agree_on_optimizer(
         if options.overlap_gather and options.stage != 3:
             _check_module(options.module, listed(built.param_groups)[0])
         check_can_be_sharded(built)
+        agreement = _describe(built, options, group, facts)
         params = listed(built.param_groups)[0]
-        holders = Holders(params, _given_models(options, params), group)
-        facts += [
-            *_facts_of(built.param_groups, holders.ignored),
-            *_settings_of(built, options, group),
-        ]
-        with_neighbours = group.size > 1 and needs_neighbours(built)
-        facts.append(f"a class that reads other parameters: {with_neighbours}")
-        for param in islice(
-            chain(params, options.module.parameters() if options.module is not None else ()), 1
-        ):
-            group.device = param.device
-            _check_transport(options.transport, group, param.device)
-    return built, options, group, holders, with_neighbours
+        dtensors = _dtensors_of(params, agreement.holders, options, group)
+        facts.append(f"{len(dtensors)} DTensors")
+    if not dtensors:
+        return agreement
+    everyone = with_meshes(group, dtensors)
+    if everyone is group and not any(map(is_dtensor, params)):
+        return agreement
+    with comparing(everyone, "models or optimizers") as facts:
+        _check_mesh_options(options, spans_more=everyone is not group)
+        agreement = _describe(built, options, everyone, facts)
+        if agreement.with_neighbours:
+            raise ValueError(
+                f"{type(built).__name__} reads parameters that it does not update, so it cannot be "
+                "sharded in a model with DTensors. Use it unsharded."
+            )
+    return agreement._replace(has_mesh=True)
+
+
+def _describe(built: Optimizer, options: Options, group: Group, facts: list[str]) -> Agreement:
+    """Add the facts that the ranks of `group` must share."""
+    params = listed(built.param_groups)[0]
+    holders = Holders(params, _given_models(options, params), group)
+    facts += [*_facts_of(built.param_groups, holders.ignored), *_settings_of(built, options, group)]
+    with_neighbours = group.size > 1 and needs_neighbours(built)
+    facts.append(f"a class that reads other parameters: {with_neighbours}")
+    for param in islice(
+        chain(params, options.module.parameters() if options.module is not None else ()), 1
+    ):
+        group.device = param.device
+        _check_transport(options.transport, group, param.device)
+    return Agreement(built, options, group, holders, with_neighbours)
+
+
+def _dtensors_of(
+    params: list[Tensor], holders: Holders, options: Options, group: Group
+) -> list[Tensor]:
+    """Return the DTensors whose meshes the optimizer must span: its own, and its model's."""
+    if "torch.distributed.tensor" not in sys.modules or group.process_group is None:
+        return []
+    own = list(filter(is_dtensor, params))
+    is_part = group.size < dist.get_world_size()
+    if not (own or is_part):
+        return []
+    found = holders.holders if group.size > 1 else holders_of(params)
+    for module, places in found:
+        if is_fsdp_module(module) and any(is_dtensor(params[place]) for place in places):
+            raise ValueError(f"Cannot shard a parameter of {type(module).__name__}: it {OF_FSDP}.")
+    if not is_part or options.stage == 3 or options.sharding_scheme is not None:
+        return own
+    of_models = dtensors_in([module for module, _ in found])
+    return list({id(tensor): tensor for tensor in (*own, *of_models.values())}.values())
+
+
+def _check_mesh_options(options: Options, spans_more: bool) -> None:
+    if options.stage == 3 and spans_more:
+        raise ValueError(
+            "Stage 3 does not shard weights beside tensor parallelism, nor beside any DTensor "
+            "whose mesh has ranks outside process_group. Use stage=2."
+        )
+    is_hybrid = options.shard_group_size or getattr(options.process_group, "ndim", 1) > 1
+    if is_hybrid or options.sharding_scheme is not None:
+        raise ValueError(
+            "Hybrid sharding and sharding_scheme do not work with DTensors. Leave them out, and "
+            'pass one dimension as process_group, such as mesh["dp"].'
+        )
+    if options.overlap_gather and options.stage != 3:
+        raise ValueError("overlap_gather does not work with DTensors. Leave it out.")
 
 
 def _given_models(options: Options, params: list[Tensor]) -> list[nn.Module]:

@@ -18,6 +18,8 @@ from shardwise._params.options import Options
 from shardwise._utils import torch_private
 from shardwise._utils.devices import wait_for
 
+_CHECKPOINT = "Use state_dict(), or shardwise.save_checkpoint and load_checkpoint."
+
 
 class Controls:
     """The controls of one sharded optimizer. Cheap to make, and with no state of their own."""
@@ -49,6 +51,7 @@ class Controls:
 
     def partition(self) -> list[set[Tensor]]:
         """For each rank, the parameters that it holds a piece of."""
+        self._engine.refuse_with_dtensors("Listing each rank's parameters")
         parameters = self._engine.parameters
         parameters.refresh()
         layouts = [bucket.layout for bucket in parameters.buckets if not bucket.is_ignored]
@@ -103,8 +106,11 @@ class Controls:
                 gradients.average_in_place()
 
     def norm(self, norm_type: float | str = 2.0) -> Tensor:
-        """Return the norm of all the averaged gradients, on their device. Collective."""
-        return step.clip(self._engine, None, check_order(norm_type))
+        """Return the norm of all the averaged gradients, on their device. Collective.
+
+        In a pipeline it is that of this optimizer's stages alone.
+        """
+        return step.clip(self._engine, None, check_order(norm_type), spans_stages=False)
 
     def set_grad_norm(self, norm: Tensor) -> None:
         """Set what the optimizer's `grad_norm` shows, after a clip of the adapter's own."""
@@ -135,6 +141,7 @@ class Controls:
                 "stage 3, or while they are offloaded. Use stage 1 or 2 without offload, or edit "
                 "the model's own p.grad before the step."
             )
+        self._engine.refuse_with_dtensors("Handing out the inner optimizer's pieces")
         if self._engine.parameters.ignored:
             raise RuntimeError(
                 "The inner optimizer's pieces cannot be handed out while it holds a parameter that "
@@ -176,6 +183,7 @@ class Controls:
     @torch.no_grad()
     def local_state_dict(self, with_weights: bool = False) -> dict[str, Any]:
         """This rank's pieces: `state`, `param_groups`, `shapes`, `shard_info` and any `weights`."""
+        self._engine.refuse_with_dtensors("A state dict of one rank's pieces", _CHECKPOINT)
         return local_state.save(self._engine, with_weights)
 
     @torch.no_grad()
@@ -184,6 +192,7 @@ class Controls:
 
         Without `shard_info`, its pieces are equal blocks of rows, padded at the end.
         """
+        self._engine.refuse_with_dtensors("A state dict of one rank's pieces", _CHECKPOINT)
         local_state.load(self._engine, saved)
 
     @torch.no_grad()

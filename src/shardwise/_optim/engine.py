@@ -33,6 +33,7 @@ from shardwise._optim.state_dict import FullState
 from shardwise._optim.supported import is_elementwise
 from shardwise._optim.trial import is_stock, lease_collective_guard
 from shardwise._optim.unsharded_state import UnshardedState
+from shardwise._params.mesh import Mesh
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
 from shardwise._params.parameters import Parameters, listed
@@ -62,6 +63,7 @@ class Engine:
         group: Group,
         holders: Holders,
         with_neighbours: bool,
+        has_mesh: bool,
     ) -> None:
         """Build the parts. Collective, once the ranks have agreed that they build the same."""
         params, _ = listed(built.param_groups)
@@ -77,7 +79,11 @@ class Engine:
             self._levels, group, transports, options.transport, device, shard_groups
         )
         sliced = is_elementwise(type(built))
-        self.parameters = Parameters(outer, options, self.router, group.rank, sliced)
+        # The ranks of `process_group`. With DTensors, `group` also has those of their meshes.
+        self.data_parallel = Group.resolve(options.process_group)
+        mesh = Mesh(group, self.data_parallel, self.router) if has_mesh else None
+        self.parameters = Parameters(outer, options, self.router, group, sliced, mesh)
+        self.gathers_dtensors = has_mesh and not sliced
         self.choice = StageChoice(self.parameters)
         self.replica = Replica(self.parameters)
         try:
@@ -131,11 +137,14 @@ class Engine:
 
     def adopt(self, params: list[Tensor], holders: Holders) -> None:
         """Take on parameters that have just entered the groups, and their models. Collective."""
-        models = holders.agree()
+        models, mesh = holders.agree(), self.parameters.mesh
         with comparing(self.group, "models") as facts:
+            self.parameters.pipeline.find(params)
             is_copied = self.choice.stage != 1 and not holders.is_under_ddp
             rest = self.replica.add(models, is_copied, params)
             facts += (f"{name}: {describe(tensor)}" for name, tensor in rest.items())
+        if mesh is not None:
+            mesh.add(dict(zip(*listed(self.parameters.param_groups)[::-1], strict=True)))
         for other in list(live_engines):
             if other is not self and any(id(p) in other.parameters.index_of for p in params):
                 other.close("was replaced by a newer optimizer on the same parameters")
@@ -162,12 +171,17 @@ class Engine:
             each.wait_for_copies()
         # Permuted, so that a tensor in another memory format needs no packed copy.
         shared = (p for p in params if not (is_sharded(p) or p in models.ignored))
+        if mesh is not None:
+            shared = (param for param in shared if id(param) not in mesh.distributions)
+            mesh.copy_from_first_replica(params)
+            mesh.make_equal(*((models.given, models.found) if is_copied else ([], [])))
         broadcast_tensors(self.group, [p.data.permute(memory_order(p)) for p in shared], source=0)
         self.replica.copy_from_rank_0(rest.values(), self.group)
         reduces = options.stage != 1 and not holders.is_under_ddp and options.reduce_dtype is None
         equal = (each for each in self.parameters.buckets if isinstance(each.bounds, range))
-        if reduces and any(bucket.dtype != bucket.update_dtype for bucket in equal):
-            self.router.expect_narrow_gradients()
+        narrow = (bucket for bucket in equal if reduces and bucket.dtype != bucket.update_dtype)
+        for router in dict.fromkeys(bucket.router for bucket in narrow):
+            router.expect_narrow_gradients()
         wait_for(self.parameters.device if options.offload_optimizer else None)
         for bucket in self.parameters.buckets:
             bucket.absorb_outside_writes()
@@ -211,6 +225,7 @@ class Engine:
         """
         is_asked, router = self.options.overlap_gather, self.router
         can_be = self.module is not None and self.options.stage != 3 and bool(router.transports)
+        can_be &= self.parameters.mesh is None
         return can_be and (router.device.type != "cpu" if is_asked is None else is_asked)
 
     def replicas(self) -> int:
@@ -221,16 +236,34 @@ class Engine:
         sizes = (dist.get_world_size(ddp.process_group) for ddp in find_ddp(self.parameters))
         return max([self.group.size, *sizes])
 
-    def warn_of_separate_groups(self) -> None:
-        """Warn if nothing averages with the job's other ranks. Pipeline stages do so on purpose."""
+    def other_stages(self) -> Group | None:
+        """Return the group that joins this rank to the other stages of its pipeline, if any."""
+        pipeline = self.parameters.pipeline
+        # Looking walks the heap, so it is done ever more rarely.
+        if pipeline.is_possible and self.steps.bit_count() <= 1:
+            pipeline.find()
+        return pipeline.group
+
+    def refuse_with_dtensors(self, what: str, fix: str = "Use shardwise.ShardedOptimizer.") -> None:
+        if self.parameters.mesh is not None:
+            raise ValueError(f"{what} does not work in a model with DTensors. {fix}")
+
+    def check_first_step(self) -> None:
+        """Raise for a DTensor that nothing averages, and warn of ranks that would drift apart."""
+        has_mesh = self.parameters.mesh is not None
+        if has_mesh and self.reducer.stands_in_for_ddp and self.data_parallel.size > 1:
+            with comparing(self.group, "models"):
+                self.replica.require_dtensors_held()
         ranks = dist.get_world_size() if dist.is_initialized() and self.group.process_group else 1
-        if self.group.size < ranks and self.replicas() == self.group.size:
+        stages = self.other_stages()
+        known = self.group.size * (1 if stages is None else stages.size)
+        if known < ranks and self.replicas() == self.group.size:
             warnings.warn(
-                f"This optimizer's process_group has {self.group.size} of the job's {ranks} ranks, "
-                "and nothing that it knows of averages gradients with the others. That is right if "
-                "they hold other parts of the model, or if the script averages. Copies of one "
-                "model would drift apart: leave process_group out, or use DistributedDataParallel "
-                "over all of them.",
+                f"This optimizer's process_group has {self.data_parallel.size} of the job's "
+                f"{ranks} ranks, and nothing that it knows of averages gradients with the others. "
+                "That is right if they hold other parts of the model, or if the script averages. "
+                "Copies of one model would drift apart: leave process_group out, or use "
+                "DistributedDataParallel over all of them.",
                 stacklevel=2,
             )
 

@@ -29,6 +29,7 @@ class ShardJoinHook(JoinHook):
         self._steps_at_forward: int | None = None
         if engine.group.size == 1:
             return
+        engine.refuse_with_dtensors("Join", "Give every rank the same number of batches.")
         engine.joins.add(self)
         if engine.choice.decide() == 1:
             # Weakly, since Join skips `post_hook` when it is disabled or left by an exception.

@@ -13,6 +13,7 @@ from shardwise._stage3.api import is_worth_sharding
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import store_of
 from shardwise._stage3.weight import weight_of
+from shardwise._utils.dtensors import local_of
 from shardwise._utils.messages import format_bytes
 from shardwise._utils.subclasses import bytes_of
 
@@ -142,7 +143,7 @@ def measure_memory(engine: Engine) -> MemoryReport:
     parameters, buckets = engine.parameters, engine.parameters.buckets
     parameters.refresh()
     params = [parameters.params[index] for index in parameters.members]
-    full_gradients = gradients = sum(param.nbytes for param in params if param.requires_grad)
+    full_gradients = gradients = sum(local_of(p).nbytes for p in params if p.requires_grad)
     params = list({*params, *(param for model in engine.models() for param in model.parameters())})
     sharded = [weight_of(param) for param in params if is_sharded(param)]
     as_masters = {b.shard for b in buckets if b.shard and b.shard.flat is b.master}
@@ -181,7 +182,8 @@ def measure_memory(engine: Engine) -> MemoryReport:
     report = _report(engine.group.size, engine.choice.shown, engine.options, own, plain, in_shards)
     if engine.choice.shown != 3 or engine.group.size == 1:
         return report
-    return replace(report, unshardable=sum(bytes_of(p) for p in replicated if is_worth_sharding(p)))
+    left = (param for param in replicated if is_worth_sharding(param))
+    return replace(report, unshardable=sum(map(bytes_of, left)))
 
 
 def _state_bytes(engine: Engine) -> tuple[int, int]:

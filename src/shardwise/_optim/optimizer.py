@@ -33,6 +33,7 @@ from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.weight import weight_of
 from shardwise._utils import listeners, torch_private
 from shardwise._utils.devices import on_device
+from shardwise._utils.dtensors import global_of, is_dtensor, local_of, placed_like
 from shardwise._utils.messages import suggestion
 
 _PHASES = ("_run_phases", "_reduce_gradients", "_clip_grad_norm", "_update_parameters")
@@ -51,8 +52,8 @@ class ShardedOptimizer(Optimizer, Joinable):
         stage: 1 shards the state, and DDP or the user averages the gradients. 2 also shards the
             gradients, which the optimizer averages during backward. 3 also shards the weights of
             `module`. "auto" is 1 under DDP, else 2; or 3 for weights that are sharded already.
-        process_group: The ranks that share the optimizer. By default, all. A `DeviceMesh` of two
-            dimensions replicates along its first, and shards along its second.
+        process_group: The data-parallel ranks, each with batches of its own. By default, all. A
+            `DeviceMesh` of two dimensions replicates along its first, and shards along its second.
         max_grad_norm: Clip to this global norm in each step. None and 0 clip nothing.
         sharding_scheme: Levels of groups, through which gradients are reduced first to last.
         master_weights: Update 16-bit parameters through float32 copies.
@@ -139,16 +140,15 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     def _start(self, build: Callable[[], Optimizer], settings: Mapping[str, Any]) -> None:
         with named("Building the sharded optimizer"):
-            built, options, group, holders, with_neighbours = construction.agree_on_optimizer(
-                build, settings
-            )
+            agreement = construction.agree_on_optimizer(build, settings)
+            built, options, group = agreement.built, agreement.options, agreement.group
             Optimizer.__init__(self, [{"params": []}], built.defaults)
             Joinable.__init__(self)
             self.state = OuterState(NoState)
             # The very same dictionaries: a scheduler on `built` then goes on working.
             self.param_groups = built.param_groups
             with on_device(group.device):
-                engine = Engine(self, built, options, group, holders, with_neighbours)
+                engine = Engine(self, *agreement)
         # The engine holds it only weakly.
         self._engine, self._given_module = engine, options.module
         weakref.finalize(self, engine.drop).atexit = False
@@ -185,7 +185,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
-        return self._engine.group.process_group
+        return self._engine.data_parallel.process_group
 
     @property
     def local_optimizer(self) -> Optimizer:
@@ -257,11 +257,12 @@ class ShardedOptimizer(Optimizer, Joinable):
                 for param in params:
                     param.grad = None
         else:
+            has_mesh = self._engine.parameters.mesh is not None
             for param in params:
                 if param.grad is not None and param.grad.requires_grad:
                     param.grad = param.grad.detach()
             if grads := [param.grad for param in params if param.grad is not None]:
-                torch_private.foreach_zero_(grads)
+                torch_private.foreach_zero_(list(map(local_of, grads)) if has_mesh else grads)
         self._engine.sharded.forget()
 
     def no_sync(self) -> AbstractContextManager[None]:
@@ -286,7 +287,11 @@ class ShardedOptimizer(Optimizer, Joinable):
             index = self._engine.parameters.index(param)
             if index in self._engine.parameters.ignored:
                 return None if param.grad is None else param.grad.clone()
-            return self._engine.gradients().full_grad(index)
+            if not is_dtensor(param):
+                return self._engine.gradients().full_grad(index)
+            with self._engine.rare_collective("full_grad of a DTensor"):
+                local = self._engine.gradients().full_grad(index)
+                return None if local is None else global_of(placed_like(param, local))
 
     def set_full_grad(self, param: Tensor, value: Tensor) -> None:
         """Collective. Replace the averaged gradient; every rank passes the same value."""
@@ -325,12 +330,15 @@ class ShardedOptimizer(Optimizer, Joinable):
         has_master = index in parameters.slots and parameters.bucket(index).master is not None
         if has_master and (master := self.full_state(param).get(MASTER_KEY)) is not None:
             return torch.as_tensor(master, device=param.device)
+        if is_dtensor(param):
+            with self._engine.rare_collective("full_weight of a DTensor"):
+                param = global_of(param)
         return param.detach().to(parameters.update_dtype(index), copy=True)
 
     @torch.no_grad()
     def set_full_weight(self, param: Tensor, value: Tensor) -> None:
         """Overwrite a parameter and its master; every rank passes the same value."""
-        self._engine.state.assign_weight(param, value)
+        self._engine.state.assign_weight(param, global_of(value))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Every rank gets rank 0's values of the new parameters."""
@@ -345,7 +353,12 @@ class ShardedOptimizer(Optimizer, Joinable):
                 plain, self.param_groups, param_group, engine.group, models
             )
             self.param_groups.append(group)
-            engine.adopt(group["params"], holders)
+            try:
+                engine.adopt(group["params"], holders)
+            except ValueError:
+                if not any(id(param) in engine.parameters.index_of for param in group["params"]):
+                    self.param_groups.pop()
+                raise
             engine.reducer.refresh()
 
     def consolidate_state_dict(

@@ -39,6 +39,7 @@ from shardwise._stage3.weight import weight_of
 from shardwise._unshard.server import Request
 from shardwise._unshard.source import ShardSource
 from shardwise._utils import torch_private
+from shardwise._utils.dtensors import global_of, is_dtensor, local_of
 from shardwise._utils.subclasses import bytes_of, cloned, is_bulk, is_wrapper
 
 # A rank that loads before the others keeps a copy of a state up to this size, and can then read it.
@@ -390,6 +391,8 @@ class ShardedState:
         extra: Mapping[str, Any],
         exists_elsewhere: bool = False,
     ) -> None:
+        if self._parameters.mesh is not None:
+            full = {p: {k: _on_host(v) for k, v in (e or {}).items()} for p, e in full.items()}
         for param, entry in full.items():  # all of it, so that every rank refuses alike
             for key, value in (entry or {}).items():
                 self.check_shape(param, key, value)
@@ -441,21 +444,23 @@ class ShardedState:
     def own_copy(self, param: Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of this rank's piece of a parameter's full state."""
 
-        def piece_of(value: Any) -> Any:
+        def piece_of(key: str, value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return copy.deepcopy(value)
             if is_wrapper(value):  # which only whole tensors have, and which may lack `clone`
                 return cloned(value)
-            is_cut = value.shape == param.shape
-            return (self._slot(param).cut(value.detach()) if is_cut else value.detach()).clone()
+            slot = self._slot(param)
+            is_cut = value.shape == param.shape and (key == MASTER_KEY or not slot.is_gathered)
+            return (slot.cut_global(value.detach()) if is_cut else value.detach()).clone()
 
-        return {key: piece_of(value) for key, value in entry.items()}
+        return {key: piece_of(key, value) for key, value in entry.items()}
 
     def assign_weight(self, param: Tensor, value: Tensor) -> None:
         """Overwrite a weight and its master."""
         self._parameters.refresh(rebind=True)
         self.check_shape(param, MASTER_KEY, value)
-        param.detach().copy_(value)
+        mesh = self._parameters.mesh
+        local_of(param).detach().copy_(value if mesh is None else mesh.to_local(param, value))
         if is_sharded(param):
             store_of(param).reshard_idle()
         index = self._parameters.index_of.get(id(param), ALL)
@@ -464,7 +469,12 @@ class ShardedState:
             edit = partial(replay.master_edit, value.detach())
             with nullcontext() if is_own else self.editing(index, [MASTER_KEY, value], edit):
                 if (master := self.master(param)) is not None:
-                    master.copy_(self._slot(param).cut(value.detach()))
+                    master.copy_(self._slot(param).cut_global(value.detach()))
+
+
+def _on_host(value: Any) -> Any:
+    """Gather a DTensor in a state that is loaded, so that all ranks have the same to compare."""
+    return global_of(value).cpu() if is_dtensor(value) else value
 
 
 def _keep_old(state: "weakref.ref[ShardedState]", *_: Any) -> None:

@@ -20,12 +20,14 @@ from shardwise._optim.pieces import (
     Entries,
     Pieces,
     Region,
+    assemble,
     copy_to_host,
     outline_pieces,
 )
 from shardwise._optim.sequences import Item, with_items
 from shardwise._optim.state import ShardedState
 from shardwise._optim.supported import FUSED_ON
+from shardwise._params.mesh import Distribution
 from shardwise._params.parameters import Parameters
 from shardwise._unshard.server import Request
 from shardwise._unshard.source import ReadError
@@ -159,7 +161,7 @@ class FullState:
                 total = sum(value.nbytes for value in values if isinstance(value, Outline))
                 tensors = pieces if source == group.rank else targets
                 broadcast_bytes(group, tensors, total, source, device, staged)
-        return full
+        return full and assemble(full)
 
     def _read_remotely(self, index: int, is_outline: bool) -> Entries:
         """Assemble what the ranks serve or this one has loaded, and replay this rank's edits."""
@@ -180,6 +182,7 @@ class FullState:
                     full |= {number: copy_to_host(entry) for number, _, entry in theirs}
                 else:
                     _copy_into(full, theirs)
+            assemble(full)
         for number in changes.edits.keys() & indices:
             changes.replay(number, full.setdefault(number, {}), is_outline)
         return full
@@ -190,7 +193,11 @@ class FullState:
         for number in sorted(full.keys() - {ALL}):
             entry, master = full[number], full[number].pop(MASTER_KEY, None)
             bucket = parameters.bucket(number) if number in parameters.slots else None
-            if bucket is not None and bucket.master is not None:
+            if bucket is None or bucket.master is None:
+                continue
+            if parameters.slots[number].distribution is not None:  # no rank has all of the weight
+                full[number] = self._state.with_master(entry, master)
+            else:
                 # Where a master does not round to its weight, the script has written the weight
                 # since the last step. The weight then wins, as it would in a step.
                 weight = parameters.params[number].detach().to(CPU)
@@ -232,12 +239,21 @@ class FullState:
         """Return the ranks from which to read the pieces of one parameter."""
         if index not in self._parameters.slots:
             return []
+        if (found := self._parameters.slots[index].distribution) is not None:
+            return self._holders_of_dtensor(index, found)
         layout = self._parameters.bucket(index).layout
         return [
             rank
             for rank in self._router.holders
             if any(piece.index == index for piece in layout.pieces(self._router.positions[rank]))
         ]
+
+    def _holders_of_dtensor(self, index: int, distribution: Distribution) -> list[int]:
+        """Return all ranks, since other local tensors may be cut otherwise; a sure holder first."""
+        layout, ranks = self._parameters.bucket(index).layout, distribution.replicas.ranks
+        pieces = ((rank, layout.pieces(position)) for position, rank in enumerate(ranks))
+        first = next(rank for rank, held in pieces if any(each.index == index for each in held))
+        return [first, *(rank for rank in self._router.holders if rank != first)]
 
     def _is_consolidated(self) -> bool:
         """Return whether this rank has a consolidated copy that is still up to date.
@@ -345,11 +361,11 @@ def _allocate(full: Entries, outline: Pieces) -> list[Tensor]:
         for key, value in entry.items():
             if not isinstance(value, Outline):
                 merged.setdefault(key, value)
-            elif region.whole and (value.wrapper or value.shape != region.shape):
+            elif (at := region.of(key)).whole and (value.wrapper or value.shape != at.shape):
                 merged[key] = value.empty()
                 targets += plain_parts(merged[key])
             else:
-                targets.append(region.within(merged, key, value.dtype))
+                targets.append(at.within(merged, key, value.dtype))
     return targets
 
 
@@ -362,7 +378,7 @@ def _is_part(value: Any, merged: dict[str, Any], key: str, region: Region) -> bo
     """Return whether a local state value still equals its region of the full `merged[key]`."""
     if not isinstance(value, Tensor):
         return not isinstance(value, int | float) or value == merged[key]
-    part = region.within(merged, key, value.dtype) if is_bulk(value) else merged[key]
+    part = region.of(key).within(merged, key, value.dtype) if is_bulk(value) else merged[key]
     if not isinstance(part, Tensor) or (part.shape, part.dtype) != (value.shape, value.dtype):
         return False
     pairs = zip(plain_parts(part), (each.to(CPU) for each in plain_parts(value)), strict=True)

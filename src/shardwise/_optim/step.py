@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm.router import Router
 from shardwise._comm.sync import SyncPoint, broadcast_object
 from shardwise._comm.topology import Scheme
 from shardwise._grads.calls import Operation
@@ -23,8 +22,9 @@ from shardwise._grads.consistency import (
     write_hyperparameters,
 )
 from shardwise._grads.full_grad import CLIPPED_APART
-from shardwise._grads.norms import clip_factor
+from shardwise._grads.norms import clip_factor, combine_norms
 from shardwise._optim.engine import Engine
+from shardwise._optim.mesh_step import global_pieces
 from shardwise._params.buckets import Bucket, round_masters_into_weights
 from shardwise._utils.torch_private import profiler_label
 
@@ -42,7 +42,7 @@ def reduce(engine: Engine, scheme: Scheme | None = None, loss_scale: Tensor | No
             gradients.multiply(factor)
 
 
-def clip(engine: Engine, max_norm: float | None, order: float) -> Tensor:
+def clip(engine: Engine, max_norm: float | None, order: float, spans_stages: bool = True) -> Tensor:
     """Scale all gradients to a global norm of at most `max_norm`, and return the norm before."""
     with engine.working(), profiler_label("shardwise.clip"):
         gradients = engine.gradients()
@@ -50,6 +50,8 @@ def clip(engine: Engine, max_norm: float | None, order: float) -> Tensor:
         if engine.parameters.ignored:
             engine.sync_ranks(Operation.OWN_NORM, order)
             norm = engine.ignored.add_to_norm(norm, order)
+        if spans_stages and (stages := engine.other_stages()) is not None:
+            norm = combine_norms(norm, order, stages)
         norm = norm.to(engine.parameters.real_dtype)
         if max_norm and max_norm != float("inf"):
             gradients.multiply(factor := clip_factor(max_norm, norm))
@@ -62,7 +64,7 @@ def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None =
     """Check that all ranks make the same step, and make it. A loss scaler's flag may cancel it."""
     with engine.working():
         if not engine.steps:
-            engine.warn_of_separate_groups()
+            engine.check_first_step()
         if engine.unsharded.needs_care:
             engine.unsharded.before_step()
         sync_point = engine.gradients().sync_for_update(skips=found_inf is not None)
@@ -101,9 +103,10 @@ def update_and_gather(
             engine.steps += 1
 
             batches = inner.begin_step({parameters.bucket_of[index] for index in stepped}, kwargs)
-            if engine.offload.is_on:
-                chunks = [chunk for numbers in batches for chunk in engine.offload.chunks(numbers)]
-                stack.enter_context(engine.offload.streaming(chunks))
+            if engine.offload.is_on or engine.gathers_dtensors:
+                chunks = [chunk for numbers in batches for chunk in _chunks(engine, numbers)]
+                if engine.offload.is_on:
+                    stack.enter_context(engine.offload.streaming(chunks))
                 stack.enter_context(inner.calls(len(chunks)))
             for numbers in batches:
                 _update(engine, numbers, kwargs, found_inf)
@@ -111,7 +114,7 @@ def update_and_gather(
                 if overlap:
                     overlap.start(engine.router, gathered, parameters.buckets)
                 else:
-                    _start_gathers(engine.router, gathered, parameters.buckets)
+                    _start_gathers(gathered, parameters.buckets)
             if not overlap:
                 with profiler_label("shardwise.gather"):
                     engine.router.finish()
@@ -126,8 +129,7 @@ def _update(
     buckets, inner, gradients = engine.parameters.buckets, engine.inner, engine.gradients()
     offload = engine.offload if engine.offload.is_on else None
     scale = gradients.take_scale(numbers) if inner.can_scale and found_inf is None else 1.0
-    chunks = offload.chunks(numbers) if offload else [numbers]
-    for chunk in chunks:
+    for chunk in _chunks(engine, numbers):
         with (
             profiler_label("shardwise.update"),
             offload.on_device(chunk) if offload else nullcontext(),
@@ -135,17 +137,25 @@ def _update(
             for number in chunk:
                 buckets[number].absorb_outside_writes()
                 (engine.ignored if buckets[number].is_ignored else gradients).attach(number)
-            inner.step(chunk, kwargs, scale, found_inf)
+            with global_pieces(buckets, chunk) if engine.gathers_dtensors else nullcontext():
+                inner.step(chunk, kwargs, scale, found_inf)
             round_masters_into_weights(buckets[number] for number in chunk)
         if engine.options.offload_gradients:
             engine.reducer.shards.send_home(chunk)
 
 
-def _start_gathers(router: Router, numbers: list[int], buckets: Sequence[Bucket]) -> None:
+def _chunks(engine: Engine, numbers: list[int]) -> list[list[int]]:
+    """Split these buckets into those of each call, where all at once would take too much memory."""
+    if engine.gathers_dtensors:
+        return [[number] for number in numbers] or [[]]
+    return engine.offload.chunks(numbers) if engine.offload.is_on else [numbers]
+
+
+def _start_gathers(numbers: list[int], buckets: Sequence[Bucket]) -> None:
     # At stage 3 each block is gathered when it runs.
     for bucket in (buckets[number] for number in numbers if buckets[number].shard is None):
         with profiler_label("shardwise.gather"):
-            router.start_gather(bucket.gathered, bucket.bounds)
+            bucket.router.start_gather(bucket.gathered, bucket.bounds)
 
 
 def gather(engine: Engine) -> None:
@@ -165,7 +175,7 @@ def gather(engine: Engine) -> None:
             for number, bucket in enumerate(engine.parameters.buckets):
                 round_masters_into_weights([bucket])
                 if not bucket.is_ignored:
-                    _start_gathers(engine.router, [number], engine.parameters.buckets)
+                    _start_gathers([number], engine.parameters.buckets)
             engine.router.finish()
 
 

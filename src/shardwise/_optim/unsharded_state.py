@@ -35,6 +35,7 @@ from shardwise._optim.state_tensor import (
 from shardwise._params.parameters import Parameters
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU
+from shardwise._utils.dtensors import global_of
 from shardwise._utils.subclasses import Outline, is_bulk
 
 
@@ -209,6 +210,7 @@ class UnshardedState:
     def edit(self, index: int, key: str, call: Result) -> None:
         """Run an element-wise operator that writes a stored tensor."""
         self._fill_copies(index, key)
+        call = call if self.parameters.mesh is None else map_operands(global_of, call)
 
         def own(entry: Entry) -> None:
             piece, slot = entry[key], self.parameters.slots[index]
@@ -216,8 +218,10 @@ class UnshardedState:
             def cut(value: Any) -> Any:
                 if not isinstance(value, Tensor):
                     return value
-                is_cut = value.dim() > 0 and piece.dim() > 0 and not slot.whole
-                return (slot.cut(value.expand(slot.shape)) if is_cut else value).to(piece.device)
+                is_part = not slot.whole or (slot.distribution and not slot.is_gathered)
+                if is_part and value.dim() > 0 and piece.dim() > 0:
+                    value = slot.cut_global(value.expand(slot.param.shape))
+                return value.to(piece.device)
 
             evaluate(map_operands(cut, call), entry)
 
@@ -326,4 +330,6 @@ class UnshardedState:
 
 
 def _plain(value: Any) -> Any:
-    return torch_private.map_tensors(lambda x: x.full() if isinstance(x, StateTensor) else x, value)
+    return torch_private.map_tensors(
+        lambda each: each.full() if isinstance(each, StateTensor) else global_of(each), value
+    )

@@ -6,7 +6,7 @@ serialisers. At stage 3 a bucket has only this rank's shard of that range.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise, repeat
 from operator import is_
 from typing import Any
@@ -15,14 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise._comm.router import Router
 from shardwise._comm.transport import FlatView
 from shardwise._params.layout import BucketLayout, Piece
+from shardwise._params.mesh import Distribution
 from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import store_of
 from shardwise._stage3.weight import WeightShard
 from shardwise._utils import torch_private
 from shardwise._utils.devices import CPU, host_memory
+from shardwise._utils.dtensors import local_of
 from shardwise._utils.strides import memory_order
 
 # Elements compared at a time. Temporaries stay in a CPU's cache, and small beside a GPU's memory.
@@ -32,17 +35,39 @@ SMALL_TENSOR = 1 << 13
 
 
 class Slot:
-    """A parameter's place in its bucket. Its elements lie there in its own memory order."""
+    """A parameter's place in its bucket. Its elements lie there in its own memory order.
+
+    Of a DTensor, the slot holds the local tensor, and has that one's shape.
+    """
 
     def __init__(
-        self, index: int, param: Tensor, offset: int, piece: Piece | None, sliced: bool
+        self,
+        index: int,
+        param: Tensor,
+        offset: int,
+        piece: Piece | None,
+        sliced: bool,
+        distribution: Distribution | None = None,
     ) -> None:
         self.index, self.param, self.offset, self.piece = index, param, offset, piece
-        self.shape, self.numel, self.order = param.shape, param.numel(), memory_order(param)
+        self.distribution, local = distribution, param if distribution is None else local_of(param)
+        self.shape, self.numel, self.order = local.shape, local.numel(), memory_order(local)
         self.is_permuted = self.order != tuple(range(len(self.shape)))
         self.is_vector = len(self.shape) == 1
         # Whether its piece has the parameter's shape, and is not a flat slice.
         self.whole = not sliced or self.numel == 0 or not self.shape
+        # Whether its update gathers the DTensor over its mesh. The state is then the global one.
+        self.is_gathered = not sliced and distribution is not None and distribution.layout.count > 1
+
+    @property
+    def local(self) -> Tensor:
+        """The tensor that has the parameter's memory on this rank."""
+        return self.param if self.distribution is None else local_of(self.param)
+
+    def cut_global(self, tensor: Tensor) -> Tensor:
+        """Do `cut` for a tensor of the parameter's shape, which for a DTensor is the global one."""
+        found = self.distribution
+        return self.cut(tensor if found is None else found.layout.cut(tensor))
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """Flatten a full tensor in the parameter's memory order.
@@ -87,28 +112,34 @@ class Bucket:
         self,
         layout: BucketLayout,
         params: Sequence[Tensor],
-        position: int,
+        distributions: Mapping[int, Distribution],
+        router: Router,
         options: Options,
         shard: WeightShard | None,
         needed: Callable[[], int],
         is_ignored: bool = False,
     ) -> None:
-        """`shard` holds the weights at stage 3.
+        """`distributions` has those of DTensors, by id. `shard` holds the weights at stage 3.
 
         `needed` returns the bytes to offload, for errors.
         """
-        self.shard, self._needed = shard, needed
+        self.shard, self._needed, self.router = shard, needed, router
         # It holds one parameter that is this rank's own, whole. Nothing of it travels.
         self.is_ignored = is_ignored
         self.bounds, self.layout, self._options = layout.bounds, layout, options
         # This rank's shard.
+        position = 0 if is_ignored else router.position
         self.start, self.stop = layout.bounds[position], layout.bounds[position + 1]
+        # Unlike this rank's own size, it is the same on all ranks.
+        loads = () if is_ignored else (spec.load for spec in layout.specs)
+        self.mean_shard = sum(loads) / (len(layout.bounds) - 1)
         pieces = {piece.index: piece for piece in layout.pieces(position)}
         sliced = layout.owners is None
-        self.slots = [
-            Slot(spec.index, params[spec.index], offset, pieces.get(spec.index), sliced)
-            for spec, offset in zip(layout.specs, layout.offsets, strict=True)
-        ]
+        self.slots: list[Slot] = []
+        for spec, offset in zip(layout.specs, layout.offsets, strict=True):
+            param, piece = params[spec.index], pieces.get(spec.index)
+            distribution = distributions.get(id(param))
+            self.slots.append(Slot(spec.index, param, offset, piece, sliced, distribution))
         self.owned = [slot for slot in self.slots if slot.piece is not None]
         self.indices = [slot.index for slot in self.slots]
         # The padding after each slot.
@@ -147,9 +178,9 @@ class Bucket:
         self._packs = is_cheap and not any(slot.is_permuted for slot in self.slots)
         if self.shard is None:
             for slot in self.slots:
-                if not slot.param.permute(slot.order).is_contiguous():
-                    slot.param.data = slot.unflatten(slot.flatten(slot.param.data).contiguous())
-            self.weights = self.flat_view([slot.param.data for slot in self.slots], self.dtype)
+                if not slot.local.permute(slot.order).is_contiguous():
+                    slot.local.data = slot.unflatten(slot.flatten(slot.local.data).contiguous())
+            self.weights = self.flat_view([slot.local.data for slot in self.slots], self.dtype)
             self._own = self.weights.narrow(self.start, self.stop)
 
         wire = None if self.is_ignored else self._options.gather_dtype
@@ -196,7 +227,7 @@ class Bucket:
 
     def own_weight(self, slot: Slot) -> Tensor:
         """Return this rank's piece of a weight, as a view."""
-        return slot.cut(slot.param.data) if self.shard is None else slot.within(self.own.parts[0])
+        return slot.cut(slot.local.data) if self.shard is None else slot.within(self.own.parts[0])
 
     @property
     def gathered(self) -> FlatView:

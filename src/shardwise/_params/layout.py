@@ -20,6 +20,12 @@ class TensorSpec:
     numel: int
     itemsize: int
     kind: Hashable = None
+    # Where the ranks' tensors differ in size, their mean, so that all make the same choices.
+    mean_numel: int | None = None
+
+    @property
+    def load(self) -> int:
+        return self.numel if self.mean_numel is None else self.mean_numel
 
 
 @dataclass(frozen=True)
@@ -86,9 +92,9 @@ def whole_layout(
     lightest = [(load, position) for position, load in enumerate(loads)]
     heapq.heapify(lightest)
     owner = {}
-    for spec in sorted(specs, key=lambda spec: -spec.numel):
+    for spec in sorted(specs, key=lambda spec: -spec.load):
         position = owner[spec.index] = lightest[0][1]
-        loads[position] += spec.numel
+        loads[position] += spec.load
         heapq.heapreplace(lightest, (loads[position], position))
 
     layouts = []
@@ -117,7 +123,7 @@ def _fill_buckets(specs: Sequence[TensorSpec], cap_bytes: float) -> list[list[Te
     buckets: list[list[TensorSpec]] = []
     filling: dict[Hashable, tuple[list[TensorSpec], int]] = {}
     for spec in specs:
-        size = spec.numel * spec.itemsize
+        size = spec.load * spec.itemsize
         bucket, filled = filling.get(spec.kind, (None, 0))
         if bucket is None or filled + size > cap_bytes:
             bucket, filled = [], 0

@@ -30,13 +30,14 @@ class Holders:
 
     def __init__(self, params: Sequence[Tensor], given: Sequence[nn.Module], group: Group) -> None:
         self._given, self._group = given, group
-        self._holders: list[tuple[nn.Module, list[int]]] = []
+        # Each with the places of the parameters in it. On one rank none are sought.
+        self.holders: list[tuple[nn.Module, list[int]]] = []
         if group.size > 1:
             gc.collect()  # a wrapper that the script has dropped must not count
-            self._holders = holders_of(params)
+            self.holders = holders_of(params)
         inside = {id(param) for module in given for param in module.parameters()}
         self._covered = {place for place, param in enumerate(params) if id(param) in inside}
-        modules = [module for module, _ in self._holders]
+        modules = [module for module, _ in self.holders]
         # On one rank everything is its own, with no need to say so.
         self.ignored = Ignored([*given, *modules] if group.size > 1 else ())
         self.is_under_ddp = any(isinstance(each, DistributedDataParallel) for each in modules)
@@ -52,7 +53,7 @@ class Holders:
         given = set(map(id, self._given))
         keys = {
             id(module): fingerprint([type(module).__qualname__, places])
-            for module, places in self._holders
+            for module, places in self.holders
             if not self._covered.issuperset(places)
             and given.isdisjoint(map(id, submodules([module])))
         }
@@ -61,7 +62,7 @@ class Holders:
         if sync_ranks(self._group, "models", at=fingerprint(own)).differs("at"):
             for theirs in gather_objects(self._group, own):
                 common &= Counter(theirs)
-        shared = [module for module, _ in self._holders if keys.get(id(module)) in common]
+        shared = [module for module, _ in self.holders if keys.get(id(module)) in common]
         inner = set(map(id, submodules(child for each in shared for child in each.children())))
         outermost = [module for module in shared if id(module) not in inner]
         order = {id(each): (keys[id(each)], _outline(each)) for each in outermost}

@@ -1,10 +1,10 @@
 """The user's groups, followed as they change, and the buckets that their parameters lie in."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 from operator import attrgetter
 from typing import Any
 
@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._comm.group import OutOfStepError
+from shardwise._comm.group import Group, OutOfStepError
 from shardwise._comm.router import Router
 from shardwise._comm.sync import fingerprint
 from shardwise._params.buckets import Bucket, Slot
 from shardwise._params.layout import BucketLayout, TensorSpec, flat_layout, whole_layout
+from shardwise._params.mesh import Mesh
 from shardwise._params.options import SIXTEEN_BIT, Options
+from shardwise._params.pipeline import Pipeline
 from shardwise._params.validation import check_parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import (
@@ -30,6 +32,7 @@ from shardwise._stage3.store import (
 )
 from shardwise._stage3.weight import WeightShard, weight_of
 from shardwise._utils import torch_private
+from shardwise._utils.dtensors import is_dtensor, local_of
 
 ParamGroups = list[dict[str, Any]]
 State = dict[Any, Any]
@@ -53,7 +56,13 @@ class Parameters:
     """
 
     def __init__(
-        self, outer: Optimizer, options: Options, router: Router, rank: int, is_elementwise: bool
+        self,
+        outer: Optimizer,
+        options: Options,
+        router: Router,
+        group: Group,
+        is_elementwise: bool,
+        mesh: Mesh | None = None,
     ) -> None:
         # Weakly, so that dropping the optimizer closes it although hooks hold this object.
         self._outer = weakref.ref(outer)
@@ -63,6 +72,10 @@ class Parameters:
         self.options, self.is_elementwise = options, is_elementwise
         self.params: list[Tensor] = []
         self.index_of: dict[int, int] = {}
+        # None in a job with no DTensor.
+        self.mesh = mesh
+        self.distributions = {} if mesh is None else mesh.distributions
+        self.pipeline = Pipeline(self.params, group)
         # The indices in each group, and in all of them.
         self.membership: list[list[int]] = []
         self.members: list[int] = []
@@ -75,7 +88,9 @@ class Parameters:
         self.signature = 0
         # Counts the changes to `membership` and to any bucket's `pieces`.
         self.generation = 0
-        self._position, self._loads = router.positions[rank], [0] * len(router.holders)
+        self._router, self._group = router, group
+        # For each router, the elements of whole tensors that each of its shards has.
+        self._loads: dict[Router, list[int]] = {}
         self._is_alone = len(router.positions) == 1
         self._identities: list[list[int]] = []
         self._placed: list[Tensor] = []
@@ -132,7 +147,20 @@ class Parameters:
         return self.buckets[self.bucket_of[index]]
 
     def bytes_to_offload(self) -> int:
-        return bytes_to_offload(self.params, len(self._loads), self.options)
+        return bytes_to_offload(self.params, len(self._router.holders), self.options)
+
+    def local(self, index: int) -> Tensor:
+        """Return the tensor that has a parameter's memory on this rank."""
+        return self.params[index] if self.mesh is None else local_of(self.params[index])
+
+    def group_of(self, index: int) -> Group:
+        """Return the ranks over which a parameter's gradient is averaged."""
+        return self._group if self.mesh is None else self.mesh.group_of(self.params[index])
+
+    def _spec(self, index: int, kind: Hashable = None) -> TensorSpec:
+        param, distribution = self.local(index), self.distributions.get(id(self.params[index]))
+        mean_numel = None if distribution is None else distribution.mean_numel
+        return TensorSpec(index, param.numel(), param.itemsize, kind, mean_numel)
 
     def update_dtype(self, index: int) -> torch.dtype:
         return self.bucket(index).update_dtype if index in self.slots else self.params[index].dtype
@@ -142,8 +170,8 @@ class Parameters:
             return self.options.bucket_cap_mb * 2**20
         if all(param.is_cpu for param in self.params[:1]):
             return _CPU_BUCKET_BYTES
-        total = sum(param.nbytes for param in compress(self.params, self.trainable()))
-        return gpu_bucket_bytes(total)
+        specs = map(self._spec, compress(count(), self.trainable()))
+        return gpu_bucket_bytes(sum(spec.load * spec.itemsize for spec in specs))
 
     def refresh(self, rebind: bool = False) -> None:
         """Catch up with edits to the groups, and with parameters that have new memory.
@@ -151,6 +179,8 @@ class Parameters:
         Without `rebind` only a change of type counts, as a swap of `.data` may yet be undone.
         """
         self.follow_groups()
+        if self.mesh is not None and self.mesh.follow_swaps():
+            self._placed = [s.local for each in self.buckets if not each.shard for s in each.slots]
         addresses = list(map(Tensor.data_ptr, self._placed))
         if addresses != self._addresses:
             self._follow_memory(addresses, rebind)
@@ -161,6 +191,12 @@ class Parameters:
             return
         params, labels = listed(self.param_groups)
         check_parameters(params, labels)
+        for param, label in zip(params, labels, strict=True):
+            if is_dtensor(param) and id(param) not in self.distributions:
+                raise ValueError(
+                    f"Cannot shard {label}: it is a DTensor that the optimizer was built without. "
+                    "Parallelize the model first, and add parameters with add_param_group."
+                )
         for param in params:
             if self.index_of.setdefault(id(param), len(self.params)) == len(self.params):
                 self.params.append(param)
@@ -177,7 +213,7 @@ class Parameters:
             return
         # Biases and norms sit between all the layers. Kept apart, they hold up no large bucket.
         new.sort(key=lambda index: self.params[index].dim() > 1)
-        by_store: dict[WeightStore | None, list[TensorSpec]] = {}
+        by_home: dict[tuple[WeightStore | None, Router], list[TensorSpec]] = {}
         for index in new:
             param = self.params[index]
             store, kind = (
@@ -185,16 +221,17 @@ class Parameters:
                 if is_sharded(param)
                 else (None, param.dtype)
             )
-            by_store.setdefault(store, []).append(
-                TensorSpec(index, param.numel(), param.itemsize, kind)
-            )
-            self._leave_shared_memory(param)
-        for store, specs in by_store.items():
+            distribution = self.distributions.get(id(param))
+            router = self._router if distribution is None else distribution.replicas.router
+            by_home.setdefault((store, router), []).append(self._spec(index, kind))
+            self._leave_shared_memory(self.local(index))
+        for (store, router), specs in by_home.items():
             if store is not None:
                 store.agree_on_writes()
-            for layout in self._layouts(specs, store):
-                self._add_bucket(layout, store)
-            self.signature = fingerprint([self.signature, specs])
+            for layout in self._layouts(specs, store, router):
+                self._add_bucket(layout, store, router)
+            facts = [(spec.index, spec.load, spec.itemsize, spec.kind) for spec in specs]
+            self.signature = fingerprint([self.signature, facts])
         self.generation += 1
 
     @torch.inference_mode(False)
@@ -203,8 +240,8 @@ class Parameters:
         for index in sorted(self.ignored - self.slots.keys()):
             if (param := self.params[index]).is_floating_point() or param.is_complex():
                 self._leave_shared_memory(param)
-                [layout] = whole_layout([TensorSpec(index, param.numel(), param.itemsize)], [0], -1)
-                self._add_bucket(layout, None, is_ignored=True)
+                [layout] = whole_layout([self._spec(index)], [0], -1)
+                self._add_bucket(layout, None, self._router, is_ignored=True)
                 self.generation += 1
 
     def _leave_shared_memory(self, param: Tensor) -> None:
@@ -212,28 +249,36 @@ class Parameters:
         if not self._is_alone and param.is_cpu and param.is_shared():
             param.data = param.data.clone()
 
-    def _layouts(self, specs: list[TensorSpec], store: WeightStore | None) -> list[BucketLayout]:
+    def _layouts(
+        self, specs: list[TensorSpec], store: WeightStore | None, router: Router
+    ) -> list[BucketLayout]:
+        loads = self._loads.setdefault(router, [0] * len(router.holders))
         if self._is_alone:  # it sends nothing, so each tensor may change its dtype alone
-            return whole_layout(specs, self._loads, -1)
+            return whole_layout(specs, loads, -1)
         cap = self.bucket_bytes()
         if store is not None and not self.options.bucket_cap_mb:
             cap = store.bucket_bytes(self.params[0].device)
         if self.is_elementwise:
-            return flat_layout(specs, len(self._loads), cap)
-        return whole_layout(specs, self._loads, cap)
+            return flat_layout(specs, len(loads), cap)
+        return whole_layout(specs, loads, cap)
 
     def _add_bucket(
-        self, layout: BucketLayout, store: WeightStore | None, is_ignored: bool = False
+        self,
+        layout: BucketLayout,
+        store: WeightStore | None,
+        router: Router,
+        is_ignored: bool = False,
     ) -> None:
-        params, shard = [self.params[spec.index] for spec in layout.specs], None
+        params, shard = [self.local(spec.index) for spec in layout.specs], None
         if store is None:
             self._placed += params
         else:
             shard = store.new_shard(layout, list(map(weight_of, params)))
             shard.is_trained = True
-        needed = partial(bytes_to_offload, self.params, len(self._loads), self.options)
-        position = 0 if is_ignored else self._position
-        bucket = Bucket(layout, self.params, position, self.options, shard, needed, is_ignored)
+        needed = partial(bytes_to_offload, self.params, len(self._router.holders), self.options)
+        bucket = Bucket(
+            layout, self.params, self.distributions, router, self.options, shard, needed, is_ignored
+        )
         for slot in bucket.slots:
             self.slots[slot.index], self.bucket_of[slot.index] = slot, len(self.buckets)
         self._addresses += [param.data_ptr() for param in params if store is None]
@@ -294,7 +339,7 @@ class Parameters:
             elif not rebind:
                 continue
             bucket.bind()
-            self._addresses[start:stop] = [slot.param.data_ptr() for slot in bucket.slots]
+            self._addresses[start:stop] = [slot.local.data_ptr() for slot in bucket.slots]
             self.generation += 1
 
 
@@ -335,7 +380,7 @@ def listed(groups: Sequence[Mapping[str, Any]]) -> tuple[list[Tensor], list[str]
 
 def _common_type(bucket: Bucket) -> tuple[torch.dtype, torch.device]:
     kinds = {(slot.param.dtype, slot.param.device) for slot in bucket.slots}
-    if len(kinds) > 1 or any(slot.param.shape != slot.shape for slot in bucket.slots):
+    if len(kinds) > 1 or any(slot.local.shape != slot.shape for slot in bucket.slots):
         raise RuntimeError(
             "Since the optimizer was built, a parameter changed its shape, or only some changed "
             "their dtype or device. Resize or convert the model first, then build the optimizer."

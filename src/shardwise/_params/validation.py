@@ -7,15 +7,20 @@ from torch import Tensor, nn
 
 from shardwise._stage3.parameter import is_sharded
 from shardwise._utils import torch_private
+from shardwise._utils.dtensors import is_dtensor, local_of
 from shardwise._utils.strides import overlaps
 from shardwise._utils.subclasses import is_wrapper
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
+OF_FSDP = (
+    "is an FSDP parameter, which is sharded already. Remove FSDP and pass stage=3 and "
+    "module=model, which shards the weights; or use the plain optimizer"
+)
 
 
 def check_parameters(params: Sequence[Tensor], labels: Sequence[str]) -> None:
     for param, label in zip(params, labels, strict=True):
-        if reason := _obstacle(param):
+        if reason := _obstacle(local_of(param), param.requires_grad):
             raise ValueError(f"Cannot shard {label}: it {reason}.")
     if len(devices := {param.device for param in params}) > 1:
         raise ValueError(
@@ -23,7 +28,7 @@ def check_parameters(params: Sequence[Tensor], labels: Sequence[str]) -> None:
             "Move the model to one device a rank, or build one optimizer for each device."
         )
     plain = [place for place, param in enumerate(params) if not is_sharded(param)]
-    for first, second in overlaps([params[place] for place in plain]):
+    for first, second in overlaps([local_of(params[place]) for place in plain]):
         raise ValueError(
             f"Cannot shard {labels[plain[first]]} and {labels[plain[second]]}: they overlap in "
             "memory, and sharding would untie them. Tie weights by using one Parameter in both "
@@ -31,13 +36,15 @@ def check_parameters(params: Sequence[Tensor], labels: Sequence[str]) -> None:
         )
 
 
-def _obstacle(param: Tensor) -> str | None:
+def _obstacle(param: Tensor, is_trainable: bool) -> str | None:
     if nn.parameter.is_lazy(param):
         return "is not initialised yet. Run one forward pass before you build the optimizer"
-    if is_distributed(param):
+    if torch_private.is_fsdp_parameter(param):
+        return OF_FSDP
+    if torch_private.is_localised_dtensor(param):
         return (
-            "is a DTensor or an FSDP parameter, which is sharded already. Remove FSDP and pass "
-            "stage=3 and module=model, which shards the weights; or use the plain optimizer"
+            "is the local tensor of a DTensor, under DistributedDataParallel. Remove that wrapper, "
+            'and pass process_group=mesh["dp"]'
         )
     if param.is_meta:
         return (
@@ -46,7 +53,7 @@ def _obstacle(param: Tensor) -> str | None:
         )
     if param.layout != torch.strided:
         return f"is sparse ({param.layout}). Use a dense tensor, or a plain optimizer for it"
-    if param.requires_grad and type(param).__torch_dispatch__ is not _PLAIN_DISPATCH:
+    if is_trainable and type(param).__torch_dispatch__ is not _PLAIN_DISPATCH:
         return (
             f"is a {type(param).__name__}, which has no plain memory. Use a plain optimizer for it"
         )
@@ -55,7 +62,7 @@ def _obstacle(param: Tensor) -> str | None:
 
 def is_distributed(tensor: Tensor) -> bool:
     """Tell whether torch itself shards this tensor, or keeps it equal on the ranks."""
-    return type(tensor).__name__ == "DTensor" or torch_private.is_fsdp_parameter(tensor)
+    return is_dtensor(tensor) or torch_private.is_fsdp_parameter(tensor)
 
 
 def can_be_copied(tensor: Tensor) -> bool:
@@ -71,5 +78,5 @@ def can_be_copied(tensor: Tensor) -> bool:
         return (
             has_memory
             and tensor.layout == torch.strided
-            and not (is_sharded(tensor) or type(tensor).__name__ == "DTensor")
+            and not (is_sharded(tensor) or is_dtensor(tensor))
         )

@@ -29,6 +29,7 @@ from shardwise._stage3.store import WeightStore, store_of, stores_of
 from shardwise._stage3.weight import Weight, weight_of
 from shardwise._utils import listeners, overrides, timeouts, torch_private
 from shardwise._utils.devices import CPU
+from shardwise._utils.dtensors import is_dtensor
 from shardwise._utils.messages import suggestion
 from shardwise._utils.modules import IGNORE_LIST, Ignored
 from shardwise._utils.strides import is_dense, overlaps
@@ -297,6 +298,8 @@ def take_module(
         for name, param in params.items():
             if nn.parameter.is_lazy(param):
                 raise ValueError(f"{name} is not initialised yet. Run one forward pass first.")
+            if is_dtensor(param) and param.is_meta:
+                raise ValueError(f"{name} is a DTensor on the meta device. Call to_empty first.")
             if param in ignored:
                 require_never_copied(param, name)
             else:
@@ -336,7 +339,8 @@ def take_module(
     for param in (p for p in params.values() if id(p) in stay_replicated and is_sharded(p)):
         if not weight_of(param).is_trained:  # `init_sharded` saw it before `sparse` was set
             store.replicate(weight_of(param))
-    module.to(device)
+    if device is not None:  # even a move to nowhere would swap each DTensor's local tensor
+        module.to(device)
     store.uninitialised |= {
         name: (t, torch_private.write_count(t)) for name, t in uninitialised.values()
     }

@@ -38,7 +38,10 @@ class _Reads:
     opened: str | None = None
 
 
-_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Reads]" = weakref.WeakKeyDictionary()
+# By process group, and by the identity of the group or of its part.
+_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, _Reads]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class ShardSource:
@@ -68,10 +71,11 @@ class ShardSource:
         self.key = 0
         if group.process_group is None or group.size == 1:
             return
-        if group.process_group not in _by_group:
+        known = _by_group.setdefault(group.process_group, {})
+        if group.identity not in known:
             own = ShardServer(group, group.endpoint) if group.endpoint else None
-            _by_group[group.process_group] = _Reads(own, group.own_store)
-        self._reads = _by_group[group.process_group]
+            known[group.identity] = _Reads(own, group.own_store)
+        self._reads = known[group.identity]
         self._server, self.key = self._reads.server, group.sync_state.count
         if self._server:
             self._server.register(self.key, Served(answer, self._version), group.device or CPU)

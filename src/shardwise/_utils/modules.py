@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardwise._utils import torch_private
+from shardwise._utils.dtensors import is_dtensor
 from shardwise._utils.heap import live_instances
 
 IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"
@@ -16,12 +18,19 @@ def is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
-def hook_gradient(param: Tensor, hook: Callable[[Tensor], None]) -> list[RemovableHandle]:
-    """Hook a parameter that can have a gradient. A frozen one too, so unfreezing needs no call."""
+def hook_gradient(
+    param: Tensor, hook: Callable[[Tensor], Any], is_before: bool = False
+) -> list[RemovableHandle]:
+    """Hook a parameter that can have a gradient. A frozen one too, so unfreezing needs no call.
+
+    The hook gets the parameter after accumulation; or, if it `is_before`, the new gradient.
+    """
     if not (param.is_floating_point() or param.is_complex()) or param.is_inference():
         return []
     was_trainable = param.requires_grad
-    handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
+    register: Any = param.register_hook if is_before else param.register_post_accumulate_grad_hook
+    param.requires_grad_()
+    handle = register(hook)
     param.requires_grad_(was_trainable)
     return [handle]
 
@@ -65,7 +74,8 @@ class Ignored:
                 with suppress(AttributeError):  # DDP also passes over a name that is not there
                     owner = module.get_submodule(path)
                     self._keys.setdefault(id(owner), set()).add(key)
-                    if isinstance(tensor := getattr(owner, key), Tensor):
+                    # A DTensor's placements say which ranks share it.
+                    if isinstance(tensor := getattr(owner, key), Tensor) and not is_dtensor(tensor):
                         self._tensors[id(tensor)] = tensor
 
     def __bool__(self) -> bool:

@@ -155,6 +155,35 @@ def _clips_work() -> bool:
 CLIPS = Override(_wrap_clips, _clips_work)
 
 
+def name_of_clip(body: Any) -> str:
+    """Return the name of the clip whose body a callback was given, under any other callbacks."""
+    return name_of_clip(body.args[0]) if isinstance(body, partial) else str(body.__name__)
+
+
+# GradScaler's unscale, on a list that has a DTensor. The callback gets DTensor's own handler, the
+# list, the flag and the factor.
+
+
+def _wrap_dtensor_unscale(undo: ExitStack) -> None:
+    operator = torch_private.check_and_unscale_operator
+    stock = (handlers := torch_private.dtensor_handlers())[operator]
+
+    def handler(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def call(*each: Any) -> None:
+            stock(operator, each, kwargs)
+
+        for callback in DTENSOR_UNSCALE.callbacks()[:1]:
+            return callback(call, *args)  # type: ignore[no-any-return]
+        return call(*args)
+
+    undo.callback(handlers.__setitem__, operator, stock)
+    handlers[operator] = handler
+
+
+# Where it has no effect, torch raises on such a list, so it needs no trial.
+DTENSOR_UNSCALE = Override(_wrap_dtensor_unscale, lambda: True)
+
+
 @cache
 def foreach_support(cls: type[Tensor]) -> Override:
     """Return the override by which torch's clips dispatch once for a list of `cls`."""

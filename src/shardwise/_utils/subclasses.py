@@ -23,7 +23,8 @@ def plain_parts(tensor: Any) -> list[Tensor]:
     if not is_wrapper(tensor):
         return [tensor]
     names, _ = tensor.__tensor_flatten__()
-    return [part for name in names for part in plain_parts(getattr(tensor, name))]
+    members = (getattr(tensor, name) for name in names)  # a DTensor lists its mesh too
+    return [part for each in members if isinstance(each, Tensor) for part in plain_parts(each)]
 
 
 def bytes_of(tensor: Tensor) -> int:

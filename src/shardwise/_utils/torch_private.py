@@ -27,6 +27,7 @@ LAYOUT_BY_NAME: Any = torch.serialization._get_layout
 foreach_norm, foreach_copy_ = torch._foreach_norm, torch._foreach_copy_
 foreach_mul_, foreach_zero_ = torch._foreach_mul_, torch._foreach_zero_
 check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+check_and_unscale_operator = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 # Joins tensors of any shapes into a flat one. Of a single contiguous tensor it gives a view.
 flatten_together = vars(torch._C._nn)["flatten_dense_tensors"]
 # As `torch.accelerator`'s functions, which take several times as long to check their arguments.
@@ -382,6 +383,45 @@ def stream_reader(device: torch.device) -> Callable[[], object]:
 
 def is_fsdp_parameter(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """Return a DTensor's own local tensor, after any collective that is still filling it."""
+    local = dtensor._local_tensor
+    return local.wait() if hasattr(type(local), "trigger_wait") else local  # type: ignore[no-any-return]
+
+
+def split_by_placement(placement: Any, tensor: Tensor, count: int) -> list[Tensor]:
+    """Cut a tensor into the local tensors that a DTensor's shard placement gives `count` ranks."""
+    return list(placement._split_tensor(tensor, count, with_padding=False)[0])
+
+
+def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
+    """Return the functions that DTensor calls in place of its usual dispatch, by operator."""
+    dispatcher = sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher
+    return dispatcher._custom_op_handlers  # type: ignore[no-any-return]
+
+
+def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
+    """Return a parameter's post-accumulate hooks, which run in this dictionary's order."""
+    return param._post_accumulate_grad_hooks or {}
+
+
+def attach_hooks_again(param: Tensor) -> None:
+    """Give autograd a parameter's hooks, which `swap_tensors` leaves behind on the object."""
+    if param._backward_hooks is not None:
+        param._backward_hooks = param._backward_hooks
+    if param._post_accumulate_grad_hooks is not None:
+        param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+
+
+def is_localised_dtensor(param: Tensor) -> bool:
+    """Tell whether DDP has replaced a DTensor by this, its local tensor."""
+    return getattr(param, "_st_info", None) is not None
+
+
+def pipeline_stage_class() -> type[Any]:
+    return sys.modules["torch.distributed.pipelining.stage"]._PipelineStageBase  # type: ignore[no-any-return]
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
