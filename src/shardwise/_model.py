@@ -11,8 +11,15 @@ from shardwise._comm.group import Group, GroupOrMesh, named
 from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import comparing, describe
 from shardwise._optim.optimizer import ShardedOptimizer
+from shardwise._params.distribution import (
+    copy_from_first_replica,
+    distribute,
+    dtensors_in,
+    with_meshes,
+)
 from shardwise._params.validation import can_be_copied
 from shardwise._utils import torch_private
+from shardwise._utils.dtensors import is_dtensor
 from shardwise._utils.modules import Ignored
 
 
@@ -27,7 +34,10 @@ def sync_buffers(model: nn.Module, process_group: GroupOrMesh = None) -> None:
 def sync_module(
     model: nn.Module, process_group: GroupOrMesh = None, ignored: Collection[str] = ()
 ) -> None:
-    """Give every rank rank 0's parameters and buffers, but those named in `ignored`. Collective."""
+    """Give every rank rank 0's parameters and buffers, but those named in `ignored`. Collective.
+
+    A DTensor gets the values of the first rank that holds the same local tensor.
+    """
     _broadcast(model, process_group, ignored, with_parameters=True)
 
 
@@ -49,6 +59,12 @@ def _broadcast(
             with comparing(group, "models") as facts:
                 facts += (f"{name}: {describe(tensor)}" for name, tensor in shared.items())
             broadcast_tensors(group, list(shared.values()), source=0)
+    if with_parameters and any(is_dtensor(tensor) for _, tensor in tensors):
+        left = {f"model.{name}" for name in ignored}
+        dtensors = {name: each for name, each in dtensors_in([model]).items() if name not in left}
+        with named("Copying rank 0's model"):
+            everyone = with_meshes(Group.resolve(process_group), dtensors.values())
+            copy_from_first_replica(dtensors, distribute(everyone, dtensors))
 
 
 class DataParallel(nn.Module):

@@ -17,13 +17,12 @@ from torch import Tensor
 
 from shardwise._grads.full_grad import Access
 from shardwise._utils import torch_private
-from shardwise._utils.dtensors import global_of, is_dtensor, local_of
+from shardwise._utils.dtensors import global_of, local_of
 from shardwise._utils.strides import is_dense
 
 _DATA: Any = Tensor.data
 STAGE_1 = "use stage=1 under DistributedDataParallel, where p.grad is an ordinary tensor"
 AS_NEW = (1, False, False)
-_OF_DTENSORS = frozenset({"device_mesh", "placements", "to_local", "full_tensor", "redistribute"})
 # A larger factor could bring back what has underflowed in the sums of squares, even in float64.
 _LARGEST_FACTOR = 1e30
 # Writes that give the same average whether they come before the averaging or after it.
@@ -47,6 +46,7 @@ class ReducerLike(Protocol):
     def full(self, index: int, access: Access) -> Tensor: ...
     def replace(self, index: int, value: Tensor) -> None: ...
     def converted(self, index: int, dtype: torch.dtype, device: torch.device) -> Tensor | None: ...
+    def grad_class(self, index: int) -> "type[GradTensor]": ...
     def to_local(self, index: int, value: Tensor) -> Tensor: ...
     def to_placed(self, index: int, local: Tensor) -> Tensor: ...
     def empty(self, grad: "GradTensor") -> Tensor: ...
@@ -130,14 +130,6 @@ class GradTensor(Tensor):
             )
         return self.reducer.to_placed(self.param_index, self.value.detach())
 
-    def __getattr__(self, name: str) -> Any:
-        """Give a DTensor's gradient the methods and attributes of a DTensor."""
-        param = self.reducer.parameters.params[self.param_index] if name in _OF_DTENSORS else None
-        if not is_dtensor(param):
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        is_metadata = name in ("device_mesh", "placements")
-        return getattr(param if is_metadata else self.full(Access.SHARE), name)
-
     def alias(self, like: Tensor | None = None) -> "GradTensor":
         alias = make_grad_tensor(self.reducer, self.param_index, self if like is None else like)
         alias.origin = self.root
@@ -218,7 +210,7 @@ def make_grad_tensor(reducer: ReducerLike, index: int, like: Tensor) -> GradTens
     """Make a grad tensor with the strides of `like`, by which torch picks a view or a copy."""
     strides = None if like.is_contiguous() or not is_dense(like) else like.stride()
     grad: GradTensor = torch_private.storageless_tensor(
-        GradTensor, like.shape, strides, dtype=like.dtype, device=like.device
+        reducer.grad_class(index), like.shape, strides, dtype=like.dtype, device=like.device
     )
     grad.reducer, grad.param_index = reducer, index
     return grad
@@ -333,10 +325,10 @@ def _by_reducer(tensors: Sequence[Tensor], access: Access) -> dict[ReducerLike |
     """Sort current grad tensors' indices under their reducers, and ordinary tensors under None."""
     found: dict[ReducerLike | None, list[Any]] = {None: []}
     # As a rule they are all the gradients of one optimizer.
-    if tensors and type(first := tensors[0]) is GradTensor and _is_each(tensors, first.reducer):
+    if tensors and isinstance(first := tensors[0], GradTensor) and _is_each(tensors, first.reducer):
         return {**found, first.reducer: list(range(len(tensors)))}
     for tensor in tensors:
-        if type(tensor) is not GradTensor:
+        if not isinstance(tensor, GradTensor):
             found[None].append(tensor)
             continue
         reducer, index = tensor.reducer, tensor.param_index
@@ -360,7 +352,7 @@ def _write(tensors: Sequence[Tensor], method: str, plain: Callable[..., Any], *a
 
 
 def _is_one_number(value: Any) -> bool:
-    if type(value) is GradTensor:
+    if isinstance(value, GradTensor):
         return False
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_complex()
@@ -375,7 +367,9 @@ def _norms(tensors: Sequence[Tensor], ord: Any = 2, dtype: torch.dtype | None = 
     # Now, since a reduction may change which grad tensors are current.
     reducers: list[ReducerLike | None] = list(found)[1:] * len(tensors)
     if found[None] or len(found) > 2:
-        reducers = [t.reducer if type(t) is GradTensor and t.is_current else None for t in tensors]
+        reducers = [
+            t.reducer if isinstance(t, GradTensor) and t.is_current else None for t in tensors
+        ]
     for reducer, operands in found.items():
         if reducer is None:
             each = (torch.linalg.vector_norm(tensor, ord, dtype=dtype) for tensor in operands)
@@ -449,10 +443,10 @@ def _is_autograd_adding(grad: Any, gradient: Any, options: dict[str, Any]) -> bo
     """Tell whether this addition is AccumulateGrad's, or a hook's that runs inside that node."""
     return (
         torch_private.is_accumulating_gradient()
-        and type(grad) is GradTensor
+        and isinstance(grad, GradTensor)
         and grad.is_current
         and isinstance(gradient, Tensor)
-        and type(gradient) is not GradTensor
+        and not isinstance(gradient, GradTensor)
         and gradient.shape == grad.shape
         and not options
     )

@@ -1,6 +1,7 @@
 """Gradients in a model with DTensors: their hooks, and torch's clips at stage 1."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise._comm.sync import sync_ranks
 from shardwise._grads import norms
+from shardwise._grads.full_grad import Access
 from shardwise._grads.grad_tensor import GradTensor
 from shardwise._params.mesh import Mesh
 from shardwise._params.parameters import Parameters
@@ -26,6 +28,41 @@ class ReducerLike(Protocol):
 
     def on_gradient(self, index: int, param: Tensor, local: Tensor | None) -> None: ...
     def accumulate(self, index: int, gradient: Tensor) -> None: ...
+
+
+class DTensorGrad(GradTensor):
+    """The grad tensor of a DTensor. It has the global shape, and reads as a DTensor."""
+
+    __slots__ = ()
+
+    @classmethod
+    @torch_private.never_compiled
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # DTensor's dispatch would take this for a plain tensor, and refuse it. A mode goes first.
+        operands = torch_private.leaves((args, kwargs)) if len(args) > 1 or kwargs else ()
+        mode: Any = _GradsFirst if any(map(is_dtensor, operands)) else nullcontext
+        with torch_private.without_torch_function(), mode():
+            return func(*args, **(kwargs or {}))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("device_mesh", "placements"):
+            return getattr(self.reducer.parameters.params[self.param_index], name)
+        if name in ("to_local", "full_tensor", "redistribute"):
+            return getattr(self.full(Access.SHARE), name)
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+
+class _GradsFirst(torch_private.DispatchMode):
+    """Sends each operator that has a grad tensor among its operands to that one's dispatch."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if any(issubclass(each, GradTensor) for each in types):
+            return GradTensor.__torch_dispatch__(func, types, args, kwargs)
+        return func(*args, **(kwargs or {}))
 
 
 class MeshHooks:
@@ -58,15 +95,14 @@ class MeshHooks:
         if len(hooks := torch_private.gradient_hooks(param)) > 1 and index in self._keys:
             hooks[self._keys[index]] = hooks.pop(self._keys[index])
             # `torch.autograd.grad` calls this hook too, and then none of the others.
-            if type(param.grad) is GradTensor and torch_private.will_get_gradient(param):
+            if isinstance(param.grad, GradTensor) and torch_private.will_get_gradient(param):
                 self._set_aside[index], param.grad = param.grad, None
         return self._scaled(param, grad)
 
     def _scaled(self, param: Tensor, grad: Tensor | None) -> Tensor | None:
         """Return an expert's gradient with its factor, or None for any other."""
-        found = self._mesh.distributions.get(id(param))
-        is_expert = found is not None and found.replicas.share < 1
-        return grad * found.replicas.share if found and is_expert and grad is not None else None
+        factor = self._mesh.expert_factors.get(id(param))
+        return None if factor is None or grad is None else grad * factor
 
     def _on_gradient(self, index: int, param: Tensor) -> None:
         grad = param.grad
@@ -74,7 +110,7 @@ class MeshHooks:
             if grad is not None:
                 self._reducer.accumulate(index, grad)
             param.grad = grad = earlier
-        elif grad is not None and type(grad) not in (Tensor, GradTensor):
+        elif grad is not None and is_dtensor(grad):
             grad = self._mesh.to_local(param, grad)
         self._reducer.on_gradient(index, param, grad)
 

@@ -225,7 +225,7 @@ class Reducer:
             backward = coordinator.backward
             if backward is not None and backward.end() is None:  # that pass has raised
                 backward = coordinator.running_backward()
-            if type(grad) is GradTensor and grad.addend is not None:  # create_graph=True
+            if isinstance(grad, GradTensor) and grad.addend is not None:  # create_graph=True
                 grad.reducer.accumulate(grad.param_index, grad.addend)
                 param.grad = grad = grad.origin
             assert grad is not None
@@ -254,9 +254,9 @@ class Reducer:
         """
         if is_assigned:
             stock_hooks.require_clips_seen()
-        if type(grad) is GradTensor:
+        if isinstance(grad, GradTensor):
             grad = self._resolve(index, grad)
-        if type(grad) is GradTensor:
+        if isinstance(grad, GradTensor):
             self._params[index].grad = self.grad_tensors[index]
             return
         if self.grad_tensors[index] is not None:
@@ -520,12 +520,13 @@ class Reducer:
         *counts, unheld = map(sys.getrefcount, cleared)
         indices = list(compress(range(len(counts)), map(unheld.__eq__, counts)))
         grads = list(map(cleared.__getitem__, indices))
-        is_as_new = map(AS_NEW.__eq__, signs_of_use(grads))
+        with torch_private.without_torch_function():
+            is_as_new = list(map(AS_NEW.__eq__, signs_of_use(grads)))
         self._spare_tensors.update(compress(zip(indices, grads, strict=True), is_as_new))
 
     def _resolve(self, index: int, grad: Tensor) -> Tensor:
         """Return an assigned gradient as an ordinary tensor, unless it aliases the present one."""
-        if type(grad) is not GradTensor:
+        if not isinstance(grad, GradTensor):
             return self.to_local(index, grad)
         is_own = grad.reducer is self and grad.param_index == index and grad.is_current
         if not is_own and grad.is_current and not grad.reducer.is_reduced(grad.param_index):
@@ -672,6 +673,10 @@ class Reducer:
 
     # Of a DTensor, all that is kept here is the local tensor. The script sees it as a DTensor.
 
+    def grad_class(self, index: int) -> type[GradTensor]:
+        is_placed = id(self._params[index]) in self.parameters.distributions
+        return mesh_grads.DTensorGrad if is_placed else GradTensor
+
     def to_local(self, index: int, value: Tensor) -> Tensor:
         return value if self.mesh is None else self.mesh.to_local(self._params[index], value)
 
@@ -788,7 +793,7 @@ class Reducer:
             self._mixed = self._mixed or mesh_grads.MixedGradients()
         if not self.is_active or self.choice.stage == 1:
             return
-        stock_hooks.listen(self, GradTensor)
+        stock_hooks.listen(self, GradTensor, *([mesh_grads.DTensorGrad] if self.mesh else []))
         if self.replica.trainable():
             stock_hooks.watch_plain_optimizers(self)
         if not is_ordinary:

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise._comm.group import Group
 from shardwise._comm.replicated import broadcast_tensors
 from shardwise._comm.sync import broadcast_object, describe, fingerprint
-from shardwise._params.mesh import dtensors_in
+from shardwise._params.distribution import dtensors_in
 from shardwise._params.models import Models
 from shardwise._params.parameters import Parameters
 from shardwise._params.validation import can_be_copied, is_distributed

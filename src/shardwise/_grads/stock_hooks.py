@@ -32,11 +32,11 @@ _listeners: "weakref.WeakKeyDictionary[Listener, dict[Override, Lease | None]]" 
 _thread = threading.local()
 
 
-def listen(listener: Listener, grad_class: type[Tensor]) -> None:
-    """Tell `listener` of torch's clips, which then dispatch once for a list of `grad_class`."""
+def listen(listener: Listener, *grad_classes: type[Tensor]) -> None:
+    """Tell `listener` of torch's clips, which then dispatch once for a list of these classes."""
     if listener not in _listeners:
-        foreach = overrides.foreach_support(grad_class)
-        _listeners[listener] = {CLIPS: CLIPS.lease(_clip), foreach: foreach.lease()}
+        foreach = {each: each.lease() for each in map(overrides.foreach_support, grad_classes)}
+        _listeners[listener] = {CLIPS: CLIPS.lease(_clip), **foreach}
 
 
 def stop_listening(listener: Listener) -> None:

@@ -15,7 +15,7 @@ from shardwise._comm.group import Group
 from shardwise._comm.sync import comparing, describe
 from shardwise._comm.topology import read_scheme, read_shard_groups
 from shardwise._optim.supported import check_can_be_sharded, is_elementwise, needs_neighbours
-from shardwise._params.mesh import dtensors_in, is_fsdp_module, with_meshes
+from shardwise._params.distribution import dtensors_in, is_fsdp_module, with_meshes
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
 from shardwise._params.parameters import listed

@@ -144,7 +144,8 @@ class Engine:
             rest = self.replica.add(models, is_copied, params)
             facts += (f"{name}: {describe(tensor)}" for name, tensor in rest.items())
         if mesh is not None:
-            mesh.add(dict(zip(*listed(self.parameters.param_groups)[::-1], strict=True)))
+            everyone, labels = listed(self.parameters.param_groups)
+            mesh.add(dict(zip(labels, everyone, strict=True)), models)
         for other in list(live_engines):
             if other is not self and any(id(p) in other.parameters.index_of for p in params):
                 other.close("was replaced by a newer optimizer on the same parameters")
@@ -173,8 +174,7 @@ class Engine:
         shared = (p for p in params if not (is_sharded(p) or p in models.ignored))
         if mesh is not None:
             shared = (param for param in shared if id(param) not in mesh.distributions)
-            mesh.copy_from_first_replica(params)
-            mesh.make_equal(*((models.given, models.found) if is_copied else ([], [])))
+            mesh.make_equal(params, models if is_copied else None)
         broadcast_tensors(self.group, [p.data.permute(memory_order(p)) for p in shared], source=0)
         self.replica.copy_from_rank_0(rest.values(), self.group)
         reduces = options.stage != 1 and not holders.is_under_ddp and options.reduce_dtype is None

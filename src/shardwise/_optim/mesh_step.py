@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise._params.buckets import Bucket
-from shardwise._params.mesh import Distribution
+from shardwise._params.distribution import Distribution
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from shardwise._optim.pieces import (
 from shardwise._optim.sequences import Item, with_items
 from shardwise._optim.state import ShardedState
 from shardwise._optim.supported import FUSED_ON
-from shardwise._params.mesh import Distribution
+from shardwise._params.distribution import Distribution
 from shardwise._params.parameters import Parameters
 from shardwise._unshard.server import Request
 from shardwise._unshard.source import ReadError

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from shardwise._comm.router import Router
 from shardwise._comm.transport import FlatView
+from shardwise._params.distribution import Distribution
 from shardwise._params.layout import BucketLayout, Piece
-from shardwise._params.mesh import Distribution
 from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import store_of

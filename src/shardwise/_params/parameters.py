@@ -221,8 +221,7 @@ class Parameters:
                 if is_sharded(param)
                 else (None, param.dtype)
             )
-            distribution = self.distributions.get(id(param))
-            router = self._router if distribution is None else distribution.replicas.router
+            router = self._router if self.mesh is None else self.mesh.router_of(param)
             by_home.setdefault((store, router), []).append(self._spec(index, kind))
             self._leave_shared_memory(self.local(index))
         for (store, router), specs in by_home.items():

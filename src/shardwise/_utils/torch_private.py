@@ -60,6 +60,7 @@ write_count = attrgetter("_version")
 # Of a tensor, how many hold it in C++. Python counts once.
 use_count: Callable[[Tensor], int] = attrgetter("_use_count")(Tensor)
 group_store: Any = dist.distributed_c10d._get_process_group_store
+DispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 # Removes a `torch.library.Library`'s kernels, and so brings back those that they replaced.
 destroy_library = methodcaller("_destroy")
