@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from shardwise import estimate_memory
 from shardwise.integration import Options, all_to_all_bytes, staging_bytes
 
+from ._division import Division
 from ._shared import Report, byte_size, counted, dtype_name, in_bytes, positive_count, table
 
 SUMMARY = "estimate a rank's memory for Adam in each setting, and choose one for a GPU"
@@ -69,7 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="trainable parameters, such as 7.5e9, 125M or 7B",
     )
-    parser.add_argument("--ranks", type=positive_count, required=True, help="data-parallel ranks")
+    parser.add_argument(
+        "--ranks", type=positive_count, required=True, help="all the job's ranks, one a GPU"
+    )
     parser.add_argument(
         "--dtype",
         type=_dtype,
@@ -81,6 +83,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_count,
         metavar="K",
         help="hybrid sharding: shard within groups of K ranks (default: over all)",
+    )
+    for kind, meaning in (
+        ("tensor", "cut each layer across N ranks, which share a batch"),
+        ("expert", "spread the experts over N of the data-parallel ranks; needs --expert-params"),
+        ("pipeline", "divide the layers into N equal stages"),
+    ):
+        parser.add_argument(
+            f"--{kind}-parallel-size",
+            type=positive_count,
+            default=1,
+            metavar="N",
+            help=f"{meaning} (default: 1)",
+        )
+    parser.add_argument(
+        "--expert-params",
+        type=positive_count,
+        metavar="COUNT",
+        help="how many of --params are in experts",
     )
     parser.add_argument(
         "--no-reshard-after-forward",
@@ -131,12 +151,16 @@ def _zero_paper(parameters: int, ranks: int) -> dict[str, int]:
     }
 
 
+def _spread_experts(arguments: argparse.Namespace) -> int:
+    return (arguments.expert_params or 0) if arguments.expert_parallel_size > 1 else 0
+
+
 def _block_and_table(arguments: argparse.Namespace) -> tuple[int, int]:
     """Return the parameters in a language model's block, and in each of its two embedding tables.
 
-    A block has 12 times its width squared.
+    A block has 12 times its width squared, apart from any experts that are spread over the ranks.
     """
-    parameters = arguments.params
+    parameters = arguments.params - _spread_experts(arguments)
     width = arguments.width or (parameters * _WIDTH_PER_LAYER / 12) ** (1 / 3)
     block, rows = round(12 * width**2), round(arguments.vocabulary * width)
     return min(block, parameters), min(rows, parameters // 2)
@@ -151,30 +175,45 @@ def _options(setting: str, arguments: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-def _estimate(arguments: argparse.Namespace) -> Report:
+def _staging(arguments: argparse.Namespace, division: Division, options: dict[str, Any]) -> int:
+    # At stage 3 only the dense weights are gathered.
+    held = division.dense if options["stage"] == 3 else division.local
+    block, table = (-(-count // division.tensor) for count in _block_and_table(arguments))
+    shape = min(block, held), min(table, held // 2)
+    return staging_bytes(held, division.data, arguments.dtype, Options(**options), *shape)
+
+
+def _estimate(arguments: argparse.Namespace, division: Division) -> Report:
     parameters, ranks, dtype = arguments.params, arguments.ranks, arguments.dtype
     group_size = arguments.shard_group_size
     device, host, peaks = {}, {}, {}
     for name in _SETTINGS:
-        report = estimate_memory(parameters, ranks, dtype, **(options := _options(name, arguments)))
+        if not division.allows(options := _options(name, arguments)):
+            continue
+        report = division.estimate(dtype, options)
         use = report.unsharded if name == "unsharded" else report.sharded
         device[name] = {**asdict(use), "total": use.total}
         host[name] = {**asdict(report.host), "total": report.host.total}
-        job = parameters, ranks, dtype, Options(**options), *_block_and_table(arguments)
-        peaks[name] = use.total + (staging_bytes(*job) if options else 0)
-    rows = [["", *(heading for heading, _ in _SETTINGS.values())]]
+        peaks[name] = use.total + (_staging(arguments, division, options) if options else 0)
+    rows = [["", *(_SETTINGS[name][0] for name in device)]]
     for row, label in _ROWS.items():
         rows.append([label, *(in_bytes(sizes[row]) for sizes in device.values())])
     rows.append(["peak, no activations", *map(in_bytes, peaks.values())])
     rows.append(["pinned on the host", *(in_bytes(sizes["total"]) for sizes in host.values())])
     notes = [
-        '"+ state" is with offload_optimizer, "+ both" adds offload_parameters, and "+ all" '
-        "offload_gradients.",
+        '"+ state" is with offload_optimizer'
+        + (
+            ', "+ both" adds offload_parameters, and "+ all" offload_gradients.'
+            if "stage_3" in device
+            else "."
+        ),
         "The peak adds buckets in flight and gathered blocks. Activations and the allocator's "
         "overhead come on top.",
+        *division.notes(),
     ]
     has_masters = device["unsharded"]["master_weights"]
-    paper = _zero_paper(parameters, group_size or ranks) if has_masters else None
+    is_papers = has_masters and division.is_whole
+    paper = _zero_paper(parameters, group_size or ranks) if is_papers else None
     if paper:
         rows.append(["ZeRO paper", *(in_bytes(paper[n]) if n in paper else "" for n in _SETTINGS)])
         if more := device["stage_2"]["total"] - paper["stage_2"]:
@@ -187,6 +226,8 @@ def _estimate(arguments: argparse.Namespace) -> Report:
         "ranks": ranks,
         "dtype": dtype_name(dtype),
         "shard_group_size": group_size,
+        "parallel_sizes": division.sizes,
+        "expert_parameters": arguments.expert_params,
         "bytes": device,
         "peak_bytes": peaks,
         "host_bytes": host,
@@ -197,16 +238,22 @@ def _estimate(arguments: argparse.Namespace) -> Report:
         f"Memory a rank: Adam, {counted(parameters, 'parameter')} in {dtype_name(dtype)}, "
         f"{counted(ranks, 'rank')}{f' in groups of {group_size}' if group_size else ''}"
     )
+    if not division.is_whole:
+        sizes = (f"{kind} {n}" for kind, n in division.sizes.items() if n > 1 or kind == "data")
+        title += f"\nParallel sizes: {', '.join(sizes)}"
     return Report(data, "\n".join([title, "", table(rows, range(1, len(rows[0]))), "", *notes]))
 
 
-def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
-    gpu, parameters, group_size = arguments.gpu, arguments.params, arguments.shard_group_size
+def _recommend(arguments: argparse.Namespace, division: Division, estimate: Report) -> Report:
+    gpu, group_size = arguments.gpu, arguments.shard_group_size
+    has_stage_3 = "stage_3" in estimate.data["bytes"]
     reserve = round(gpu * _RESERVED_SHARE) if arguments.reserve is None else arguments.reserve
-    whole = min(parameters, arguments.gathered or 2 * sum(_block_and_table(arguments)))
+    whole = min(division.dense, arguments.gathered or 2 * sum(_block_and_table(arguments)))
     # Blocks that are kept for backward count among the parameters.
-    gathered = whole * arguments.dtype.itemsize if arguments.reshard_after_forward else 0
-    on_a_host = min(group_size or arguments.ranks, _GPUS_A_HOST)
+    gathered = (
+        whole * arguments.dtype.itemsize if arguments.reshard_after_forward and has_stage_3 else 0
+    )
+    on_a_host = min(group_size or division.ranks_of_stage, _GPUS_A_HOST)
     nccl = all_to_all_bytes(on_a_host) if arguments.dtype.itemsize == 2 else 0
     needs = {}
     for name, sizes in estimate.data["bytes"].items():
@@ -214,7 +261,8 @@ def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
         # Activations are at their most as backward begins, and buckets in flight as it ends.
         at_start = sizes["total"] + reserve + (gathered if stage == 3 else 0)
         needs[name] = max(at_start, estimate.data["peak_bytes"][name]) + (nccl if stage > 1 else 0)
-    chosen = next((name for name, need in needs.items() if need <= gpu), None)
+    advised = {n: need for n, need in needs.items() if division.averages(_options(n, arguments))}
+    chosen = next((name for name, need in advised.items() if need <= gpu), None)
     options = None if chosen is None else _options(chosen, arguments)
     fit = {
         "bytes": gpu,
@@ -228,24 +276,30 @@ def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
     lines = [
         estimate.text,
         "",
-        f"Allowing {in_bytes(reserve)} for activations and buffers (--reserve), and at stage 3 "
-        f"{in_bytes(gathered)} for gathered blocks (--gathered).",
+        f"Allowing {in_bytes(reserve)} for activations and buffers (--reserve)"
+        + (
+            f", and at stage 3 {in_bytes(gathered)} for gathered blocks (--gathered)."
+            if has_stage_3
+            else "."
+        ),
     ]
     if nccl:
-        lines.append(f"At stages 2 and 3, NCCL takes {in_bytes(nccl)} to send 16-bit gradients.")
+        stages = "stages 2 and 3" if has_stage_3 else "stage 2"
+        lines.append(f"At {stages}, NCCL takes {in_bytes(nccl)} to send 16-bit gradients.")
     failure = None
     if chosen is None:
-        is_hybrid = group_size not in (None, arguments.ranks)
+        is_hybrid = group_size not in (None, division.data)
+        remedy = "a larger --shard-group-size" if is_hybrid else division.remedy
         failure = (
             f"no setting fits a GPU of {in_bytes(gpu)}: the least needs "
-            f"{in_bytes(min(needs.values()))}. Try "
-            f"{'a larger --shard-group-size' if is_hybrid else 'more ranks'}, or a smaller batch "
-            "and --reserve"
+            f"{in_bytes(min(advised.values()))}. Try {remedy}, or a smaller batch and --reserve"
         )
     else:
         words = [f"{name}={value}" for name, value in (options or {}).items()]
         if chosen.startswith("stage_3"):
             words.insert(1, "module=model")
+        if options and division.data < arguments.ranks:
+            words.append('process_group=mesh["dp"]')
         on_host = estimate.data["host_bytes"][chosen]["total"]
         lines += [
             f"Recommended: {', '.join(words) or 'no sharding'}",
@@ -255,9 +309,47 @@ def _recommend(arguments: argparse.Namespace, estimate: Report) -> Report:
     return Report({**estimate.data, "gpu": fit}, "\n".join(lines), failure)
 
 
+def _check_against_model(arguments: argparse.Namespace) -> None:
+    parameters, experts, width = arguments.params, arguments.expert_params, arguments.width
+    tensor, stages = arguments.tensor_parallel_size, arguments.pipeline_parallel_size
+    if arguments.expert_parallel_size > 1 and experts is None:
+        raise ValueError(
+            "--expert-parallel-size needs a model with experts. Say how many of its parameters are "
+            "theirs, with --expert-params"
+        )
+    if experts is not None and experts >= parameters:
+        raise ValueError("--expert-params must be less than --params, which includes them")
+    if width and width % tensor:
+        raise ValueError(
+            f"--tensor-parallel-size {tensor} does not divide --width {width}, so the ranks could "
+            "not have equally many attention heads. Choose a size that does"
+        )
+    layers = -(-(parameters - _spread_experts(arguments)) // _block_and_table(arguments)[0])
+    if stages > layers:
+        raise ValueError(
+            f"--pipeline-parallel-size {stages} is more stages than the model has layers, which is "
+            f"about {layers}. Choose a smaller size, or give the model's real --width"
+        )
+
+
 def run(arguments: argparse.Namespace) -> Report:
+    _check_against_model(arguments)
+    division = Division(
+        arguments.params,
+        _spread_experts(arguments),
+        arguments.ranks,
+        arguments.tensor_parallel_size,
+        arguments.expert_parallel_size,
+        arguments.pipeline_parallel_size,
+    )
+    division.check(arguments.shard_group_size)
+    if division.tensor > 1 and (arguments.gathered or not arguments.reshard_after_forward):
+        raise ValueError(
+            "--gathered and --no-reshard-after-forward are for stage 3, which does not work with "
+            "--tensor-parallel-size. Leave them out"
+        )
     if arguments.gpu is not None:
-        return _recommend(arguments, _estimate(arguments))
+        return _recommend(arguments, division, _estimate(arguments, division))
     if arguments.reserve is not None or arguments.gathered is not None:
         raise ValueError("--reserve and --gathered are for a recommendation, which needs --gpu")
-    return _estimate(arguments)
+    return _estimate(arguments, division)
