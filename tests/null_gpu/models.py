@@ -27,17 +27,18 @@ class _AllReduce(torch.autograd.Function):
         return gradient - total
 
 
-class _AllToAll(torch.autograd.Function):
+class AllToAll(torch.autograd.Function):
     """Sends tokens to the ranks of their experts, and their gradients back."""
 
     @staticmethod
-    def forward(context, x):
-        dist.all_to_all_single(received := torch.empty_like(x), x.contiguous())
+    def forward(context, x, group=None):
+        context.group, x = group, x.contiguous()
+        dist.all_to_all_single(received := torch.empty_like(x), x, group=group)
         return received
 
     @staticmethod
     def backward(context, gradient):
-        return _AllToAll.forward(context, gradient)
+        return AllToAll.forward(context, gradient, context.group), None
 
 
 class Layer(nn.Module):
@@ -63,7 +64,7 @@ class Net(nn.Module):
             plain = {
                 None: torch.relu,
                 "all_reduce": _AllReduce.apply,
-                "all_to_all": _AllToAll.apply,
+                "all_to_all": AllToAll.apply,
             }
             self.between = [plain[collective]] * depth
 

@@ -9,6 +9,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DeviceMesh, DTensor
 
 from tests.null_gpu.models import train
 from tests.support import null_gpu
@@ -153,6 +154,13 @@ def misuse_streams(is_mended):
         main.synchronize()
     pinned.sum()
 
+    begin("a DTensor's local tensor")
+    placed = DTensor.from_local(ones(), DeviceMesh("cuda", [0]))
+    if is_mended:
+        side.wait_stream(main)
+    with torch.cuda.stream(side):
+        placed.sum()
+
     begin("separate halves")
     written[:128].zero_()
     with torch.cuda.stream(side):
@@ -167,6 +175,7 @@ def test_each_kind_of_race_is_found():
         "unfinished collective",
         "memory reused too early",
         "unfinished copy to the host",
+        "a DTensor's local tensor",
     }
     assert all("misuse_streams" in race.location for race in races)
 

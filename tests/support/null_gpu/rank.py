@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.null_gpu.report import Report, read_logs
@@ -103,6 +104,8 @@ class _MemoryUses(TorchDispatchMode):
     """Tells the stub which memory each operator reads and writes. Autograd's threads inherit it."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if FakeTensor in types:  # on which DTensor works out its results' shapes
+            return operator(*args, **kwargs or {})
         if not all(map(_is_plain, types)):
             return NotImplemented  # the subclass unwraps itself, and its operators come back here
         kwargs, kernel = kwargs or {}, _kernel_of(operator)
