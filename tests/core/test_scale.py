@@ -1,10 +1,13 @@
 """Many ranks, simulated, and two hosts."""
 
+import os
+
 import pytest
 import torch
 
 from benchmarks import scale, systems, two_hosts
 from benchmarks.models import gpt2_shapes, gpt_1_4b_shapes
+from tests.support.launch import SITE
 
 
 def test_gpt2_is_balanced_on_eight_ranks():
@@ -37,7 +40,8 @@ def test_a_large_model_takes_few_collectives_and_ddps_bytes():
     assert counts.bytes_a_parameter == pytest.approx(3.5, abs=0.005)
 
 
-def test_two_hosts_give_the_reference_and_spare_the_link():
+def test_two_hosts_give_the_reference_and_spare_the_link(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(SITE), prepend=os.pathsep)
     crossing = two_hosts.link_bytes_a_parameter()
     # Each float crosses once as a gradient and once as a weight.
     assert crossing["shardwise"] == pytest.approx(8, rel=0.05)

@@ -31,6 +31,7 @@ def installed(tmp_path_factory):
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if not any(name in entry.name for name in ("deepspeed", "fairscale", "shardwise")):
             (packages / entry.name).symlink_to(entry)
+    shutil.copy(launch.SITE / "sitecustomize.py", packages)  # the jobs have no PYTHONPATH
     python = folder / "bin" / "python"
     for name in ("torchrun", "accelerate"):
         script = Path(sys.executable).with_name(name).read_text().partition("\n")[2]

@@ -20,6 +20,8 @@ from pathlib import Path
 from tests.support import forks
 
 ROOT = Path(__file__).resolve().parents[2]
+# On PYTHONPATH, it makes a new interpreter's imports faster.
+SITE = Path(__file__).with_name("site")
 
 
 def free_port():
@@ -33,7 +35,7 @@ def _environment(env):
         **os.environ,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{SITE}",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         **(env or {}),
     }
