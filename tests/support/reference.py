@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardwise.integration import is_sharded
+
 RTOL, ATOL = 1e-5, 1e-6
 
 
@@ -90,7 +92,10 @@ def assert_same_on_all_ranks(tensors):
             torch.testing.assert_close(theirs, mine, rtol=0, atol=0)
 
 
+@torch.no_grad()
 def assert_matches(model, reference):
     """The weights are the reference's, and the same to the bit on all ranks."""
-    assert_close(list(model.parameters()), list(reference.parameters()))
-    assert_same_on_all_ranks(model.parameters())
+    # Each read of a sharded weight is a gather, so one serves both comparisons.
+    weights = [param.clone() if is_sharded(param) else param for param in model.parameters()]
+    assert_close(weights, list(reference.parameters()))
+    assert_same_on_all_ranks(weights)
