@@ -12,6 +12,9 @@ from tests.core.pair import Pair
 from tests.support.graces import graces
 from tests.support.reference import batch
 
+# About the size of a block.
+FEW_BUCKETS = 6e-4
+
 
 class Block(nn.Module):
     def __init__(self, width=7):
@@ -58,6 +61,12 @@ def stage_3(optimizer_class=torch.optim.SGD, *, model=None, options=None, **kwar
     model = Net() if model is None else model
     options = {"stage": 3, "module": model, **(options or {})}
     return Pair(optimizer_class, model=model, options=options, **kwargs)
+
+
+def small_stage_3(optimizer_class=torch.optim.SGD, *, model=None, **kwargs):
+    """For a test with many cases: a first, a middle and a last block, in a few buckets."""
+    model = Net(depth=3) if model is None else model
+    return stage_3(optimizer_class, model=model, options={"bucket_cap_mb": FEW_BUCKETS}, **kwargs)
 
 
 @contextmanager

@@ -33,11 +33,11 @@ ALIASES = {
 }
 
 
-def with_aliases(how, is_before):
+def with_aliases(how, is_before, depth=4):
     """A pair, and each side's aliases."""
-    model = Net()
+    model = Net(depth)
     early = ALIASES[how](model) if is_before else None
-    with mock.patch.object(copy, "deepcopy", return_value=Net()):
+    with mock.patch.object(copy, "deepcopy", return_value=Net(depth)):
         pair = stage_3(model=model, momentum=0.9, lr=0.02)
     return pair, early or ALIASES[how](model), ALIASES[how](pair.reference)
 
@@ -56,7 +56,7 @@ def train_unread(pair, steps):
 
 def _follow(how, is_before):
     with no_lone_reads():
-        pair, ours, theirs = with_aliases(how, is_before)
+        pair, ours, theirs = with_aliases(how, is_before, depth=3)
         for steps in (1, 2):
             pair.train(steps)
             assert_close(values(ours), values(theirs))

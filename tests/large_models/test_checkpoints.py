@@ -24,7 +24,7 @@ SETTINGS = {
 
 
 def _model(seed):
-    model = Net(seed=seed)
+    model = Net(depth=3, seed=seed)
     model.blocks[2].up.weight = model.blocks[0].up.weight
     model.blocks[1].down.requires_grad_(False)
     model.head.weight.data = model.head.weight.data.t().contiguous().t()

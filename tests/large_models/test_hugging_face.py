@@ -64,6 +64,11 @@ def language_loss(model, step, rank):
     return model(input_ids=tokens(step, rank), labels=tokens(step, rank)).loss
 
 
+def pair_of(model, **hyperparameters):
+    options = {"bucket_cap_mb": 4e-3}  # two or three buckets to a block
+    return stage_3(model=model, loss=language_loss, options=options, lr=0.02, **hyperparameters)
+
+
 _three, _four = (pool_fixture(size, forks.TRANSFORMERS, "module") for size in (3, 4))
 
 
@@ -73,7 +78,7 @@ def ranks(request):
 
 
 def _train(name, reentrant):
-    pair = stage_3(model=build(name), loss=language_loss, lr=0.02, momentum=0.9)
+    pair = pair_of(build(name), momentum=0.9)
     for model, _ in pair.sides if reentrant is not None else ():
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model.enable_input_require_grads()
@@ -100,7 +105,7 @@ def _generate(name):
         options = {"min_new_tokens": length, "max_new_tokens": length, "do_sample": False}
         return model.generate(input_ids=tokens(0, this_rank()), **options)
 
-    pair = stage_3(model=build(name), loss=language_loss, lr=0.02).train(1)
+    pair = pair_of(build(name)).train(1)
     with no_lone_reads():  # ranks that finish early serve from their next call
         assert torch.equal(generated(pair.model), generated(pair.reference))
         pair.train(1)
@@ -116,7 +121,7 @@ def test_generate_to_different_lengths(ranks, name):
 
 
 def _save_and_load(name, folder):
-    pair = stage_3(model=build(name), loss=language_loss, lr=0.02).train(1)
+    pair = pair_of(build(name)).train(1)
     with graces(0.05):
         if this_rank() == 0:
             pair.model.save_pretrained(folder)
@@ -136,7 +141,7 @@ def _save_and_load(name, folder):
     assert max(most) <= 2 and whole_weights(model) == []
     assert_close(model.state_dict(), pair.reference.state_dict())
     assert len(list(model.parameters())) == len(list(pair.reference.parameters()))
-    stage_3(model=model, loss=language_loss, lr=0.02).train(1)
+    pair_of(model).train(1)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "mixtral"])

@@ -16,7 +16,7 @@ from tests.support.reference import assert_close, this_rank
 
 
 def _pair(name, stage, **options):
-    model = Net()
+    model = Net(depth=3)
     options = {"stage": stage, "module": model, **options}
     return Pair(
         getattr(torch.optim, name), model=model, ddp={} if stage == 1 else None, options=options

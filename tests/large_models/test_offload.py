@@ -1,6 +1,7 @@
 """Offload gives the resident update, to the bit."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import shardwise
 from shardwise._optim import offload
 from tests.core.pair import SMALL_BUCKETS, Pair
-from tests.large_models.support import Net
+from tests.large_models.support import FEW_BUCKETS, Net
 from tests.support.reference import reference_backward, square_loss, this_rank
 
 
@@ -49,12 +50,14 @@ def _class(name):
 
 def run(name, dtype, options, device="cpu", resumes=False):
     """The weights and the state after four steps."""
-    model = Net().to(device, dtype)
+    # How blocks and buckets follow one another does not depend on the class, so one has many.
+    depth, cap = (4, SMALL_BUCKETS) if name == "AdamW" else (2, FEW_BUCKETS)
+    model = Net(depth).to(device, dtype)
 
     def build():
         groups = [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (2, 1)]
         built = _class(name)(groups[: 1 if name == "Muon" else 2], lr=0.01)
-        settings = {"bucket_cap_mb": SMALL_BUCKETS, "max_grad_norm": 0.5, "module": model}
+        settings = {"bucket_cap_mb": cap, "max_grad_norm": 0.5, "module": model}
         return shardwise.shard_optimizer(built, **settings, **options)
 
     optimizer = build()
@@ -77,9 +80,16 @@ def _plain(tensor):
     return (tensor if type(tensor) is torch.Tensor else tensor.dequantize()).cpu()
 
 
+@functools.cache
+def _resident(name, dtype, stage, device, resumes):
+    """Several settings have one stage. A pool's ranks all remember the same calls."""
+    weights, state, _ = run(name, dtype, {"stage": stage}, device, resumes)
+    return copy.deepcopy([weights, state])  # so that the model does not outlive its test
+
+
 def same_as_resident(name, dtype, stage, offloads, device="cpu", resumes=False):
     with torch.compiler.set_stance("force_eager"):
-        *resident, _ = run(name, dtype, {"stage": stage}, device, resumes)
+        resident = _resident(name, dtype, stage, device, resumes)
         *offloaded, optimizer = run(
             name, dtype, {"stage": stage, **dict.fromkeys(offloads, True)}, device, resumes
         )

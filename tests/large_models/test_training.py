@@ -22,6 +22,7 @@ from tests.large_models.support import (
     Net,
     loss_with,
     no_lone_reads,
+    small_stage_3,
     stage_3,
     whole_weights,
 )
@@ -217,7 +218,7 @@ class CheckpointsInside(Block):
 
 class SharesWithTheRoot(Net):
     def __init__(self, **options):
-        super().__init__(**options)
+        super().__init__(depth=3, **options)
         self.blocks[1].up.weight = self.extra = nn.Parameter(torch.randn(11, 7) / 3)
 
 
@@ -232,7 +233,7 @@ def _checkpointed(where, reentrant, frozen):
         call = partial(_parts, reentrant=reentrant) if where == "parts" else around
         loss = loss_with(call=lambda *_: call)
     with no_lone_reads():
-        stage_3(model=model, loss=loss).train()
+        small_stage_3(model=model, loss=loss).train()
 
 
 @pytest.mark.parametrize("frozen", [False, True])

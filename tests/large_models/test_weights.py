@@ -22,6 +22,7 @@ from tests.large_models.support import (
     Block,
     Net,
     no_lone_reads,
+    small_stage_3,
     stage_3,
     whole_weights,
 )
@@ -74,7 +75,7 @@ def _run(code, model):
 
 
 def _read(code, reader):
-    pair = stage_3().train(1)
+    pair = small_stage_3().train(1)
     pair.model(batch(0, 0))
     with no_lone_reads() if reader is None else graces(0.05):
         if reader in (None, this_rank()):
@@ -151,7 +152,7 @@ WRITES = [
     "p.detach().numpy()[4] = 0.5",
     "torch.manual_seed(3); nn.init.xavier_uniform_(p)",
     "torch.manual_seed(3); model.apply(lambda m: type(m) is nn.Linear and m.reset_parameters())",
-    "model.load_state_dict(Net(seed=5).state_dict())",
+    "model.load_state_dict(Net(depth=3, seed=5).state_dict())",
     "model.state_dict()['blocks.1.up.weight'].mul_(2)",
     "seen = model.state_dict(); seen['head.weight'].data[0] = 1",
     "for q in model.state_dict().values(): q.copy_(q * 0.5)",
@@ -164,7 +165,7 @@ WRITES = [
 
 
 def _write(code):
-    pair = stage_3(torch.optim.AdamW).train(1)
+    pair = small_stage_3(torch.optim.AdamW).train(1)
     with no_lone_reads():
         held = [_run(code, model) for model, _ in pair.sides]
         pair.train(2)
