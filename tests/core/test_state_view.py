@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from torch import nn, optim
 
 from shardwise._optim import state as state_module
@@ -18,7 +17,9 @@ from shardwise._optim.state_dict import FullState
 from shardwise.adapters.torch_zero import ZeroRedundancyOptimizer
 from tests.core.pair import Pair
 from tests.core.test_random_delays import WholeAdamW
+from tests.support import forks
 from tests.support.graces import graces
+from tests.support.pool import Pool
 from tests.support.reference import assert_close, make_model, square_loss, this_rank, world_size
 
 MODULES = {"copy": copy, "io": io, "np": np, "torch": torch}
@@ -108,7 +109,8 @@ def assert_same(ours, theirs):
 
 def run_lines(lines, optimizer_class, in_turns):
     for line in lines:
-        pair, kept = Pair(optimizer_class, eps=1e-3).train(2), ({}, {})
+        model = make_model()[:3]  # four parameters, which are enough for three ranks
+        pair, kept = Pair(optimizer_class, model=model, eps=1e-3).train(2), ({}, {})
         for _ in range(2):
             expected = run_line(line, pair.reference, pair.plain, kept[0])
             for turn in range(world_size()) if in_turns else [this_rank()]:
@@ -150,6 +152,8 @@ def test_state_in_another_memory_format(pool3):
 
 
 def run_walks():
+    from lightning.fabric.utilities.optimizer import _optimizer_to_device
+
     pair = Pair(optim.Adam)
     assert not pair.optimizer.state and pair.optimizer.state[pair.model[0].bias] == {}
     pair.train(1)
@@ -164,8 +168,10 @@ def run_walks():
     pair.train(1).check_state()
 
 
-def test_frameworks_move_and_count_the_state_with_no_gather(pool):
-    pool.run(run_walks)
+@pytest.mark.parametrize("ranks", [2, 3], ids=["2ranks", "3ranks"])
+def test_frameworks_move_and_count_the_state_with_no_gather(ranks):
+    with Pool(ranks, server=forks.LIGHTNING) as pool:
+        pool.run(run_walks)
 
 
 def run_in_backward():
