@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardwise.integration import open_checkpoint
-from tests.support.launch import ROOT, fresh_ranks, run
+from tests.support.launch import ROOT, forked_ranks, fresh_ranks, run
 
 RUN = [sys.executable, ROOT / "examples" / "demo" / "run.py"]
 SMALL = [
@@ -62,7 +62,7 @@ def test_a_rank_killed_mid_run_leads_to_the_same_weights(unbroken, tmp_path):
     weights = tmp_path / "weights.safetensors"
     script = ROOT / "tests" / "mmf" / "killed_demo.py"
     options = ["--checkpoint", tmp_path / "checkpoint", "--weights", weights]
-    output = fresh_ranks("--max-restarts=1", script, *options, *SMALL, env=ON_CPU).stdout
+    output = forked_ranks("--max-restarts=1", script, *options, *SMALL, env=ON_CPU).stdout
     assert "after step 10." in output
     expected = open_checkpoint(unbroken[1] / "sharded").weights()
     torch.testing.assert_close(load_file(weights), dict(expected), rtol=0, atol=0)
