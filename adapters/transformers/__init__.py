@@ -6,6 +6,7 @@ for _package in ("transformers", "accelerate"):
     require(_package, purpose="shardwise.adapters.transformers")
 
 from ._accelerator import ShardedAccelerator  # noqa: E402
+from ._distributed_config import ShardedDistributedConfig  # noqa: E402
 from ._trainer import ShardedTrainer  # noqa: E402
 
-__all__ = ["ShardedAccelerator", "ShardedTrainer"]
+__all__ = ["ShardedAccelerator", "ShardedDistributedConfig", "ShardedTrainer"]

@@ -2,21 +2,25 @@
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import OPTIMIZER_NAME, load
+from accelerate.utils import OPTIMIZER_NAME, load, recursively_apply
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise import ShardedOptimizer, shard_optimizer, shard_parameters
 from shardwise.integration import Controls, DataParallel, Options, parameters_of, sync_module
 
+from .._split_models import is_dtensor
 from . import _checks, _weights
+from ._layout import Layout
+from ._patching import replaced
 from ._prepared import PreparedOptimizer
 
 _STAGE_2_OPTIONS = ("reduce_dtype", "offload_gradients")
@@ -30,6 +34,10 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
             sharded; `{"stage": 2}` leaves DDP out and shards the gradients too, and
             `{"stage": 3}` the weights as well.
     """
+
+    # Set by `ShardedTrainer`, for a model with tensor or expert parallelism.
+    _layout: Layout | None = None
+    _counts_batches = False
 
     def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any):
         options = _checks.read_options(sharding)
@@ -53,6 +61,53 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         self._new_bare_models: list[nn.Module] = []
         self._only_evaluated: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
+    def _follow(self, layout: Layout | None) -> None:
+        self._layout = layout
+        if layout is not None:
+            self._is_stage_2 |= self._sharding.get("stage") != 3  # DDP cannot wrap DTensors
+
+    def _one_rank_a_batch(self) -> AbstractContextManager[None]:
+        """A context in which the ranks that share a batch count as one process."""
+        return replaced(self, _counts_batches=self._layout is not None)
+
+    @property
+    def num_processes(self) -> int:
+        layout = self._layout
+        return layout.dp_size if layout and self._counts_batches else int(super().num_processes)
+
+    @property
+    def process_index(self) -> int:
+        layout = self._layout
+        return layout.dp_rank if layout and self._counts_batches else int(super().process_index)
+
+    def gather(self, tensor: Any) -> Any:
+        gathered = super().gather(tensor)
+        if self._layout and self._counts_batches:
+            return recursively_apply(self._layout.without_repeats, gathered)
+        return gathered
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if self._layout and self._layout.tp_rank:
+            try:
+                recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+            except TypeError:
+                use_gather_object = True
+            if use_gather_object:
+                input_data = []  # the ranks' lists are joined
+        with self._one_rank_a_batch():
+            return super().gather_for_metrics(input_data, use_gather_object)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        seeding = getattr(data_loader, "worker_init_fn", None)
+        if self._layout and isinstance(seeding, partial) and "rank" in seeding.keywords:
+            # Trainer seeds the workers by rank, and ranks that share a batch must draw the same.
+            data_loader.worker_init_fn = partial(seeding, rank=self._layout.dp_rank)
+        with self._one_rank_a_batch():
+            prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
+        if self._layout:
+            self._layout.deal_by_batch(prepared)
+        return prepared
+
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
         self._is_stage_2 |= any(isinstance(a, ShardedOptimizer) and a.stage == 2 for a in args)
         # Models first: an optimizer is sharded on the device where its parameters are.
@@ -67,6 +122,8 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        if self._layout is None and not evaluation_mode:
+            _checks.check_is_whole(model)
         moves = self.device_placement if device_placement is None else device_placement
         self._shard_weights(model, self.device if moves else None)
         if evaluation_mode:
@@ -110,11 +167,24 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
         return prepared
 
     def _shard(self, optimizer: Optimizer) -> ShardedOptimizer:
+        if self._layout is None and any(map(is_dtensor, parameters_of(optimizer))):
+            raise ValueError(
+                "The optimizer has DTensors, which ShardedAccelerator does not train."
+                + _checks.FOR_SPLIT_MODELS
+            )
         if not isinstance(optimizer, ShardedOptimizer):
             _checks.check_optimizer(optimizer)
             # The plain optimizer has no masters, and sharding must not change the numbers.
             options = {"master_weights": False, **self._sharding, **self._stage_for(optimizer)}
+            if self._layout and self._layout.tp_size > 1:
+                options["process_group"] = self._layout.data_parallel_group()
             return shard_optimizer(optimizer, **options)
+        if self._layout:
+            raise ValueError(
+                "The optimizer is sharded already, but with tensor or expert parallelism "
+                "ShardedTrainer chooses its ranks. Pass a plain optimizer, and its options as "
+                "sharding=."
+            )
         if ignored := self._sharding.keys() - {"stage"}:
             name = ignored.pop()
             raise ValueError(

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from shardwise.integration import OPTION_NAMES, Options, suggestion
 
+from .._split_models import how_it_is_split, is_under_fsdp
+
 # By class name, or by the package that defines the class.
 _UPDATE_IN_BACKWARD = {"LayerWiseDummyOptimizer", "lomo_optim"}
 # By Accelerate's name for a setting that is refused, what to append to the error.
@@ -17,6 +19,10 @@ INSTEAD_OF = {
     "and put `shardwise run` before the launch line.",
     "FSDP": " To shard the weights as FSDP does, use stage=3: sharding={'stage': 3}.",
 }
+FOR_SPLIT_MODELS = (
+    " Use ShardedTrainer, or a loop without Accelerate and "
+    'ShardedOptimizer(..., process_group=mesh["dp"]).'
+)
 
 
 def read_options(sharding: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -50,6 +56,15 @@ def check_is_data_parallel(accelerator: Accelerator) -> None:
             f"shardwise does its own sharding, and cannot run with {kind}. "
             "Remove that setting from the arguments and from Accelerate's config, or use the "
             "plain Trainer or Accelerator with it." + INSTEAD_OF.get(kind, "")
+        )
+
+
+def check_is_whole(model: nn.Module) -> None:
+    """Raise for a split model, unless it is frozen. Only `ShardedTrainer` deals out its batches."""
+    if any(param.requires_grad for param in model.parameters()) and (how := how_it_is_split(model)):
+        raise ValueError(
+            f"{how}, which ShardedAccelerator does not train."
+            + (INSTEAD_OF["FSDP"] if is_under_fsdp(model) else FOR_SPLIT_MODELS)
         )
 
 
