@@ -124,6 +124,7 @@ def _check_arguments(model: Any, optimizer: Any, mesh_param: Any, options: dict[
         )
     if hasattr(model, "mpu") and type(model).__name__.endswith(("PipelineModule", "PipeVModule")):
         raise NotImplementedError("Pipeline parallelism is not supported. Use DeepSpeed for it.")
+    _placement.require_whole(model)
     for name, param in model.named_parameters():
         if hasattr(param, "ds_id") or getattr(param, "allreduce", True) is False:
             raise NotImplementedError(

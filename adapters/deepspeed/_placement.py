@@ -9,9 +9,15 @@ from torch import nn
 import shardwise
 from shardwise.integration import Options, is_sharded, sync_module, unshard_parameters
 
+from .._split_models import how_it_is_split, is_under_fsdp
 from . import _stage_3_names, comm
 from ._optimizer import owner_of
 from .accelerator import get_accelerator
+
+FOR_SPLIT_MODELS = (
+    'Load the model whole and set "stage": 3. Or drop the DeepSpeed config, for ShardedTrainer or '
+    'ShardedOptimizer(..., process_group=mesh["dp"]).'
+)
 
 
 def local_device(index: int | None = None) -> torch.device:
@@ -20,6 +26,13 @@ def local_device(index: int | None = None) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+def require_whole(model: nn.Module) -> None:
+    """Raise for a model that is split already. The engine takes all ranks to be data-parallel."""
+    if how := how_it_is_split(model):
+        fix = 'Remove FSDP, and set "stage": 3.' if is_under_fsdp(model) else FOR_SPLIT_MODELS
+        raise NotImplementedError(f"{how}, which the DeepSpeed adapter does not support. {fix}")
 
 
 def group_of(mpu: Any) -> dist.ProcessGroup | None:

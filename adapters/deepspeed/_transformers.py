@@ -25,7 +25,7 @@ from torch import nn
 from shardwise import CheckpointError
 from shardwise.integration import wait_for_passes
 
-from . import _stage_3_names
+from . import _placement, _stage_3_names
 from ._zero_init import PlainInit
 
 _Function = Callable[..., Any]
@@ -136,6 +136,11 @@ def _from_pretrained(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
             "from_pretrained cannot load onto the meta device, on which transformers also runs the "
             "constructor of a model that it loads. Use from_config there."
         )
+    if _asks_to_split(kwargs):
+        raise NotImplementedError(
+            "from_pretrained is asked to split the model between the ranks, which the DeepSpeed "
+            f"adapter does not support. {_placement.FOR_SPLIT_MODELS}"
+        )
     started: list[PlainInit] = []
     with ExitStack() as stack:
 
@@ -149,6 +154,13 @@ def _from_pretrained(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
         for init in started:
             init.finish(result[0] if isinstance(result, tuple) else result)
     return result
+
+
+def _asks_to_split(keywords: dict[str, Any]) -> bool:
+    config = keywords.get("distributed_config") or keywords
+    given = config if isinstance(config, dict) else vars(config)
+    sizes = [given.get(f"{kind}_size") or 1 for kind in ("tp", "fsdp", "dp_replicate", "pp")]
+    return max(sizes) > 1 or bool(given.get("tp_plan") and not given.get("tp_size"))
 
 
 def _get_init_context(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -210,6 +222,21 @@ def _read_tokens_plainly(module: ModuleType) -> None:
 # Training.
 
 
+def _adjust_trainer(module: ModuleType) -> None:
+    _keep_given_optimizers(module)
+    _wrap(module.Trainer, "__init__", _refuse_split_models)
+
+
+def _refuse_split_models(original: _Function, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """For a model that `from_pretrained` has split, `Trainer` would never call `initialize`."""
+    try:
+        original(trainer, *args, **kwargs)
+    finally:  # also in place of Trainer's own complaints about such a model
+        model = getattr(trainer, "model", None)
+        if isinstance(model, nn.Module) and getattr(trainer, "is_deepspeed_enabled", False):
+            _placement.require_whole(model)
+
+
 def _keep_given_optimizers(trainer_module: ModuleType) -> None:
     """Have `Trainer` use the script's optimizer and scheduler, which under DeepSpeed it drops."""
     original, load = trainer_module.deepspeed_init, trainer_module.deepspeed_load_checkpoint
@@ -258,7 +285,7 @@ def _keep_given_optimizers(trainer_module: ModuleType) -> None:
 ADJUSTMENTS: dict[str, Callable[[ModuleType], None]] = {
     "transformers.modeling_utils": _adjust_models,
     "transformers.generation.utils": _adjust_generation,
-    "transformers.trainer": _keep_given_optimizers,
+    "transformers.trainer": _adjust_trainer,
     "transformers.trainer_seq2seq": _take_plain_branches,
     "peft.tuners.trainable_tokens.layer": _read_tokens_plainly,
 }

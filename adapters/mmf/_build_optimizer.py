@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 import shardwise
 from shardwise.integration import OPTION_NAMES, Ranks, require, sync_module
 
+from .._split_models import has_unmarked_pieces
 from . import _schema
 from ._arguments import arguments_for
 from ._clip import clip_in_step
@@ -121,6 +122,12 @@ def _our_backend(
     arguments: dict[str, Any],
     options: dict[str, Any],
 ) -> Optimizer:
+    if has_unmarked_pieces(model):
+        raise ValueError(
+            "This release of transformers has split the model for tensor parallelism, and its "
+            "pieces cannot be told from whole weights. Use transformers 5.27 or later, or load the "
+            "model whole and set optimizer.sharding.stage to 3."
+        )
     if options.get("stage") == 3 and is_under_ddp(model):
         raise ValueError(
             "optimizer.sharding.stage is 3, which shards the weights and averages the gradients by "
