@@ -7,6 +7,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
+from tests.support.forks import seed_without_a_trace
 from tests.support.pool import Pool, tidy_after_file, tidy_after_test
 from tests.support.s3 import Server
 
@@ -23,6 +24,8 @@ os.environ.update(
 # so gloo's threads do not spin on a lock whose holder they have displaced. Processes inherit it.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+seed_without_a_trace()
 
 # Each has a fork server or pools that are slow to start, so one worker runs all its files.
 WHOLE_FOLDERS = (

@@ -40,7 +40,7 @@ def seed_without_a_trace():
     """`torch.manual_seed` formats the stack, to show it should seeding a GPU fail later."""
     import torch
 
-    for device in torch.cuda, torch.xpu:
+    for device in torch.cuda, torch.xpu, torch.mtia:
         device.traceback = mock.Mock(wraps=traceback, format_stack=list)
 
 
@@ -49,6 +49,14 @@ def remember_packages():
     from accelerate.utils import imports
 
     imports._is_package_available = functools.cache(imports._is_package_available)
+
+
+def remember_entry_points():
+    """Each new Trainer or Fabric reads the metadata of every package, to look for callbacks."""
+    for package in "lightning.fabric", "lightning_fabric":
+        registry = importlib.import_module(f"{package}.utilities.registry")
+        if hasattr(registry, "entry_points"):
+            registry.entry_points = functools.cache(registry.entry_points)
 
 
 class Server(forkserver.ForkServer):
@@ -117,7 +125,15 @@ TORCH = Server(
     "tests.support.pool",
 )
 DEEPSPEED = Server(TORCH, "deepspeed", env={"DS_ACCELERATOR": "cpu"})
-LIGHTNING = Server(TORCH, "lightning", "pytorch_lightning", "jsonargparse", "omegaconf", "s3fs")
+LIGHTNING = Server(
+    TORCH,
+    "lightning",
+    "pytorch_lightning",
+    "jsonargparse",
+    "omegaconf",
+    "s3fs",
+    "tests.support.forks:remember_entry_points",
+)
 TRANSFORMERS = Server(
     TORCH,
     "transformers.trainer",
