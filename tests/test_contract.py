@@ -22,6 +22,7 @@ import shardwise
 from shardwise import adapters
 from shardwise.adapters import bagua, deepspeed, fairscale, mmf, torch_zero, xla
 from shardwise.adapters.deepspeed.ops import adam, lamb, lion
+from tests.support import forks
 from tests.support.pool import Pool
 from tests.support.reference import (
     assert_matches,
@@ -383,7 +384,8 @@ def _on_a_rank(clause, name, folder):
 @pytest.fixture(scope="module")
 def ranks():
     """Ranks of their own, since frameworks leave state behind."""
-    with Pool(2, slow_to_start=True) as pool:
+    server = forks.Server(forks.LIGHTNING, "transformers.trainer", env={"HF_HUB_OFFLINE": "1"})
+    with Pool(2, server=server, slow_to_start=True) as pool:
         yield pool
 
 
