@@ -240,7 +240,10 @@ class ZeroRedundancyOptimizer(DropIn):
             norm = Controls(self).norm(norm_type)
         if self._norm_group is None:
             return norm
-        return combine_norms(norm, float(norm_type), self._norm_group)
+        # The norm spans the meshes of DTensors already, so their ranks have the same.
+        spanned = set(Controls(self).global_ranks())
+        copies = len(spanned.intersection(dist.get_process_group_ranks(self._norm_group)))
+        return combine_norms(norm, float(norm_type), self._norm_group, max(copies, 1))
 
     @property
     def _grad_norm(self) -> Tensor | None:

@@ -20,7 +20,8 @@ CORE = Path(shardwise.__file__).parent
 FEATURES_THAT_ARE_OFF = re.compile(
     r"_checkpoint|_fusion|full_grad|out_of_step|replica_sync|ignored|offload|overlap|in_flight|"
     r"side_stream|store_barrier|late_ranks|changes|unsharded_state|local_grad|"
-    r"server|message|sequences|bnb_settings|join|state_dict|aliases"
+    r"server|message|sequences|bnb_settings|join|state_dict|aliases|"
+    r"mesh|dtensors|distribution|pipeline|schedules"
 )
 
 

@@ -16,7 +16,6 @@ from shardwise._optim.state import ShardedState
 from shardwise._params.parameters import parameters_of
 from shardwise._params.pipeline import Stage, stages_of
 from shardwise._stage3.store import stores_of
-from shardwise._utils.dtensors import LocalLayout
 
 from . import chunks, objects
 from .chunks import Item, KeyPath
@@ -28,8 +27,8 @@ from .stages import Stages
 UNNAMED = "#"
 
 Optimizers = Optimizer | Sequence[Optimizer | None] | Mapping[str, Optimizer] | None
-# A tensor's name, and what tells its pieces apart: their elements, and a local tensor's layout.
-Range = tuple[str, int, int, LocalLayout | None]
+# A tensor's name, a range of its elements, and for a DTensor the coordinates of the local tensor.
+Range = tuple[str, int, int, tuple[int, ...]]
 
 
 def unwrapped(optimizer: Optimizer) -> Any:
@@ -262,8 +261,8 @@ class OptimizerState:
         """Return the items of this rank's sharded state, by parameter name and element range."""
         found: dict[Range, list[Item]] = {}
         for param, (region, state) in self._pieces.items():
-            layout = region.layout if isinstance(region, LocalRegion) else None
-            own = found[self.names[param], region.start, region.stop, layout] = []
+            coordinates = region.layout.coordinates if isinstance(region, LocalRegion) else ()
+            own = found[self.names[param], region.start, region.stop, coordinates] = []
             for key, value in state.items():
                 path, at = (*prefix, *self._path(param, key)), region.of(key)
                 shape = at.shape if at.whole else (at.stop - at.start,)
@@ -273,6 +272,6 @@ class OptimizerState:
                     own += chunks.pieces(path, param.shape, boxes)
                 # A value that is not cut, such as a step count, is written with the first piece
                 # only.
-                elif region.start == 0 and not (layout and any(layout.coordinates)):
+                elif region.start == 0 and not any(coordinates):
                     own += chunks.items_of(path, value, box_bytes)
         return found

@@ -10,7 +10,6 @@ one has failed. So no rank begins a phase unless the previous one succeeded ever
 """
 
 import os
-import zlib
 from collections.abc import Mapping
 from concurrent.futures import Future
 from datetime import datetime, timezone
@@ -99,7 +98,7 @@ class _Contents:
         # Keyed by the optimizer's name (empty for the model's weights) and the piece's range.
         self.pieces: dict[tuple[str, Range], list[Item]] = {}
         # Those of the keys that are local tensors of DTensors, which all their replicas hold.
-        self.local_tensors: set[tuple[str, Range]] = set()
+        self.local_tensors: dict[object, tuple[str, Range]] = {}
         self._add_model(models, exclude_frozen)
         for name, state in states.items():
             path = ("optimizer",) if list(states) == ["0"] else ("optimizer", name)
@@ -137,7 +136,7 @@ class _Contents:
                     )
                 boxes = chunks.boxes_of_weight(weight, self.box_bytes // value.itemsize)
                 start, flat = weight.piece
-                held = (name, start, start + len(flat), None)
+                held = (name, start, start + len(flat), ())
                 self.pieces["", held] = chunks.pieces(("model", name), value.shape, boxes)
             else:
                 self._add(
@@ -152,7 +151,7 @@ class _Contents:
         """
         return {
             held: chunks.fingerprint(own, sampled=True)
-            if self._spans_groups or held in self.local_tensors
+            if self._spans_groups or held in self.local_tensors.values()
             else b""
             for held, own in self.pieces.items()
         }
@@ -166,9 +165,12 @@ class _Contents:
 
     def _add(self, path: KeyPath, value: Any, *, sampled: bool) -> None:
         if is_dtensor(value):
-            held = ".".join(path[:-1]), (path[-1], 0, 0, layout_of(value))
-            self.pieces[held] = chunks.items_of(path, value, self.box_bytes)
-            self.local_tensors.add(held)
+            # DTensors with the same replicas go under the first one's name, since all ranks gather
+            # one another's keys.
+            kind = path[0], value.device_mesh, *(each.is_replicate() for each in value.placements)
+            name = ".".join(path[1:]), 0, 0, layout_of(value).coordinates
+            held = self.local_tensors.setdefault(kind, (f"local {path[0]}", name))
+            self.pieces.setdefault(held, []).extend(chunks.items_of(path, value, self.box_bytes))
             return
         self.replicas[path] = chunks.items_of(path, value, self.box_bytes)
         self.fingerprints[path] = chunks.fingerprint(self.replicas[path], sampled=sampled)
@@ -199,6 +201,12 @@ def _require_replicas(everyone: list[dict[tuple[str, Range], bytes]]) -> None:
     for rank, marks in enumerate(everyone):
         for held, mark in marks.items():
             holder, expected = first.setdefault(held, (rank, mark))
+            if mark != expected and held[0].startswith("local "):
+                raise CheckpointError(
+                    f"Ranks {holder} and {rank} hold different values for {held[1][0]!r}, or for "
+                    "another DTensor on its mesh, where they are to be replicas. Give each group "
+                    "of ranks that has a model of its own a path and a process_group of its own."
+                )
             if mark != expected:
                 raise CheckpointError(
                     f"Ranks {holder} and {rank} are in different process groups, and hold "
@@ -278,9 +286,8 @@ def _divide(
         holders = [rank for rank, (_, marks) in enumerate(everyone) if held in marks]
         # Where shards are replicated, the first rank that holds a piece writes it. The replicas of
         # a DTensor share the work.
-        writers = holders if held in contents.local_tensors else holders[:1]
-        turn = zlib.crc32(held[1][0].encode())
-        mine += (x for n, x in enumerate(items, turn) if writers[n % len(writers)] == ranks.rank)
+        writers = holders if held in contents.local_tensors.values() else holders[:1]
+        mine += (x for n, x in enumerate(items) if writers[n % len(writers)] == ranks.rank)
     if ranks.rank == 0:
         mine += contents.groups_for_stock_dcp(manifest)
     return mine, manifest

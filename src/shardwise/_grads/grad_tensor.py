@@ -39,6 +39,8 @@ class ReducerLike(Protocol):
     grad_tensors: "list[GradTensor | None]"
     parameters: Any
 
+    @property
+    def is_pipelined(self) -> bool: ...
     def on_alias(self, alias: "GradTensor") -> None: ...
     def is_reduced(self, index: int) -> bool: ...
     def before_use(self, index: int) -> None: ...
@@ -403,7 +405,7 @@ def _norm(
 def _multiply(tensors: Sequence[Tensor], factor: Any) -> Any:
     if not _is_one_number(factor):
         return NotImplemented
-    factor = factor if type(factor) in (Tensor, float) else global_of(factor)
+    factor = factor if type(factor) in (Tensor, float, int) else global_of(factor)
     is_on_host = not isinstance(factor, Tensor) or factor.is_cpu
     if is_on_host and _LARGEST_FACTOR < abs(float(factor)) < math.inf:
         return NotImplemented
@@ -413,6 +415,7 @@ def _multiply(tensors: Sequence[Tensor], factor: Any) -> Any:
 def _divide(tensors: Sequence[Tensor], divisor: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is not None or not _is_one_number(divisor):
         return NotImplemented
+    divisor = divisor if type(divisor) in (Tensor, float, int) else global_of(divisor)
     if isinstance(divisor, Tensor) and not divisor.is_cpu:
         wide = torch.promote_types(tensors[0].dtype.to_real(), torch.float32)
         return _multiply(tensors, divisor.to(wide).reciprocal())
@@ -439,11 +442,16 @@ def _unscale(tensors: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor
     _write(tensors, "unscale", torch_private.check_and_unscale_, found_inf, inverse_scale)
 
 
-def _is_autograd_adding(grad: Any, gradient: Any, options: dict[str, Any]) -> bool:
-    """Tell whether this addition is AccumulateGrad's, or a hook's that runs inside that node."""
+def _is_autograd_adding(
+    grad: Any, gradient: Any, options: dict[str, Any], in_place: bool = False
+) -> bool:
+    """Tell whether this addition is AccumulateGrad's, or a hook's that runs inside that node.
+
+    In a pipeline every addition in place counts, since zero-bubble schedules accumulate by hand.
+    """
     return (
-        torch_private.is_accumulating_gradient()
-        and isinstance(grad, GradTensor)
+        isinstance(grad, GradTensor)
+        and (torch_private.is_accumulating_gradient() or (in_place and grad.reducer.is_pipelined))
         and grad.is_current
         and isinstance(gradient, Tensor)
         and not isinstance(gradient, GradTensor)
@@ -453,7 +461,7 @@ def _is_autograd_adding(grad: Any, gradient: Any, options: dict[str, Any]) -> bo
 
 
 def _add_in_place(grad: Any, gradient: Any, *rest: Any, **options: Any) -> Any:
-    if rest or not _is_autograd_adding(grad, gradient, options):
+    if rest or not _is_autograd_adding(grad, gradient, options, in_place=True):
         return NotImplemented
     grad.reducer.accumulate(grad.param_index, gradient)
     return grad

@@ -1,5 +1,6 @@
 """Gradients in a model with DTensors: their hooks, and torch's clips at stage 1."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -25,6 +26,7 @@ class ReducerLike(Protocol):
     """What `MeshHooks` needs of its `Reducer`, in reducer.py, which documents these."""
 
     parameters: Parameters
+    is_syncing: bool
 
     def on_gradient(self, index: int, param: Tensor, local: Tensor | None) -> None: ...
     def accumulate(self, index: int, gradient: Tensor) -> None: ...
@@ -111,8 +113,27 @@ class MeshHooks:
                 self._reducer.accumulate(index, grad)
             param.grad = grad = earlier
         elif grad is not None and is_dtensor(grad):
-            grad = self._mesh.to_local(param, grad)
+            grad = self.contribution(param, grad)
         self._reducer.on_gradient(index, param, grad)
+
+    def contribution(self, param: Any, grad: Any) -> Tensor:
+        """Return the local tensor that a gradient from autograd adds to the mean over the replicas.
+
+        The ranks over which a Partial gradient is to be summed are among those. So where it is
+        about to be reduced, a factor saves a collective. In float16 that factor could overflow.
+        """
+        if not is_dtensor(grad) or grad.placements == param.placements:
+            return self._mesh.to_local(param, grad)
+        pairs = enumerate(zip(grad.placements, param.placements, strict=True))
+        differing = {dim: (theirs, own) for dim, (theirs, own) in pairs if theirs != own}
+        is_sum = all(
+            type(a).__name__ == "Partial" and a.is_partial("sum") and b.is_replicate()
+            for a, b in differing.values()
+        )
+        is_reduced_next = self._reducer.is_syncing and torch_private.is_in_backward()
+        if not (is_sum and is_reduced_next) or grad.dtype == torch.float16:
+            return self._mesh.to_local(param, grad)
+        return local_of(grad) * math.prod(map(param.device_mesh.size, differing))
 
     def follow_swaps(self, index: int | None = None, gradient: Any = None) -> Any:
         """Hook again what `model.to(...)` has swapped, and scale the gradients that came unhooked.

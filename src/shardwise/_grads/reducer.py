@@ -162,6 +162,10 @@ class Reducer:
     def stands_in_for_ddp(self) -> bool:
         return self.is_active and self.choice.is_decided and self.choice.stage == 2
 
+    @property
+    def is_pipelined(self) -> bool:
+        return self.parameters.pipeline.group is not None
+
     # Backward.
 
     def on_gradient(self, index: int, param: Tensor, local: Tensor | None = None) -> None:
@@ -261,7 +265,9 @@ class Reducer:
             return
         if self.grad_tensors[index] is not None:
             self.forget([index])
-        is_plain = is_assigned and id(self._params[index]) not in self.parameters.distributions
+        # A pipeline's schedule holds on to none that it assigns.
+        is_held = is_assigned and not self.is_pipelined
+        is_plain = is_held and id(self._params[index]) not in self.parameters.distributions
         if is_plain and torch_private.is_in_backward() and _can_be_full_copy(grad):
             # Autograd would add to it in place, so it stays the gradient's memory.
             spare = self._spare_tensors[index] = make_grad_tensor(self, index, grad)
@@ -279,7 +285,7 @@ class Reducer:
             if self.mesh.is_swapped(self._params[index]):
                 self.parameters.refresh()
                 gradient = self._mesh_hooks.follow_swaps(index, gradient)
-            gradient = self.to_local(index, gradient)
+            gradient = self._mesh_hooks.contribution(self._params[index], gradient)
         with self._coordinator.lock:
             self._coordinator.running_backward()
             if index in self.full_grads.kept:
@@ -788,8 +794,9 @@ class Reducer:
 
     def add_hooks(self, first: int = 0) -> None:
         """Hook the parameters from that index on, and the rest of the model."""
-        is_ordinary = self.choice.stage == 1 or self.parameters.options.reduce_in_step
-        if self.is_active and self.mesh is not None and is_ordinary:
+        options = self.parameters.options
+        is_ordinary = not self.is_active or self.choice.stage == 1 or options.reduce_in_step
+        if self.mesh is not None and is_ordinary and not self.closed_because:
             self._mixed = self._mixed or mesh_grads.MixedGradients()
         if not self.is_active or self.choice.stage == 1:
             return

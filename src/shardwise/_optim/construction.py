@@ -19,7 +19,7 @@ from shardwise._params.distribution import dtensors_in, is_fsdp_module, with_mes
 from shardwise._params.models import Holders
 from shardwise._params.options import Options
 from shardwise._params.parameters import listed
-from shardwise._params.validation import OF_FSDP, check_parameters
+from shardwise._params.validation import OF_FSDP, UNKNOWN_DTENSOR, check_parameters
 from shardwise._stage3 import api
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import sharded_models
@@ -171,6 +171,7 @@ def agree_on_group(
     new: dict[str, Any],
     group: Group,
     models: list[nn.Module],
+    has_mesh: bool,
 ) -> tuple[dict[str, Any], Holders]:
     """Return the new group as the plain optimizer would complete it, if all ranks agree.
 
@@ -181,6 +182,8 @@ def agree_on_group(
     with comparing(group, "parameter groups") as facts:
         trial.add_param_group(new)
         check_can_be_sharded(trial)
+        if not has_mesh and any(map(is_dtensor, trial.param_groups[-1]["params"])):
+            raise ValueError(f"Cannot shard a parameter of the new group: {UNKNOWN_DTENSOR}.")
         holders = Holders(listed(trial.param_groups)[0], models, group)
         facts += _facts_of(trial.param_groups, holders.ignored)
     return trial.param_groups[-1], holders

@@ -49,6 +49,10 @@ class Controls:
         """How many ranks have these same gradients. DDP may span more than the optimizer's."""
         return self._engine.replicas()
 
+    def global_ranks(self) -> list[int]:
+        """The ranks that `norm` spans: those of `process_group`, and of any DTensors' meshes."""
+        return list(self._engine.group.global_ranks)
+
     def partition(self) -> list[set[Tensor]]:
         """For each rank, the parameters that it holds a piece of."""
         self._engine.refuse_with_dtensors("Listing each rank's parameters")

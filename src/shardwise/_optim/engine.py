@@ -23,6 +23,7 @@ from shardwise._grads.coordinator import Coordinator, coordinator_for
 from shardwise._grads.ignored import IgnoredGradients
 from shardwise._grads.reducer import Reducer
 from shardwise._grads.replica import Replica, follow_optimizers, restore_own_values
+from shardwise._grads.schedules import reduce_once_a_step
 from shardwise._grads.stage_choice import StageChoice, find_ddp
 from shardwise._grads.stages import Gradients, ReplicatedGradients, ShardedGradients, ShardedInStep
 from shardwise._optim.inner import InnerOptimizer
@@ -248,14 +249,15 @@ class Engine:
         if self.parameters.mesh is not None:
             raise ValueError(f"{what} does not work in a model with DTensors. {fix}")
 
-    def check_first_step(self) -> None:
-        """Raise for a DTensor that nothing averages, and warn of ranks that would drift apart."""
+    def before_first_step(self) -> None:
+        """See to what only shows once the script has built everything and run a backward pass."""
         has_mesh = self.parameters.mesh is not None
         if has_mesh and self.reducer.stands_in_for_ddp and self.data_parallel.size > 1:
             with comparing(self.group, "models"):
                 self.replica.require_dtensors_held()
         ranks = dist.get_world_size() if dist.is_initialized() and self.group.process_group else 1
-        stages = self.other_stages()
+        if (stages := self.other_stages()) is not None:
+            reduce_once_a_step(self.reducer)
         known = self.group.size * (1 if stages is None else stages.size)
         if known < ranks and self.replicas() == self.group.size:
             warnings.warn(

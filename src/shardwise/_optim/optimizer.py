@@ -349,8 +349,9 @@ class ShardedOptimizer(Optimizer, Joinable):
             engine.sync_ranks(Operation.ADD_GROUP)
             plain = engine.inner.optimizer
             models = engine.models() if engine.module is None else [engine.module]
+            has_mesh = engine.parameters.mesh is not None
             group, holders = construction.agree_on_group(
-                plain, self.param_groups, param_group, engine.group, models
+                plain, self.param_groups, param_group, engine.group, models, has_mesh
             )
             self.param_groups.append(group)
             try:

@@ -64,7 +64,7 @@ def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None =
     """Check that all ranks make the same step, and make it. A loss scaler's flag may cancel it."""
     with engine.working():
         if not engine.steps:
-            engine.check_first_step()
+            engine.before_first_step()
         if engine.unsharded.needs_care:
             engine.unsharded.before_step()
         sync_point = engine.gradients().sync_for_update(skips=found_inf is not None)

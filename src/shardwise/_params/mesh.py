@@ -89,10 +89,11 @@ class Mesh:
         }
         found = distribute(self.group, rest)
         copy_from_first_replica({name: t for name, t in rest.items() if id(t) in given}, found)
-        own = {name: int(digest(local_of(t))) for name, t in rest.items() if id(t) not in given}
+        compared = [name for name, tensor in rest.items() if id(tensor) not in given]
+        own = [int(digest(local_of(rest[name]))) for name in compared]
         everyone = gather_objects(self.group, own) if own else []
-        for name in own:
-            if any(len({everyone[r][name] for r in row}) > 1 for row in found[name].replicas.rows):
+        for at, name in enumerate(compared):
+            if any(len({everyone[r][at] for r in row}) > 1 for row in found[name].replicas.rows):
                 raise ValueError(
                     f"The ranks have different values of {name}, which the optimizer does not "
                     "hold. To give all replicas the first one's, pass module=model."

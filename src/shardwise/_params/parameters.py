@@ -21,7 +21,7 @@ from shardwise._params.layout import BucketLayout, TensorSpec, flat_layout, whol
 from shardwise._params.mesh import Mesh
 from shardwise._params.options import SIXTEEN_BIT, Options
 from shardwise._params.pipeline import Pipeline
-from shardwise._params.validation import check_parameters
+from shardwise._params.validation import UNKNOWN_DTENSOR, check_parameters
 from shardwise._stage3.parameter import is_sharded
 from shardwise._stage3.store import (
     WeightStore,
@@ -193,10 +193,7 @@ class Parameters:
         check_parameters(params, labels)
         for param, label in zip(params, labels, strict=True):
             if is_dtensor(param) and id(param) not in self.distributions:
-                raise ValueError(
-                    f"Cannot shard {label}: it is a DTensor that the optimizer was built without. "
-                    "Parallelize the model first, and add parameters with add_param_group."
-                )
+                raise ValueError(f"Cannot shard {label}: {UNKNOWN_DTENSOR}.")
         for param in params:
             if self.index_of.setdefault(id(param), len(self.params)) == len(self.params):
                 self.params.append(param)

@@ -4,7 +4,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -42,6 +42,14 @@ def _live_stages(params: Collection[Tensor]) -> list[Stage]:
     own = [stage for stage in built if not held.isdisjoint(map(id, stage.submod.parameters()))]
     found = (Stage(each.stage_index, weakref.ref(each.submod), each.group) for each in own)
     return sorted(found, key=lambda stage: stage.number)
+
+
+def schedules_of(stages: Sequence[Stage]) -> list[Any]:
+    """Return the live schedules that run any of these stages."""
+    modules = [module for stage in stages if (module := stage.module()) is not None]
+    live = live_instances(torch_private.pipeline_schedule_class(), like=next(iter(modules), None))
+    ids = set(map(id, modules))
+    return [x for x in live if any(id(each.submod) in ids for each in torch_private.stages_in(x))]
 
 
 class Pipeline:

@@ -12,6 +12,10 @@ from shardwise._utils.strides import overlaps
 from shardwise._utils.subclasses import is_wrapper
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
+UNKNOWN_DTENSOR = (
+    "it is a DTensor that the optimizer was built without. Parallelize the model first, then build "
+    "the optimizer, and add to it with add_param_group"
+)
 OF_FSDP = (
     "is an FSDP parameter, which is sharded already. Remove FSDP and pass stage=3 and "
     "module=model, which shards the weights; or use the plain optimizer"

@@ -39,6 +39,7 @@ is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 map_tensors = partial(_pytree.tree_map_only, Tensor)
 map_leaves, leaves = _pytree.tree_map, _pytree.tree_leaves
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+_without_dispatch = torch._C._DisableTorchDispatch
 has_storage = torch._C._has_storage
 is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 is_tracing = torch._C._is_tracing
@@ -243,11 +244,10 @@ def is_in_backward() -> bool:
 
 def will_get_gradient(param: Tensor) -> bool:
     """Tell whether the running backward pass reaches a leaf. Nested passes do not count."""
-    # Finding the leaf's node takes a view, which a subclass need not have.
-    with suppress(RuntimeError), without_torch_function(), torch.enable_grad():
-        if param.requires_grad:
-            node = torch.autograd.graph.get_gradient_edge(param).node
-            return bool(torch._C._will_engine_execute_node(node))
+    # Finding the leaf's node takes a view, which a subclass need not have, or may be slow to make.
+    with suppress(RuntimeError), without_torch_function(), _without_dispatch(), torch.enable_grad():
+        if param.requires_grad and (view := param.view_as(param).grad_fn) is not None:
+            return bool(torch._C._will_engine_execute_node(cast(Any, view.next_functions[0][0])))
     return False
 
 
@@ -423,6 +423,20 @@ def is_localised_dtensor(param: Tensor) -> bool:
 
 def pipeline_stage_class() -> type[Any]:
     return sys.modules["torch.distributed.pipelining.stage"]._PipelineStageBase  # type: ignore[no-any-return]
+
+
+def pipeline_schedule_class() -> type[Any]:
+    return sys.modules["torch.distributed.pipelining.schedules"]._PipelineSchedule  # type: ignore[no-any-return]
+
+
+def stages_in(schedule: Any) -> list[Any]:
+    members = vars(schedule)
+    return [members["_stage"]] if "_stage" in members else list(members.get("_stages", ()))
+
+
+def runs_backward(schedule: Any) -> bool:
+    """Tell whether a pipeline's schedule has a loss, and is not inside its `eval`."""
+    return bool(schedule._has_backward)
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
