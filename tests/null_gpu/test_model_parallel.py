@@ -173,7 +173,7 @@ def test_experts(stage, idle_steps):
     check(train_experts, stage, idle_steps, steady=(3, 4))
 
 
-def train_pipeline(schedule_class, stages_a_rank, **options):
+def train_pipeline(schedule_class, stages_a_rank):
     mesh, device = grid("pp"), torch.device("cuda", torch.cuda.current_device())
     place, count = mesh["pp"].get_local_rank(), 2 * stages_a_rank
     with device:
@@ -191,7 +191,7 @@ def train_pipeline(schedule_class, stages_a_rank, **options):
         for module, number in zip(model, range(place, count, 2), strict=True)
     ]
     schedule = schedule_class(stages if stages[1:] else stages[0], 4, nn.functional.mse_loss)
-    optimizer = sharded(model, process_group=mesh["dp"], max_grad_norm=1.0, **options)
+    optimizer = sharded(model, process_group=mesh["dp"], max_grad_norm=1.0)
     for step in range(STEPS):
         null_gpu.begin_step(step)
         schedule.step(target=x) if place else schedule.step(x)
@@ -199,17 +199,16 @@ def train_pipeline(schedule_class, stages_a_rank, **options):
         optimizer.zero_grad()
 
 
-PIPELINES = {
-    "1F1B": (pipelining.Schedule1F1B, 1, {}),
-    "zero bubble, in the step": (
-        pipelining.ScheduleInterleavedZeroBubble,
-        2,
-        {"reduce_in_step": True},
-    ),
-}
-
-
-@pytest.mark.parametrize("name", PIPELINES)
-def test_a_pipeline_with_max_grad_norm(name):
-    schedule_class, stages_a_rank, options = PIPELINES[name]
-    check(train_pipeline, schedule_class, stages_a_rank, **options)
+@pytest.mark.parametrize(
+    ("schedule_class", "stages_a_rank"),
+    [(pipelining.Schedule1F1B, 1), (pipelining.ScheduleInterleavedZeroBubble, 2)],
+)
+def test_a_pipeline_with_max_grad_norm(schedule_class, stages_a_rank):
+    report = check(train_pipeline, schedule_class, stages_a_rank)
+    # The gradients are reduced once for all micro-batches, so they weigh what the weights do.
+    calls = [call for call in report.calls if call.step == "3"]
+    reduced, gathered = (
+        sum(call.bytes for call in calls if call.kind == kind)
+        for kind in ("reduce_scatter", "all_gather")
+    )
+    assert reduced == gathered > 0
