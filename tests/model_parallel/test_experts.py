@@ -75,6 +75,33 @@ def test_moving_the_model_after_the_optimizer_is_built(pool4, set_to_none, no_sy
     pool4.run(run_moving, set_to_none, no_sync)
 
 
+def run_second_optimizer():
+    pair = Pair.with_experts(**SGD).train([0])
+    pair.optimizer.close()
+    Pair(pair.model.to("cpu"), pair.reference, pair.dp, **SGD).train()
+
+
+def test_a_second_optimizer_on_a_model_that_has_moved(pool4):
+    pool4.run(run_second_optimizer)
+
+
+def run_idle_rank():
+    pair = Pair.with_experts(**SGD)
+    for step in range(2):
+        for model, ranks in (pair.model, pair.own), (pair.reference, pair.all):
+            for rank in (rank for rank in ranks if rank != 3):  # which makes no backward pass
+                bias = model.experts.bias
+                own = bias.to_local() if model is pair.model else bias.chunk(2)[rank % 2]
+                loss = own.square().sum() * (step + rank) + model.head.bias.sum()
+                (loss / len(ranks)).backward()
+        pair.step()
+    pair.train([2])
+
+
+def test_a_rank_with_no_backward_pass(pool4):
+    pool4.run(run_idle_rank)
+
+
 def run_replicated_dimension():
     model = Mixture()
     model.experts.split_over(mesh_of(replica=2, ep=2), [Replicate(), Shard(0)])

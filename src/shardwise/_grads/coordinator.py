@@ -39,7 +39,8 @@ from shardwise._utils.devices import CPU
 
 _STEPS = (Operation.STEP, Operation.PLAIN_STEP)
 _OPERATIONS = list(Operation)
-# A rank's shards of one optimizer's gradients are freed between steps from this size on.
+# A rank's shards of one optimizer's gradients are freed between steps from this size on. With
+# DTensors it is a sixteenth, since their backward passes have many exchanges anyway.
 _LEAST_FREED_BYTES = 256 << 20
 _KEEPS_ON_HOST = "moves the gradients that it has cleared to the host"
 
@@ -290,7 +291,7 @@ class Coordinator:
         if not shards.takes_memory or parameters.device == CPU or not reducer.has_grad_tensors:
             return
         total = sum(b.mean_shard * b.update_dtype.itemsize for b in parameters.buckets)
-        is_large = total >= _LEAST_FREED_BYTES
+        is_large = total >= _LEAST_FREED_BYTES // (1 if parameters.mesh is None else 16)
         is_busy = self.backward is not None or any(each() for each in self.join_notices)
         if not is_large or is_busy or self.failure or parameters.options.offload_gradients:
             return

@@ -241,14 +241,10 @@ class GradientReader:
         """Read a gradient's raw elements remotely. A DTensor's are global, but in no order."""
         if self._parameters.slots[index].distribution is None:
             return self._raw(index, False)
-        own, others = (
-            self._shards.raw_piece(index),
-            set(range(self._group.size)) - {self._group.rank},
-        )
-        pieces = (self._source.read_from(rank, Request(index)) for rank in sorted(others))
-        return torch.cat(
-            [own.to(self._router.device), *(piece.to(self._router.device) for piece in pieces)]
-        )
+        others = (rank for rank in range(self._group.size) if rank != self._group.rank)
+        pieces = [self._source.read_from(rank, Request(index)) for rank in others]
+        pieces.append(self._shards.raw_piece(index))
+        return torch.cat([piece.to(self._router.device) for piece in pieces])
 
     def _bytes_of(self, indices: Sequence[int]) -> int:
         return sum(self._parameters.params[index].nbytes for index in indices)

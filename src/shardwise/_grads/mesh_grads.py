@@ -85,6 +85,8 @@ class MeshHooks:
         self._set_aside: dict[int, Tensor] = {}
 
     def add(self, index: int, param: Tensor) -> list[RemovableHandle]:
+        if is_dtensor(param):  # it may have been swapped since an earlier optimizer hooked it
+            torch_private.attach_hooks_again(param)
         handles = hook_gradient(param, partial(self._before_accumulating, index), is_before=True)
         if not self._reducer.parameters.options.reduce_in_step:
             for handle in hook_gradient(param, partial(self._on_gradient, index)):

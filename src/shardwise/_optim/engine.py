@@ -250,7 +250,10 @@ class Engine:
             raise ValueError(f"{what} does not work in a model with DTensors. {fix}")
 
     def before_first_step(self) -> None:
-        """See to what only shows once the script has built everything and run a backward pass."""
+        """See to what only shows once the script has built everything and run a backward pass.
+
+        Collective with DTensors, after the step's sync point.
+        """
         has_mesh = self.parameters.mesh is not None
         if has_mesh and self.reducer.stands_in_for_ddp and self.data_parallel.size > 1:
             with comparing(self.group, "models"):

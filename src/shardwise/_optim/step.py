@@ -63,11 +63,11 @@ def clip(engine: Engine, max_norm: float | None, order: float, spans_stages: boo
 def update(engine: Engine, kwargs: Mapping[str, Any], found_inf: Tensor | None = None) -> None:
     """Check that all ranks make the same step, and make it. A loss scaler's flag may cancel it."""
     with engine.working():
-        if not engine.steps:
-            engine.before_first_step()
         if engine.unsharded.needs_care:
             engine.unsharded.before_step()
         sync_point = engine.gradients().sync_for_update(skips=found_inf is not None)
+        if not engine.steps:
+            engine.before_first_step()
         with engine.exchanging(Operation.STEP):
             update_and_gather(engine, sync_point, kwargs, found_inf)
 
