@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from shardwise.integration import parameters_of
 
-from . import _folder, _foreign, _loading, _precision, _weights
+from . import _dtensors, _folder, _foreign, _loading, _model, _precision, _weights
 from ._deepspeed import ConfiguredOptimizer
 from ._optimizers import for_clipping, require_disjoint
 from ._replica import Replica
@@ -64,6 +64,7 @@ class FabricSharding(Sharding, Base):
         self._is_launched = True
         self._settle()
         super().setup_environment()
+        self._connect_mesh()
 
     def module_sharded_context(self) -> AbstractContextManager[Any]:
         """Shard parameters as they are made at stage 3, under `fabric.sharded_model`."""
@@ -72,8 +73,32 @@ class FabricSharding(Sharding, Base):
     @contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Shard parameters as they are made at stage 3, under `fabric.init_module`."""
-        with self.module_sharded_context(), super().module_init_context(empty_init):
-            yield
+        if self._fills_meta:  # and not on the device, where the whole model may not fit
+            building = nullcontext() if empty_init else self.module_sharded_context()
+            with building, _model.meta_if(empty_init), self.precision.module_init_context():
+                yield
+        else:
+            with self.module_sharded_context(), super().module_init_context(empty_init):
+                yield
+
+    def module_to_device(self, module: nn.Module) -> None:
+        """Leave the move to `setup_module`, where the model may have no memory yet, or not fit."""
+        if not self._moves_late(module):
+            super().module_to_device(module)
+
+    def _moves_late(self, module: nn.Module) -> bool:
+        is_empty = self._fills_meta and bool(_model.on_meta_device(module))
+        return self._is_fsdp or self._parallelize_fn is not None or is_empty
+
+    def _parallelized(self, module: nn.Module) -> nn.Module:
+        if self._parallelize_fn is None:
+            return module
+        before = set(module.parameters())
+        result = self._parallelize_fn(module, self.device_mesh)
+        if not isinstance(result, nn.Module):
+            raise TypeError(f"parallelize_fn must return the model, not {type(result).__name__}.")
+        self._sharded.retire(before.difference(result.parameters()))
+        return result
 
     def setup_module_and_optimizers(
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
@@ -87,7 +112,11 @@ class FabricSharding(Sharding, Base):
 
     def setup_module(self, module: nn.Module) -> Any:
         self._settle()
+        moves = self._moves_late(module) and self.stage != 3  # where sharding moves it
+        module = self._parallelized(module)
         self._prepare(module)
+        if moves:
+            module.to(self.root_device)
         self._shard_weights(module)
         return super().setup_module(module) if self.stage == 1 else self._replicate(module)
 
@@ -126,7 +155,8 @@ class FabricSharding(Sharding, Base):
     def load_module_state_dict(
         self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True
     ) -> None:
-        super().load_module_state_dict(_unwrapped(module), state_dict, strict)
+        with _dtensors.loading_whole(module):
+            super().load_module_state_dict(_unwrapped(module), state_dict, strict)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """The script's own `optimizer.state_dict()`, which one rank may call alone."""
@@ -149,6 +179,9 @@ class FabricSharding(Sharding, Base):
     ) -> None:
         gather = super().get_optimizer_state  # to the rank that writes
         state = {k: gather(v) if isinstance(v, Optimizer) else v for k, v in state.items()}
+        if self._has_dtensors or self._tensor_size > 1:  # the program's own entries may hold some
+            converted = self._convert_stateful_objects_in_state(state, filter or {})
+            state, filter = self._gathered(converted), None
         super().save_checkpoint(path, state, storage_options, filter)
 
     def _save_folder(
@@ -169,7 +202,7 @@ class FabricSharding(Sharding, Base):
             for key, value in others.items()
             if isinstance(value, nn.Module) and key in rest
         }
-        _folder.save(path, weights, optimizers, rest, self._process_group)
+        _folder.save(path, weights, optimizers, self._gathered(rest), self._process_group)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -193,7 +226,7 @@ class FabricSharding(Sharding, Base):
         if not state:
             return super().load_checkpoint(path, None, strict, weights_only)
         saved: dict[str, Any]
-        if is_mapped := self.stage == 3 and _weights.can_be_mapped(path, self.checkpoint_io):
+        if is_mapped := self._loads_parts and _weights.can_be_mapped(path, self.checkpoint_io):
             saved = _weights.map_file(path, weights_only)
         else:
             saved = super().load_checkpoint(path, None, strict, weights_only)

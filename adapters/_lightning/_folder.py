@@ -16,11 +16,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import shardwise
 from shardwise.integration import Ranks, is_sharded, locate
 
+from ._dtensors import cut_like
 from ._optimizers import Group
 from ._weights import is_stock_io, live_entries
 
@@ -49,13 +51,19 @@ class Weights(nn.Module):
         """Do nothing: `load_checkpoint` fills the entries, and the module's hooks run later."""
 
 
+def _is_in_parts(value: Any) -> bool:
+    return is_sharded(value) or isinstance(value, DTensor)
+
+
 def _is_alias(value: Any, live: Any) -> bool:
     def place(tensor: Tensor) -> tuple[Any, ...]:
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
     are_dense = all(isinstance(x, Tensor) and x.layout == torch.strided for x in (value, live))
+    if isinstance(value, DTensor) and isinstance(live, DTensor):
+        return _is_alias(value.to_local(), live.to_local())
     # Asking a sharded parameter for its address would gather it.
-    return are_dense and not (is_sharded(value) or is_sharded(live)) and place(value) == place(live)
+    return are_dense and not any(map(_is_in_parts, (value, live))) and place(value) == place(live)
 
 
 def save(
@@ -160,7 +168,7 @@ class SavedWeights(UserDict[str, Any]):
                     f"{key!r} has shape {list(value.shape)} in the checkpoint, and "
                     f"{list(param.shape)} in the model."
                 )
-            param.copy_(value)
+            param.copy_(cut_like(param, value))
 
 
 class _OwnWeights(SavedWeights):
@@ -195,7 +203,8 @@ def read_weights(saved: dict[str, Any]) -> None:
 def fill(module: nn.Module, saved: Any, process_group: Group) -> Any:
     """Collective. Load each rank's shards, and return the state dict for `load_state_dict`.
 
-    A sharded parameter whose entry no hook has read is filled here, and is then its own entry.
+    A sharded parameter or DTensor whose entry no hook has read is filled here, and is then its own
+    entry.
     """
     if not isinstance(saved, SavedWeights):
         return saved
@@ -204,7 +213,7 @@ def fill(module: nn.Module, saved: Any, process_group: Group) -> Any:
     live = live_entries(module)
     unread = {key for key, value in saved.data.items() if value is _UNREAD}
     unread.intersection_update(*Ranks("load_checkpoint", process_group).gather(unread))
-    if direct := {key: value for key, value in live.items() if key in unread and is_sharded(value)}:
+    if direct := {key: each for key, each in live.items() if key in unread and _is_in_parts(each)}:
         saved.load_shards(module, direct, process_group)
     entries = copy.copy(saved)
     entries.update(direct)

@@ -1,6 +1,7 @@
 """What FSDP's and DeepSpeed's keywords ask to be done to the model itself."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from ..deepspeed.runtime.activation_checkpointing.checkpointing import checkpoint
+from ._dtensors import made_whole
 from ._weights import live_entries
 
 
@@ -33,6 +35,10 @@ def checkpoint_activations(model: nn.Module, policy: Any) -> None:
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def meta_if(empty_init: bool | None) -> AbstractContextManager[Any]:
+    return torch.device("meta") if empty_init else nullcontext()
 
 
 def on_meta_device(model: nn.Module) -> list[nn.Module]:
@@ -61,11 +67,13 @@ def initialise(modules: list[nn.Module], param_init_fn: Callable[[nn.Module], No
             # FSDP's functions begin with `to_empty`, which would cut ties and unshard weights.
             vars(module)["to_empty"] = lambda *_, module=module, **__: module
             try:
-                param_init_fn(module)
+                with made_whole(module):
+                    param_init_fn(module)
             finally:
                 del vars(module)["to_empty"]
         elif callable(reset := getattr(module, "reset_parameters", None)):
-            reset()
+            with made_whole(module):
+                reset()
         else:
             raise TypeError(
                 f"A {type(module).__name__} has tensors on the meta device, and no "

@@ -8,18 +8,26 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import ConstantLR
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import ShardedOptimizer
 from shardwise.integration import Controls, is_sharded, parameters_of
 
 from ._deepspeed import ConfiguredOptimizer, DeepSpeedConfig
+from ._dtensors import dtensors_of
 
 Group = ProcessGroup | DeviceMesh | None
 _MODULE_FIRST = (
     "At stage 3, or with overlap_gather, a model must be set up before its optimizer, or with it. "
     "Call fabric.setup(model, optimizer), or setup_module before setup_optimizers."
+)
+_PARALLEL_FIRST = (
+    "A model must be parallelized and set up before its optimizer is built, since that replaces "
+    "its parameters. Call model = fabric.setup(model), then build the optimizer, and pass that to "
+    "fabric.setup_optimizers."
 )
 
 
@@ -33,6 +41,9 @@ class Optimizers:
         self.generation = 0
         # The models that have been set up, oldest first.
         self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        # Under tensor parallelism, the ranks with different batches.
+        self.data_parallel: DeviceMesh | None = None
+        self._retired = WeakIdKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Optimizers, (self._options, self._config)
@@ -48,8 +59,18 @@ class Optimizers:
             raise RuntimeError(_MODULE_FIRST)
         self._modules[module] = None
 
+    def retire(self, params: Iterable[Tensor]) -> None:
+        """Record parameters that have left their model. An optimizer would step them in vain."""
+        self._retired.update((param, None) for param in params)
+        self._require_in_use(self._live)
+
+    def _require_in_use(self, optimizers: Iterable[Optimizer]) -> None:
+        if self._retired and any(param in self._retired for param in held_by(optimizers)):
+            raise RuntimeError(_PARALLEL_FIRST)
+
     def shard(self, optimizer: Optimizer) -> ShardedOptimizer:
         """Collective. Shard an optimizer. One that is sharded already keeps its own options."""
+        self._require_in_use([optimizer])
         if not isinstance(optimizer, ShardedOptimizer):
             name, options = type(optimizer).__name__, self._options_for(parameters_of(optimizer))
             if self._config is None:
@@ -94,6 +115,13 @@ class Optimizers:
 
     def averager(self, module: nn.Module) -> ShardedOptimizer:
         """Collective. An optimizer with no parameters: it only averages that model's gradients."""
+        for name in (name for name, each in dtensors_of(module).items() if each.requires_grad):
+            raise RuntimeError(
+                f"{name} is a trainable DTensor, but Lightning has no optimizer for its model, so "
+                "nothing would average its gradient. Pass the optimizer to fabric.setup_optimizers "
+                "or return it from configure_optimizers; or freeze the model, or run it under "
+                "torch.no_grad()."
+            )
         group = self._options["process_group"]
         return ShardedOptimizer(
             [{"params": []}],
@@ -108,7 +136,13 @@ class Optimizers:
         held = set(params)
         for module in reversed(list(self._modules)):
             if not held.isdisjoint(module.parameters()):
-                return {**self._options, "module": module}
+                options = {**self._options, "module": module}
+                # A model with no DTensor is the same on all ranks, and is sharded over all.
+                if self.data_parallel is not None and dtensors_of(module):
+                    options["process_group"] = self.data_parallel
+                return options
+        if any(isinstance(param, DTensor) for param in params):
+            raise RuntimeError(_PARALLEL_FIRST)
         stage, is_early = self._options["stage"], not self._modules
         if (stage == 3 and any(map(is_sharded, params))) or (
             is_early and self._options["overlap_gather"]

@@ -2,11 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NoReturn
 
-import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 
@@ -185,36 +183,12 @@ class FSDP(StandIn):
         return super()._replicate(module)
 
 
-def _meta_if(empty_init: bool | None) -> AbstractContextManager[Any]:
-    return torch.device("meta") if empty_init else nullcontext()
-
-
 class TrainerFSDP(FSDP, TrainerSharding):
     """The Trainer's `FSDPStrategy`."""
-
-    @contextmanager
-    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with _meta_if(empty_init), self.precision_plugin.tensor_init_context():
-            yield
 
 
 class FabricFSDP(FSDP, FabricSharding):
     """Fabric's `FSDPStrategy`."""
-
-    @contextmanager
-    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        building = nullcontext() if empty_init else self.module_sharded_context()
-        with building, _meta_if(empty_init), self.precision.module_init_context():
-            yield
-
-    def module_to_device(self, module: nn.Module) -> None:
-        """Leave the move to `setup_module`: the model may have no memory yet, or not fit."""
-
-    def setup_module(self, module: nn.Module) -> Any:
-        if self.stage != 3:  # where sharding moves it
-            self._materialize(module)
-            module.to(self.root_device)
-        return super().setup_module(module)
 
     def clip_gradients_norm(
         self,

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import ShardedOptimizer
 from shardwise.integration import DataParallel, sync_module
 
+from ._mesh import require_same_batch
 from ._optimizers import Group, Optimizers
 
 
@@ -25,11 +27,25 @@ class Replica(DataParallel):
         """Collective. Every rank gets rank 0's parameters and buffers."""
         super().__init__(module, (), process_group, "forward" if syncs_buffers else None)
         self._sharded, self.averaging = optimizers, _Averaging(optimizers)
+        # The mesh, by each value of `torch.is_grad_enabled()` whose first batch is still to come.
+        self._uncompared: dict[bool, DeviceMesh] = {}
         sync_module(module, process_group, () if syncs_buffers else dict(module.named_buffers()))
 
+    def compare_first_batches(self, mesh: DeviceMesh) -> None:
+        """Have the tensor-parallel ranks compare a batch of training, and one of evaluation."""
+        self._uncompared = dict.fromkeys((True, False), mesh)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._uncompared:
+            self._compare_batch((args, kwargs))
         self._follow_optimizers()
         return super().forward(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _compare_batch(self, batch: Any) -> None:
+        if (mesh := self._uncompared.get(torch.is_grad_enabled())) is not None:
+            require_same_batch(batch, self.module, mesh)
+            del self._uncompared[torch.is_grad_enabled()]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _follow_optimizers(self) -> None:

@@ -5,9 +5,9 @@ These are mixins, and import no Lightning: each distribution has its own `DDPStr
 
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -18,11 +18,11 @@ from torch.nn.parallel import DistributedDataParallel
 import shardwise
 from shardwise.integration import OPTION_NAMES, Options, suggestion
 
-from . import _fsdp, _keywords, _model, _precision
+from . import _dtensors, _fsdp, _keywords, _mesh, _model, _precision
 from ._deepspeed import DeepSpeedConfig
 from ._optimizers import Optimizers
 from ._replica import Replica
-from ._weights import entries_to_save, is_stock_io
+from ._weights import entries_to_save, is_stock_io, live_entries
 
 _BUFFER_SWITCHES = ("forward_sync_buffers", "broadcast_buffers")
 # DeepSpeed's offload of the optimizer takes the gradients along.
@@ -66,6 +66,8 @@ class Sharding:
     _is_fsdp = False
     # Whether the devices and the precision are known, which Lightning sets after construction.
     _is_launched = False
+    # Whether a model that was set up has any.
+    _has_dtensors = False
 
     def __init__(
         self,
@@ -99,6 +101,10 @@ class Sharding:
         activation_checkpointing_policy: Any = None,
         activation_checkpointing: Any = None,
         param_init_fn: Any = None,
+        tensor_parallel_size: int | Literal["auto"] | None = None,
+        data_parallel_size: int | Literal["auto"] | None = None,
+        parallelize_fn: Callable[..., Any] | None = None,
+        save_distributed_checkpoint: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """Takes `ShardedOptimizer`'s options, and the keywords of Lightning's own strategies.
@@ -120,6 +126,12 @@ class Sharding:
             activation_checkpointing_policy: The classes, or FSDP's policy, of modules to recompute.
             activation_checkpointing: Its older name.
             param_init_fn: Fills each module that has tensors on the meta device.
+            tensor_parallel_size: How many neighbouring ranks share a batch. With either size, the
+                strategy has a `device_mesh`, and the other size is "auto".
+            data_parallel_size: How many different batches a step has. "auto" takes the rest of the
+                ranks; if both are "auto", this is the number of hosts.
+            parallelize_fn: For Fabric: takes a model and the mesh, and returns the model to set up.
+            save_distributed_checkpoint: `ModelParallelStrategy`'s name for `sharded_checkpoint`.
         """
         given = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         # As in the DeepSpeed adapter, a config's stage 1 runs as stage 2.
@@ -141,6 +153,14 @@ class Sharding:
             if not _fsdp.saves_folders(state_dict_type) and sharded_checkpoint:
                 raise ValueError("state_dict_type='full' contradicts sharded_checkpoint. Keep one.")
             sharded_checkpoint = _fsdp.saves_folders(state_dict_type)
+        if save_distributed_checkpoint is not None:
+            is_set = sharded_checkpoint or state_dict_type is not None
+            if is_set and sharded_checkpoint != save_distributed_checkpoint:
+                raise ValueError(
+                    "save_distributed_checkpoint is another name for sharded_checkpoint and for "
+                    "state_dict_type. Keep one."
+                )
+            sharded_checkpoint = bool(save_distributed_checkpoint)
         if activation_checkpointing and activation_checkpointing_policy:
             raise ValueError("Pass activation_checkpointing_policy alone, without its older name.")
         if config is not None and (max_grad_norm or mixed_precision):
@@ -156,6 +176,10 @@ class Sharding:
         self.mixed_precision, self._device_mesh = mixed_precision, device_mesh
         self._recomputed = activation_checkpointing_policy or activation_checkpointing
         self._param_init_fn = param_init_fn
+        sizes = data_parallel_size, tensor_parallel_size
+        self._sizes, self._parallelize_fn = None, parallelize_fn
+        if sizes != (None, None) or parallelize_fn is not None:
+            self._sizes = _mesh.Sizes(*("auto" if size is None else size for size in sizes))
         self._sharded = Optimizers({}, self._deepspeed)
         super().__init__(**kwargs)
         self._ddp_kwargs = _keywords.without_listed(self._ddp_kwargs, type(self).__name__)
@@ -168,6 +192,48 @@ class Sharding:
                 "find_unused_parameters": find_unused_parameters,
             }
             self._ddp_kwargs.update(item for item in for_ddp.items() if item[1] is not None)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The ranks, with the dimensions "data_parallel" and "tensor_parallel"."""
+        if self._sizes is None:
+            raise AttributeError(
+                f"{type(self).__name__} has a device_mesh only if it is given tensor_parallel_size."
+            )
+        if self._sizes.mesh is None:
+            raise RuntimeError(
+                "There is no device_mesh until the ranks have started. Use it in configure_model, "
+                "or after fabric.launch()."
+            )
+        return self._sizes.mesh
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """The ranks of a tensor-parallel group get the same batches."""
+        of_ddp, size = super().distributed_sampler_kwargs, self._tensor_size  # type: ignore[misc]
+        return {name: of_ddp[name] // size for name in ("num_replicas", "rank")}
+
+    @property
+    def _tensor_size(self) -> int:
+        return 1 if self._sizes is None else self._sizes.tensor
+
+    @property
+    def _fills_meta(self) -> bool:
+        """Whether `empty_init` builds on the meta device, from which setup fills the model."""
+        return self._is_fsdp or self._sizes is not None
+
+    @property
+    def _loads_parts(self) -> bool:
+        """Whether a rank holds only parts of the weights, and so should not read all of them."""
+        return self.stage == 3 or self._tensor_size > 1 or self._has_dtensors
+
+    def _connect_mesh(self) -> DeviceMesh | None:
+        """Collective. Make the mesh, if the strategy has one."""
+        if self._sizes is None:
+            return None
+        mesh = self._sizes.connect(self.num_processes * self._num_nodes, self.root_device)
+        self._sharded.data_parallel = mesh[_mesh.DATA] if self._tensor_size > 1 else None
+        return mesh
 
     @property
     def _package(self) -> str:
@@ -207,10 +273,25 @@ class Sharding:
         given |= _fsdp.offload_options(self.cpu_offload, given["stage"])
         self._options, self._process_group = Options(**given), given["process_group"]
         self.stage = self._options.stage
+        if self._sizes is not None and self._is_launched:
+            self._sizes.settle(self.num_processes * self._num_nodes, self.num_processes)
+        if self._tensor_size > 1:
+            self._check_tensor_parallel(f"tensor_parallel_size={self._tensor_size}")
         # `Replica` broadcasts the buffers, so the optimizers must not.
         self._sharded.configure({**given, "broadcast_buffers": False})
         if self._is_launched:
             self._configure_precision()
+
+    def _check_tensor_parallel(self, cause: str) -> None:
+        self._check_dtensors_allowed(cause)
+        _mesh.check_options(self._options, cause)
+
+    def _check_dtensors_allowed(self, cause: str) -> None:
+        if self._deepspeed is not None:
+            raise ValueError(
+                f"{cause} cannot be combined with a DeepSpeed config. Use shardwise's own strategy "
+                "with its options, such as offload_optimizer and master_weights."
+            )
 
     def _translations(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each keyword of DeepSpeed's or FSDP's that sets sharding options, with those."""
@@ -266,13 +347,22 @@ class Sharding:
             return nullcontext()
         return shardwise.init_sharded(**self._options.of_parameters())
 
+    def _check_model(self, module: nn.Module) -> None:
+        """Raise if the model is parallel in a way that would give wrong results."""
+        if self._sizes is not None:
+            _mesh.require_no_fsdp(module)
+        if _mesh.check_model(module, self._options, self._tensor_size):
+            self._check_dtensors_allowed("A model with DTensors")
+            self._has_dtensors = True
+
     def _materialize(self, module: nn.Module) -> None:
         """Collective. Give a model on the meta device memory and values, where FSDP would."""
-        is_wanted = self._is_fsdp or self._param_init_fn is not None
+        is_wanted = self._fills_meta or self._param_init_fn is not None
         if is_wanted and (empty := _model.on_meta_device(module)):
             # Not by sharding, which would wait in vain for a buffer that is replaced, not filled.
             _model.give_memory(module.buffers(), self.root_device)
             if self.stage == 3:
+                _model.give_memory(_dtensors.dtensors_of(module).values(), self.root_device)
                 self._shard_weights(module)
             else:
                 _model.give_memory(module.parameters(), self.root_device)
@@ -280,6 +370,7 @@ class Sharding:
 
     def _prepare(self, module: nn.Module) -> None:
         """Collective. Do to a model that is being set up what the keywords ask for."""
+        self._check_model(module)
         self._materialize(module)
         if self._deepspeed is not None:
             if self.is_global_zero:
@@ -298,17 +389,27 @@ class Sharding:
     def _replicate(self, module: nn.Module) -> Replica:
         switches = (self._ddp_kwargs.get(name) for name in _BUFFER_SWITCHES)
         syncs_buffers = next((switch for switch in switches if switch is not None), True)
-        return self._replica_class(module, self._sharded, self._process_group, syncs_buffers)
+        replica = self._replica_class(module, self._sharded, self._process_group, syncs_buffers)
+        if self._tensor_size > 1 and _dtensors.dtensors_of(module):
+            replica.compare_first_batches(self.device_mesh)
+        return replica
 
     def _entries_to_save(self, module: nn.Module) -> dict[str, Any]:
         """Collective. The model's entries for a checkpoint."""
         if self.stage == 3:
             entries = entries_to_save(module, self.sharded_checkpoint, self.is_global_zero)
+        elif self._has_dtensors and self.sharded_checkpoint:
+            entries = live_entries(module)
         else:
             entries = module.state_dict()
         if self.exclude_frozen_parameters:
             _model.drop_frozen(entries, module)
-        return entries
+        return entries if self.sharded_checkpoint else self._gathered(entries)
+
+    def _gathered(self, entries: dict[str, Any]) -> dict[str, Any]:
+        """Collective. What rank 0 is to pickle, with no DTensor, of which it has only a part."""
+        may_have_any = self._has_dtensors or self._tensor_size > 1
+        return _dtensors.gathered(entries, self.is_global_zero) if may_have_any else entries
 
     def _path_to_save(self, path: Any) -> Any:
         return path

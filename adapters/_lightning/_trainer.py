@@ -2,8 +2,8 @@
 
 import importlib
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 from shardwise import ShardedOptimizer
 from shardwise.integration import Ranks, sync_module
 
-from . import _folder, _foreign, _loading, _precision, _weights
+from . import _dtensors, _folder, _foreign, _loading, _mesh, _model, _precision, _weights
 from ._optimizers import for_clipping, let_schedulers_watch, repoint, require_disjoint
 from ._replica import Replica
 from ._strategy import Sharding
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+    from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.strategies import DDPStrategy as Base
 else:
     Base = object
@@ -37,6 +37,11 @@ class TrainerSharding(Sharding, Base):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        if self._parallelize_fn is not None:
+            raise TypeError(
+                "parallelize_fn is for Fabric. Under the Trainer, parallelize the model in "
+                "configure_model, over self.device_mesh."
+            )
         is_local_sgd = isinstance(self._ddp_comm_state, PostLocalSGDState)
         if is_local_sgd or self._model_averaging_period is not None:
             raise ValueError(
@@ -71,6 +76,44 @@ class TrainerSharding(Sharding, Base):
         self._is_launched = True
         self._follow_trainer()
         super().setup_environment()
+        if (mesh := self._connect_mesh()) is not None and self.lightning_module is not None:
+            self.lightning_module._device_mesh = mesh
+
+    def _check_dtensors_allowed(self, cause: str) -> None:
+        super()._check_dtensors_allowed(cause)
+        if self._start_method != "popen":
+            raise ValueError(
+                f"{cause} cannot be combined with start_method={self._start_method!r}, whose "
+                "launcher hands only rank 0's part of each weight back. Leave start_method out."
+            )
+
+    def _check_model(self, module: nn.Module) -> None:
+        super()._check_model(module)
+        if self._tensor_size > 1 and not _dtensors.dtensors_of(module):
+            raise ValueError(
+                f"tensor_parallel_size is {self._tensor_size}, but the model has no DTensor, so "
+                "those ranks would repeat one another's work. In configure_model, call "
+                f'parallelize_module with self.device_mesh["{_mesh.TENSOR}"], or drop the size.'
+            )
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        if self._fills_meta:  # and not on the device, where the whole model may not fit
+            with _model.meta_if(empty_init), self.precision_plugin.tensor_init_context():
+                yield
+        else:
+            with super().tensor_init_context(empty_init):
+                yield
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """As `ddp`'s, but "sum", which `self.log` asks for, counts each batch once.
+
+        `ReduceOp.SUM` stays over all ranks, since Lightning compares it with their number.
+        """
+        is_sum = str(reduce_op).lower() == "sum"
+        if group is None and is_sum and self._tensor_size > 1:
+            group = self.device_mesh.get_group(_mesh.DATA)
+        return super().reduce(tensor, group, reduce_op)
 
     def _follow_trainer(self) -> None:
         """Settle the options, with what the Trainer adds to a DeepSpeed config."""
@@ -94,14 +137,14 @@ class TrainerSharding(Sharding, Base):
     def setup(self, trainer: "Trainer") -> None:
         """Set up the model and the optimizers.
 
-        With stage 3 or offload this replaces Lightning's `setup`, which would broadcast the full
-        model and move offloaded state to the device.
+        With stage 3, DTensors or offload this replaces Lightning's `setup`, which would broadcast
+        the full model and move offloaded state to the device.
         """
         assert self.lightning_module is not None
         self._follow_trainer()
         self._prepare(self.lightning_module)
         is_fitting = trainer.state.fn == "fit"
-        if not (self.stage == 3 or (is_fitting and self._options.offload_optimizer)):
+        if not (self._loads_parts or (is_fitting and self._options.offload_optimizer)):
             super().setup(trainer)
             return
         assert self.accelerator is not None and self.model is not None
@@ -220,10 +263,19 @@ class TrainerSharding(Sharding, Base):
             module, optimizers = self.lightning_module, self._optimizers
             stack.callback(setattr, self, "_optimizers", optimizers)
             self._optimizers = [getattr(each, "local_optimizer", each) for each in optimizers]
-            if self.stage == 3 and module is not None and module.trainer.interrupted:
-                vars(module)["cpu"] = lambda: module  # which would gather the full model
+            if module is not None and self._stays_on_device(module):
+                vars(module)["cpu"] = lambda: module
                 stack.callback(vars(module).pop, "cpu")
             super().teardown()
+
+    def _stays_on_device(self, module: "LightningModule") -> bool:
+        """Whether teardown must leave the model where it is.
+
+        DTensors belong on their mesh's device. After an exception a move would gather a stage-3
+        model, and on the meta device it would raise in that exception's place.
+        """
+        cannot_move = self.stage == 3 or bool(_model.on_meta_device(module))
+        return bool(_dtensors.dtensors_of(module)) or (cannot_move and module.trainer.interrupted)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """The model's entries for a checkpoint.
@@ -246,8 +298,10 @@ class TrainerSharding(Sharding, Base):
     ) -> None:
         filepath = self._path_to_save(filepath)
         with _foreign.replacing(filepath, self.is_global_zero):
-            save = self._save_folder if self.sharded_checkpoint else super().save_checkpoint
-            save(checkpoint, filepath, storage_options)
+            if self.sharded_checkpoint:
+                self._save_folder(checkpoint, filepath, storage_options)
+            else:  # hooks and callbacks may have added DTensors
+                super().save_checkpoint(self._gathered(checkpoint), filepath, storage_options)
 
     def _save_folder(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         assert self.lightning_module is not None
@@ -257,14 +311,15 @@ class TrainerSharding(Sharding, Base):
             weights["state_dict"] = _folder.Weights(self.lightning_module, rest.pop("state_dict"))
         saved = self.optimizers[: len(rest.get("optimizer_states", ()))]
         optimizers = {str(number): optimizer for number, optimizer in enumerate(saved)}
-        _folder.save(filepath, weights, optimizers, rest, self._process_group)
+        _folder.save(filepath, weights, optimizers, self._gathered(rest), self._process_group)
 
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
         assert self.lightning_module is not None
+        self._check_model(self.lightning_module)  # setup comes later
         checkpoint: dict[str, Any]
-        if self.stage == 3 and _weights.can_be_mapped(checkpoint_path, self.checkpoint_io):
+        if self._loads_parts and _weights.can_be_mapped(checkpoint_path, self.checkpoint_io):
             checkpoint = _weights.map_file(checkpoint_path, weights_only)
             _weights.copy_out(checkpoint, but=("state_dict", "optimizer_states"))
         elif not _folder.is_folder(checkpoint_path, self.checkpoint_io):
@@ -273,7 +328,7 @@ class TrainerSharding(Sharding, Base):
             self.barrier()  # the `setup` hooks may take much longer on one rank
             contents = _loading.open_folder(checkpoint_path, weights_only, self._process_group)
             checkpoint = _loading.for_trainer(contents)
-            if self.stage != 3:
+            if not self._loads_parts:
                 _folder.read_weights(checkpoint)
         _foreign.name_fsdp_states(checkpoint, self.lightning_module)
         # Lightning looks for the loss scale under the name of the plugin's class.
@@ -298,7 +353,8 @@ class TrainerSharding(Sharding, Base):
         assert self.lightning_module is not None
         self._materialize(self.lightning_module)  # setup comes later, and would overwrite the load
         entries = _folder.fill(self.lightning_module, checkpoint["state_dict"], self._process_group)
-        super().load_model_state_dict({**checkpoint, "state_dict": entries}, strict)
+        with _dtensors.loading_whole(self.lightning_module):
+            super().load_model_state_dict({**checkpoint, "state_dict": entries}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
