@@ -109,6 +109,11 @@ class Division:
             host = replace(host, parameters=dense.host.parameters)
         return replace(report, sharded=device, host=host, unsharded=plain)
 
+    def accumulated(self, dtype: torch.dtype, options: Mapping[str, Any]) -> int:
+        """The full gradients that stage 2 holds beside its shards during a pipeline's schedule."""
+        is_held = self.pipeline > 1 and options.get("stage") == 2 and self.ranks_of_stage > 1
+        return self.local * dtype.itemsize if is_held else 0
+
     def notes(self) -> list[str]:
         notes = []
         if self.tensor > 1:
@@ -123,4 +128,7 @@ class Division:
             )
         if self.pipeline > 1:
             notes.append("The pipeline's stages count as equal in size.")
+            notes.append(
+                "At stage 2 the peak has a rank's full gradients, which a schedule accumulates."
+            )
         return notes

@@ -195,6 +195,7 @@ def _estimate(arguments: argparse.Namespace, division: Division) -> Report:
         device[name] = {**asdict(use), "total": use.total}
         host[name] = {**asdict(report.host), "total": report.host.total}
         peaks[name] = use.total + (_staging(arguments, division, options) if options else 0)
+        peaks[name] += division.accumulated(dtype, options)
     rows = [["", *(_SETTINGS[name][0] for name in device)]]
     for row, label in _ROWS.items():
         rows.append([label, *(in_bytes(sizes[row]) for sizes in device.values())])
@@ -260,6 +261,7 @@ def _recommend(arguments: argparse.Namespace, division: Division, estimate: Repo
         stage = _SETTINGS[name][1].get("stage", 0)
         # Activations are at their most as backward begins, and buckets in flight as it ends.
         at_start = sizes["total"] + reserve + (gathered if stage == 3 else 0)
+        at_start += division.accumulated(arguments.dtype, _options(name, arguments))
         needs[name] = max(at_start, estimate.data["peak_bytes"][name]) + (nccl if stage > 1 else 0)
     advised = {n: need for n, need in needs.items() if division.averages(_options(n, arguments))}
     chosen = next((name for name, need in advised.items() if need <= gpu), None)

@@ -121,3 +121,10 @@ def test_the_pages_example_is_the_commands_output(cli):
 )
 def test_sizes_that_do_not_fit(cli, flags, error):
     cli(*JOB, *flags, error=error)
+
+
+def test_a_pipeline_at_stage_2_peaks_with_its_full_gradients(cli):
+    flags = "--params", "8B", "--ranks", 16, "--dtype", "bf16", "--pipeline-parallel-size", 2
+    plan = cli("plan", *flags, "--json").data
+    above = {name: peak - plan["bytes"][name]["total"] for name, peak in plan["peak_bytes"].items()}
+    assert above["stage_2"] > 8e9 > max(above["stage_1"], above["stage_3"])
