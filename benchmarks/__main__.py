@@ -108,6 +108,20 @@ def gpu_memory(options: argparse.Namespace) -> Findings:
             yield _null_panel(row, f"Peak GB, {job.size} on {null.RANKS_TO_COUNT} ranks", peaks)
 
 
+def tensor_parallel(options: argparse.Namespace) -> Findings:
+    at_any_precision = (jobs.TP_FSDP2, jobs.TP_COMPUTE, jobs.TP_OURS, jobs.TP_FSDP2_RESHARDING)
+    with_policy = (jobs.TP_FSDP2_WITH_POLICY, jobs.TP_FSDP2_RESHARDING_WITH_POLICY)
+    for job, systems in ((MEDIUM, at_any_precision), (SMALL, (*at_any_precision, *with_policy))):
+        names = _chosen(systems, options, jobs.TP_FSDP2)
+        elapsed, cpu = null.times_on_mesh(job, names, options.rounds)
+        counts = {name: null.counts(job, name, null.RANKS_OF_MESH) for name in names}
+        yield Table(
+            f"{job}: 2 replicas of 2 tensor-parallel ranks {_NO_CARD}",
+            ["system", "host time a step, to FSDP2", "its CPU time", *_COUNTED],
+            ([n, _shown(elapsed[n]), _shown(cpu[n]), *_counted(counts[n])] for n in names),
+        )
+
+
 def _counted(step: null.Counts | simulated.Result) -> list[object]:
     peak, sent = f"{step.peak_bytes / 1e9:.2f}", f"{step.bytes_a_parameter:.2f}"
     return [peak, step.collectives, sent, step.host_waits]
@@ -302,6 +316,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], Findings]] = {
     for section in (
         host_time,
         gpu_memory,
+        tensor_parallel,
         peers,
         stage_3,
         bounds,
@@ -312,14 +327,17 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], Findings]] = {
         link,
     )
 }
-ON_NULL_GPU = ("host_time", "gpu_memory")
+ON_NULL_GPU = ("host_time", "gpu_memory", "tensor_parallel")
 # latency needs /dev/net/tun, and link a card.
 BY_DEFAULT = [name for name in SECTIONS if name not in ("latency", "link")]
 # Timed steps of each system. There are fewer where CPU ranks take seconds for a round.
 _ROUNDS, _FEWER_ROUNDS = 20, dict.fromkeys(("peers", "stage_3", "bounds"), 12)
 # The chart's headings, and the sections under each.
 CHART = {
-    "No card was used: torch's CUDA build, over a stub that computes nothing": ON_NULL_GPU,
+    "No card was used: torch's CUDA build, over a stub that computes nothing": (
+        "host_time",
+        "gpu_memory",
+    ),
     "CPU ranks, with a GPT of 46.5M parameters": ("peers", "stage_3"),
 }
 
@@ -385,7 +403,7 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, default=2, help="for latency; each needs a core")
     parser.add_argument(
         "--null-gpu-python",
-        help=f"runs {' and '.join(ON_NULL_GPU)}, if this interpreter's torch is not built for CUDA",
+        help=f"runs {', '.join(ON_NULL_GPU)}, if this interpreter's torch is not built for CUDA",
     )
     parser.add_argument(
         "--saved", action="store_true", help="measure nothing, and print each section's last run"

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from benchmarks import systems
+from benchmarks import meshes, systems
 from benchmarks.models import GPT
 from benchmarks.systems import SYSTEMS, Step
 
@@ -18,6 +18,11 @@ FSDP2_WITH_POLICY = "FSDP2, stage 3, bf16 policy"
 OURS_NOT_RESHARDING = "shardwise, stage 3, not resharding"
 OURS_OFFLOADED = "shardwise, stage 3, state and weights offloaded"
 OURS_ALL_OFFLOADED = "shardwise, stage 3, gradients offloaded too"
+# With tensor parallelism. FSDP2's "ZeRO-2" does not reshard after forward, and its default does.
+TP_COMPUTE, TP_OURS = "tensor parallelism alone", "shardwise, tensor parallel"
+TP_FSDP2, TP_FSDP2_RESHARDING = "FSDP2, tensor parallel, ZeRO-2", "FSDP2, tensor parallel, default"
+TP_FSDP2_WITH_POLICY = f"{TP_FSDP2}, bf16 policy"
+TP_FSDP2_RESHARDING_WITH_POLICY = f"{TP_FSDP2_RESHARDING}, bf16 policy"
 _VOCABULARY, _POSITIONS = 50304, 1024
 
 
@@ -70,33 +75,30 @@ class _Model(GPT):
             return super().__call__(tokens)
 
 
-def _in_precision(model: nn.Module, job: Job) -> nn.Module:
+def _in_precision(model: GPT, job: Job) -> GPT:
     return model.bfloat16() if job.precision == "bf16" else model
 
 
-def _compute(model: nn.Module, job: Job) -> Step:
-    _in_precision(model, job)
-
-    def step(batch: Tensor | None) -> Tensor:
-        loss: Tensor = model(batch)
-        loss.backward()
-        model.zero_grad()
-        return loss.detach()
-
-    return step
+def _compute(model: GPT, job: Job) -> Step:
+    return systems.forward_and_backward(_in_precision(model, job))
 
 
-def _as_usual(name: str, model: nn.Module, job: Job, **options: Any) -> Step:
+def _as_usual(name: str, model: GPT, job: Job, **options: Any) -> Step:
     return SYSTEMS[name](_in_precision(model, job), **options)
 
 
-def _fsdp2(name: str, model: nn.Module, job: Job, has_policy: bool = False) -> Step:
+def _fsdp2(name: str, model: GPT, job: Job, has_policy: bool = False) -> Step:
     """Its fp32 shards are the masters, so the model is not converted."""
     is_bf16 = has_policy or job.precision == "bf16"
     return SYSTEMS[name](model, dtype=torch.bfloat16 if is_bf16 else None)
 
 
-def _deepspeed(name: str, model: nn.Module, job: Job) -> Step:
+def _tp_fsdp2(model: GPT, job: Job, reshards: bool | None, has_policy: bool = False) -> Step:
+    is_bf16 = has_policy or job.precision == "bf16"
+    return meshes.fsdp2(model, torch.bfloat16 if is_bf16 else None, reshards)
+
+
+def _deepspeed(name: str, model: GPT, job: Job) -> Step:
     return SYSTEMS[name](
         _in_precision(model, job),
         zero={"overlap_comm": True, "reduce_bucket_size": 50_000_000},
@@ -105,14 +107,14 @@ def _deepspeed(name: str, model: nn.Module, job: Job) -> Step:
     )
 
 
-def _overlapping(model: nn.Module, job: Job) -> Step:
+def _overlapping(model: GPT, job: Job) -> Step:
     # A group of its own: the optimizers of one group share their sync points.
     return _as_usual(systems.OURS, model, job, module=model, process_group=dist.new_group())
 
 
 _at_3 = partial(_as_usual, systems.OURS_AT_3)
 _offloaded = partial(_at_3, offload_optimizer=True, offload_parameters=True)
-_BUILDERS: dict[str, Callable[[nn.Module, Job], Step]] = {
+_BUILDERS: dict[str, Callable[[GPT, Job], Step]] = {
     **{name: partial(_as_usual, name) for name in SYSTEMS},
     # FSDP2 and DeepSpeed are told the precision.
     **{name: partial(_fsdp2, name) for name in (systems.FSDP2, systems.FSDP2_AT_3)},
@@ -123,4 +125,10 @@ _BUILDERS: dict[str, Callable[[nn.Module, Job], Step]] = {
     OURS_NOT_RESHARDING: partial(_at_3, reshard_after_forward=False),
     OURS_OFFLOADED: _offloaded,
     OURS_ALL_OFFLOADED: partial(_offloaded, offload_gradients=True),
+    TP_COMPUTE: lambda model, job: meshes.alone(_in_precision(model, job)),
+    TP_OURS: lambda model, job: meshes.shardwise(_in_precision(model, job)),
+    TP_FSDP2: partial(_tp_fsdp2, reshards=False),
+    TP_FSDP2_RESHARDING: partial(_tp_fsdp2, reshards=None),
+    TP_FSDP2_WITH_POLICY: partial(_tp_fsdp2, reshards=False, has_policy=True),
+    TP_FSDP2_RESHARDING_WITH_POLICY: partial(_tp_fsdp2, reshards=None, has_policy=True),
 }

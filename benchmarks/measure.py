@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -45,14 +45,18 @@ def times(
     return timings(ranks.run(time_steps, device_type, workload, names, rounds), names)
 
 
-def timings(results: Sequence[Any], names: Sequence[str]) -> dict[str, Timing]:
+def timings(
+    results: Sequence[Any],
+    names: Sequence[str],
+    clock: Literal["seconds", "cpu_seconds"] = "seconds",
+) -> dict[str, Timing]:
     """From each rank's `interleave`, with ratios to the first of `names`."""
     losses = results[0]["losses"]
     if losses and not all(
         math.isclose(losses[name], losses[names[0]], rel_tol=_LOSS_TOLERANCE) for name in names
     ):
         raise RuntimeError(f"The final losses differ: {losses}")
-    seconds = {name: list(map(max, *(each["seconds"][name] for each in results))) for name in names}
+    seconds = {name: list(map(max, *(each[clock][name] for each in results))) for name in names}
     found = {}
     for name in names:
         ratios = [own / first for own, first in zip(seconds[name], seconds[names[0]], strict=True)]
@@ -75,21 +79,26 @@ def interleave(
     warm_up: int = ranks.WARM_UP_ROUNDS,
     awaits_device: bool = True,
 ) -> object:
-    """Each system's seconds in each round and, if it awaits the device, its last loss."""
+    """Each system's seconds in each round and, if it awaits the device, its last loss.
+
+    `cpu_seconds` are those of all the rank's threads.
+    """
     names, losses = list(steps), {}
     seconds: dict[str, list[float]] = {name: [] for name in names}
+    cpu_seconds: dict[str, list[float]] = {name: [] for name in names}
     for number in range(warm_up + rounds):
         batch, first = batch_of(number), number % len(names)
         for name in (*names[first:], *names[:first]):
             dist.barrier()
-            start = time.perf_counter()
+            start, cpu_start = time.perf_counter(), time.process_time()
             loss = steps[name](batch)
             if awaits_device:
                 losses[name] = float(loss)
                 torch.get_device_module(loss.device).synchronize()
             if number >= warm_up:
                 seconds[name].append(time.perf_counter() - start)
-    return {"seconds": seconds, "losses": losses}
+                cpu_seconds[name].append(time.process_time() - cpu_start)
+    return {"seconds": seconds, "cpu_seconds": cpu_seconds, "losses": losses}
 
 
 def peak_bytes_a_parameter(

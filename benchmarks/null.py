@@ -20,7 +20,7 @@ from benchmarks.jobs import Job
 from benchmarks.systems import DEEPSPEED_AT_3
 from tests.support import null_gpu
 
-RANKS_TO_TIME, RANKS_TO_COUNT = 2, 8
+RANKS_TO_TIME, RANKS_TO_COUNT, RANKS_OF_MESH = 2, 8, 4
 # By then every system has recorded its order of gathers, and made its optimizer's state.
 _WARM_UP_STEPS = 5
 _STEADY = "steady"
@@ -48,9 +48,17 @@ def times(job: Job, names: Sequence[str], rounds: int) -> dict[str, measure.Timi
     return measure.timings(report.results, names)
 
 
-def counts(job: Job, name: str) -> Counts:
-    """In fresh ranks."""
-    report, ranks = _run(_steady_step, job, name, ranks=RANKS_TO_COUNT), range(RANKS_TO_COUNT)
+def times_on_mesh(
+    job: Job, names: Sequence[str], rounds: int
+) -> tuple[dict[str, measure.Timing], dict[str, measure.Timing]]:
+    """As `times`, and then in CPU time, which does not grow where ranks have to share a core."""
+    results = _run(_time_steps, job, names, rounds, ranks=RANKS_OF_MESH).results
+    return measure.timings(results, names), measure.timings(results, names, "cpu_seconds")
+
+
+def counts(job: Job, name: str, size: int = RANKS_TO_COUNT) -> Counts:
+    """In `size` fresh ranks."""
+    report, ranks = _run(_steady_step, job, name, ranks=size), range(size)
     callers = [call.rank for call in report.calls if call.step == _STEADY]
     waiters = [wait.rank for wait in report.host_waits_in(_STEADY)]
     return Counts(

@@ -22,7 +22,7 @@ DEEPSPEED = "DeepSpeed stage 2"
 AT_STAGE_3 = (DEEPSPEED_AT_3, FSDP2_AT_3, OURS_AT_3)
 
 
-def _loop(model: nn.Module, optimizer: Any, clip: Callable[[], Any] | None = None) -> Step:
+def loop(model: nn.Module, optimizer: Any, clip: Callable[[], Any] | None = None) -> Step:
     def step(batch: Tensor | None) -> Tensor:
         loss: Tensor = model(batch)
         loss.backward()
@@ -37,12 +37,22 @@ def _loop(model: nn.Module, optimizer: Any, clip: Callable[[], Any] | None = Non
     return step
 
 
+def forward_and_backward(model: nn.Module) -> Step:
+    def step(batch: Tensor | None) -> Tensor:
+        loss: Tensor = model(batch)
+        loss.backward()
+        model.zero_grad()
+        return loss.detach()
+
+    return step
+
+
 def under_ddp(model: nn.Module) -> nn.Module:
     return DistributedDataParallel(model, gradient_as_bucket_view=True)
 
 
 def _ddp(model: nn.Module) -> Step:
-    return _loop(under_ddp(model), AdamW(model.parameters(), LR, fused=True))
+    return loop(under_ddp(model), AdamW(model.parameters(), LR, fused=True))
 
 
 def _torch_zero(model: nn.Module) -> Step:
@@ -51,7 +61,7 @@ def _torch_zero(model: nn.Module) -> Step:
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
     )
-    return _loop(under_ddp(model), optimizer)
+    return loop(under_ddp(model), optimizer)
 
 
 def _fairscale(model: nn.Module) -> Step:
@@ -62,7 +72,7 @@ def _fairscale(model: nn.Module) -> Step:
     # With its reduce buffer, gradients that are set to None give other weights than DDP's.
     wrapped = ShardedDataParallel(model, optimizer, reduce_buffer_size=0)
     # The stock clip would see only this rank's gradients.
-    return _loop(wrapped, optimizer, lambda: optimizer.clip_grad_norm(CLIP))
+    return loop(wrapped, optimizer, lambda: optimizer.clip_grad_norm(CLIP))
 
 
 def _deepspeed(
@@ -98,12 +108,12 @@ def _fsdp2(model: nn.Module, reshards: bool = False, dtype: torch.dtype | None =
     policy = MixedPrecisionPolicy(dtype)
     for module in (*getattr(model, "blocks", ()), model):
         fully_shard(module, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
-    return _loop(model, AdamW(model.parameters(), LR, fused=True))
+    return loop(model, AdamW(model.parameters(), LR, fused=True))
 
 
 def _shardwise(model: nn.Module, has_ddp: bool = False, **options: Any) -> Step:
     optimizer = shardwise.ShardedOptimizer(model.parameters(), AdamW, lr=LR, **options)
-    return _loop(under_ddp(model) if has_ddp else model, optimizer)
+    return loop(under_ddp(model) if has_ddp else model, optimizer)
 
 
 def _shardwise_without_shm(model: nn.Module) -> Step:

@@ -31,6 +31,14 @@ def test_no_more_memory_or_traffic_than_fsdp2(ours, theirs):
     assert own.host_waits == 0
 
 
+def test_with_tensor_parallelism_no_more_memory_or_traffic_than_fsdp2():
+    job = jobs.Job("shallow", "bf16", blocks=4, width=2048, tokens_a_rank=8192)
+    own, peer = (null.counts(job, n, null.RANKS_OF_MESH) for n in (jobs.TP_OURS, jobs.TP_FSDP2))
+    assert own.peak_bytes <= peer.peak_bytes
+    assert own.bytes_a_parameter <= peer.bytes_a_parameter + 0.01
+    assert own.host_waits == 0
+
+
 def test_under_autocast_stage_3_sends_no_more_than_ddp_does():
     counts = null.counts(jobs.MEDIUM_WITH_AUTOCAST, systems.OURS_AT_3)
     assert counts.bytes_a_parameter <= 7.0 and counts.host_waits == 0
