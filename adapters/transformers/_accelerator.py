@@ -180,11 +180,7 @@ class ShardedAccelerator(Accelerator):  # type: ignore[misc]
                 options["process_group"] = self._layout.data_parallel_group()
             return shard_optimizer(optimizer, **options)
         if self._layout:
-            raise ValueError(
-                "The optimizer is sharded already, but with tensor or expert parallelism "
-                "ShardedTrainer chooses its ranks. Pass a plain optimizer, and its options as "
-                "sharding=."
-            )
+            raise ValueError(_checks.SHARDED_BESIDE_A_MESH)
         if ignored := self._sharding.keys() - {"stage"}:
             name = ignored.pop()
             raise ValueError(

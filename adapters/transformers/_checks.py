@@ -23,6 +23,10 @@ FOR_SPLIT_MODELS = (
     " Use ShardedTrainer, or a loop without Accelerate and "
     'ShardedOptimizer(..., process_group=mesh["dp"]).'
 )
+SHARDED_BESIDE_A_MESH = (
+    "The optimizer is sharded already, but with tensor or expert parallelism ShardedTrainer "
+    "chooses its ranks. Pass a plain optimizer, and its options as sharding=."
+)
 
 
 def read_options(sharding: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from shardwise import MemoryReport, init_sharded
+from shardwise import MemoryReport, ShardedOptimizer, init_sharded
 from shardwise.integration import Options, Ranks
 
 from .._split_models import loaded_on_mesh
@@ -40,6 +40,8 @@ class ShardedTrainer(Trainer):
     def __init__(self, *args: Any, sharding: Mapping[str, Any] | None = None, **kwargs: Any):
         self._sharding = _checks.read_options(sharding)
         super().__init__(*args, **kwargs)
+        if self.accelerator._layout and isinstance(self.optimizer, ShardedOptimizer):
+            raise ValueError(_checks.SHARDED_BESIDE_A_MESH)
         if self.args.n_gpu > 1:
             warnings.warn(
                 "There is only one process, so nothing is sharded. Launch one for each GPU, with "

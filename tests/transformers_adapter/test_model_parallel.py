@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from transformers import AutoConfig, AutoModelForCausalLM, default_data_collator
 from transformers.distributed import DistributedConfig
 
+import shardwise
 from shardwise.adapters.transformers import ShardedAccelerator, ShardedDistributedConfig
 from tests.support.reference import assert_close, assert_same_on_all_ranks
 from tests.transformers_adapter.test_trainer import build, logs
@@ -286,6 +287,11 @@ def refuses(folder, source):
         trainer_of(folder, load(source), {}, parallelism_config=ParallelismConfig(tp_size=2))
     with pytest.raises(ValueError, match=r"wrapped in FSDP.*ShardedDistributedConfig"):
         trainer_of(folder, load(source, {"fsdp_size": 2}, DistributedConfig), {})
+    with pytest.raises(ValueError, match="Leave pp_size out"):
+        trainer_of(folder, load(source, {"pp_size": 2}, tie_word_embeddings=False), {})
+    sharded = shardwise.ShardedOptimizer([torch.nn.Parameter(torch.ones(2))], torch.optim.SGD)
+    with pytest.raises(ValueError, match="Pass a plain optimizer"):
+        trainer_of(folder, model, {}, {"optimizers": (sharded, None)})
     with pytest.raises(ValueError, match="need a multiple of 4 ranks"):
         ShardedDistributedConfig(tp_size=4)
     with pytest.raises(ValueError, match="offload_optimizer"):
