@@ -109,14 +109,12 @@ class MeshHooks:
         return None if factor is None or grad is None else grad * factor
 
     def _on_gradient(self, index: int, param: Tensor) -> None:
-        grad = param.grad
         if (earlier := self._set_aside.pop(index, None)) is not None:
-            if grad is not None:
-                self._reducer.accumulate(index, grad)
-            param.grad = grad = earlier
-        elif grad is not None and is_dtensor(grad):
-            grad = self.contribution(param, grad)
-        self._reducer.on_gradient(index, param, grad)
+            if param.grad is not None:
+                self._reducer.accumulate(index, param.grad)
+            param.grad = earlier
+        local = self.contribution(param, param.grad) if is_dtensor(param.grad) else None
+        self._reducer.on_gradient(index, param, local)
 
     def contribution(self, param: Any, grad: Any) -> Tensor:
         """Return the local tensor that a gradient from autograd adds to the mean over the replicas.

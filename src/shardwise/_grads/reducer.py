@@ -176,24 +176,24 @@ class Reducer:
         """
         if self._is_stage_3:  # whose parameters would take each access through Python
             with torch_private.without_torch_function():
-                grad = param.grad if local is None else local
-                awaited = self._take_new_gradient(index, param, grad)
+                awaited = self._take_new_gradient(index, param, local)
         else:
-            grad = param.grad if local is None else local
-            awaited = self._take_new_gradient(index, param, grad)
+            awaited = self._take_new_gradient(index, param, local)
         if awaited is None:
-            self._take_any_gradient(index, param, grad)
+            self._take_any_gradient(index, param, local)
         elif not awaited:
             with self._coordinator.lock:
                 self._coordinator.on_gradient_ready(self, index)
 
-    def _take_new_gradient(self, index: int, param: Tensor, grad: Tensor | None) -> set[int] | None:
+    def _take_new_gradient(
+        self, index: int, param: Tensor, local: Tensor | None
+    ) -> set[int] | None:
         """Take a gradient like nearly all, and return those that its bucket still waits for.
 
         That is a dense one with no earlier part, on the stream of a reduction that is under way.
         For any other it returns None. It writes only this index's entries, and so needs no lock.
         """
-        backward = self._coordinator.backward
+        backward, grad = self._coordinator.backward, param.grad if local is None else local
         if backward is None or backward.end() is None or type(grad) is not Tensor:
             return None
         progress, spares = backward.progress.get(self.optimizer_id), self._spare_tensors
@@ -215,14 +215,14 @@ class Reducer:
         awaited.discard(index)
         return awaited
 
-    def _take_any_gradient(self, index: int, param: Tensor, grad: Tensor | None) -> None:
+    def _take_any_gradient(self, index: int, param: Tensor, local: Tensor | None) -> None:
         """Serve the first hook of a pass, accumulation, assigned gradients and create_graph."""
         if not self.choice.is_decided:
             self.choice.decide()
         if self.choice.stage == 1:
             self.remove_hooks()
             return
-        coordinator = self._coordinator
+        grad, coordinator = param.grad if local is None else local, self._coordinator
         if grad is None or self.closed_because:
             return
         with coordinator.lock:
