@@ -211,8 +211,8 @@ def _require_replicas(everyone: list[dict[tuple[str, Range], bytes]]) -> None:
                 raise CheckpointError(
                     f"Ranks {holder} and {rank} are in different process groups, and hold "
                     f"different values for {held[1][0]!r}. One checkpoint cannot take both. Give "
-                    "each group a path of its own, and leave process_group out; or give the "
-                    "parameters of a pipeline's stages the whole model's names."
+                    "each group, such as each stage of a pipeline, a path of its own, and leave "
+                    "process_group out; or give the stages' parameters the whole model's names."
                 )
 
 
