@@ -32,6 +32,7 @@ def run_construction():
         (model, {"process_group": mesh}, "Hybrid sharding.*one dimension"),
         (model, {"process_group": mesh["dp"], "stage": 3, "module": model}, "Stage 3.*stage=2"),
         (model, {"process_group": mesh["dp"], "overlap_gather": True, "module": model}, "Leave it"),
+        (experts, {}, 'on a mesh that is not named "tp"'),
         (experts, {"shard_group_size": 2}, "Hybrid sharding"),
         (fully_shard(Mixture(), mesh=mesh_of(dp=4)), {}, "Remove FSDP.*stage=3"),
     ]

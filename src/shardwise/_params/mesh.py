@@ -149,15 +149,17 @@ def _require_expert(name: str, param: Any, found: Distribution, beside: Collecti
 
     Tensor-parallel ranks would be taken to have batches of their own, and their gradients would be
     too small. Experts are told by their form: stacks of matrices, cut along the stack, and on the
-    same mesh their biases.
+    same mesh their biases. A convolution may have that form too, so the mesh's name also counts.
     """
     is_cut_along_stack = len({layout.indices[0] for layout in found.layouts}) > 1
     stacks = (each for each in (param, *beside) if is_dtensor(each) and each.dim() > 2)
-    if not (is_cut_along_stack and any(each.device_mesh == param.device_mesh for each in stacks)):
+    has_stacks = any(each.device_mesh == param.device_mesh for each in stacks)
+    is_named_otherwise = param.device_mesh.mesh_dim_names in (("tp",), ("tensor_parallel",))
+    if is_named_otherwise or not (is_cut_along_stack and has_stacks):
         raise ValueError(
             f"Cannot shard {name}: it is a DTensor that is cut across the ranks of process_group, "
             "which are taken to have different batches. With tensor parallelism, pass "
             'process_group=mesh["dp"], which may have one rank. Only experts may be cut so: '
-            "stacked in tensors of three or more dimensions, with Shard(0). To shard weights as "
-            "FSDP does, leave them plain and pass stage=3."
+            "stacked in tensors of three or more dimensions, with Shard(0), on a mesh that is not "
+            'named "tp". To shard weights as FSDP does, leave them plain and pass stage=3.'
         )
