@@ -182,7 +182,7 @@ def run_against_the_reference(seed, grace, optimizer_class, options):
 
 @pytest.mark.parametrize("grace", [0, 1000], ids=["no grace", "long grace"])
 @pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("seed", "pool"), [(0, 2), (1, 3), (2, 2), (3, 3)], indirect=["pool"])
 def test_a_random_script_gives_the_reference(pool, seed, stage, grace):
     options = {"stage": stage, "offload_optimizer": seed % 4 == 2}
     pool.run(

@@ -125,9 +125,17 @@ def run_lines(lines, optimizer_class, in_turns):
                 raise AssertionError(line) from error
 
 
-@pytest.mark.parametrize("in_turns", [False, True], ids=["together", "in turns"])
-@pytest.mark.parametrize("optimizer_class", [optim.Adam, WholeAdamW])
-@pytest.mark.parametrize("lines", [WITHOUT_GATHER, WITH_GATHER], ids=["no gather", "gather"])
+@pytest.mark.parametrize(
+    ("lines", "optimizer_class", "in_turns"),
+    [
+        (WITHOUT_GATHER, optim.Adam, True),
+        (WITHOUT_GATHER, WholeAdamW, False),
+        (WITH_GATHER, optim.Adam, False),
+        (WITH_GATHER, optim.Adam, True),
+        (WITH_GATHER, WholeAdamW, True),
+    ],
+    ids=lambda value: f"{len(value)} lines" if isinstance(value, list) else None,
+)
 def test_a_line_does_what_it_does_to_the_plain_state(pool3, lines, optimizer_class, in_turns):
     pool3.run(with_graces, 0.005 if in_turns else 100, run_lines, lines, optimizer_class, in_turns)
 

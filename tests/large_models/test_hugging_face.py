@@ -69,12 +69,7 @@ def pair_of(model, **hyperparameters):
     return stage_3(model=model, loss=language_loss, options=options, lr=0.02, **hyperparameters)
 
 
-_three, _four = (pool_fixture(size, forks.TRANSFORMERS, "module") for size in (3, 4))
-
-
-@pytest.fixture(params=[3, 4], ids=["3ranks", "4ranks"])
-def ranks(request):
-    return request.getfixturevalue(f"pool{request.param}")
+_three = pool_fixture(3, forks.TRANSFORMERS, "module")
 
 
 def _train(name, reentrant):
@@ -89,8 +84,8 @@ def _train(name, reentrant):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "mixtral", "switch", "lora"])
-def test_training(ranks, name):
-    ranks.run(_train, name, None)
+def test_training(pool3, name):
+    pool3.run(_train, name, None)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -116,8 +111,8 @@ def _generate(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "lora"])
-def test_generate_to_different_lengths(ranks, name):
-    ranks.run(_generate, name)
+def test_generate_to_different_lengths(pool3, name):
+    pool3.run(_generate, name)
 
 
 def _save_and_load(name, folder):

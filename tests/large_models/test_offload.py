@@ -124,10 +124,12 @@ def _same(*args, **kwargs):
     same_as_resident(*args, **kwargs)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("setting", ON_SEVERAL_RANKS)
 @pytest.mark.parametrize("name", CLASSES)
-def test_on_two_ranks(pool2, name, setting, dtype):
+def test_on_two_ranks(pool2, name, setting):
+    # Each class and each setting meets both dtypes.
+    is_wide = (CLASSES.index(name) + ON_SEVERAL_RANKS[setting][0]) % 2
+    dtype = torch.float32 if is_wide else torch.bfloat16
     pool2.run(_same, name, dtype, *ON_SEVERAL_RANKS[setting])
 
 

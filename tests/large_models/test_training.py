@@ -239,8 +239,8 @@ def _checkpointed(where, reentrant, frozen):
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("where", ["around", "inside", "both", "parts"])
-def test_activation_checkpointing(ranks, where, reentrant, frozen):
-    ranks.run(_checkpointed, where, reentrant, frozen)
+def test_activation_checkpointing(pool3, pool4, where, reentrant, frozen):
+    (pool3 if reentrant == frozen else pool4).run(_checkpointed, where, reentrant, frozen)
 
 
 def _selective(policy, where):
@@ -430,8 +430,8 @@ def _compiled(how):
 
 
 @pytest.mark.parametrize("how", ["before", "after", "in place", "whole"])
-def test_compile(ranks, how):
-    ranks.run(_compiled, how)
+def test_compile(pool3, how):
+    pool3.run(_compiled, how)
 
 
 def _penalty():

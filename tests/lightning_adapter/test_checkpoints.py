@@ -33,6 +33,7 @@ from tests.lightning_adapter.support import (
 )
 from tests.lightning_adapter.test_manual import GAN
 from tests.lightning_adapter.test_trainer import Unfreeze, head_only, warm_then_cosine
+from tests.support.graces import graces
 from tests.support.reference import assert_close, make_model, this_rank
 from tests.support.s3 import connect
 
@@ -112,7 +113,8 @@ def _broken_and_unbroken(strategy, folder, make_module, make_callbacks=list, **o
     resumed = make_trainer(strategy(), max_epochs=3, callbacks=make_callbacks(), **options)
     resumed.fit(make_module(), ckpt_path=folder / "epoch=1.ckpt")
     if this_rank() == 0:  # the other ranks' buffers are not saved
-        torch.testing.assert_close(end_of(resumed), end_of(unbroken), rtol=0, atol=0)
+        with graces(0):  # no other rank will join these reads
+            torch.testing.assert_close(end_of(resumed), end_of(unbroken), rtol=0, atol=0)
 
 
 CASES = {

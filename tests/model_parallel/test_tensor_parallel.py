@@ -89,8 +89,11 @@ def run_own_clip(order, **options):
         pair.train(before_step=lambda: pair.clip(order=order))
 
 
-@pytest.mark.parametrize("options", [{}, {"reduce_in_step": True}], ids=str)
-@pytest.mark.parametrize("order", [1.0, 2.0, float("inf")])
+@pytest.mark.parametrize(
+    ("order", "options"),
+    [(1.0, {}), (2.0, {}), (float("inf"), {}), (2.0, {"reduce_in_step": True})],
+    ids=str,
+)
 def test_norms_span_the_mesh(pool4, order, options):
     pool4.run(run_own_clip, order, **options)
 

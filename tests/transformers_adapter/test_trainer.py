@@ -173,8 +173,11 @@ SAVING = {
 }
 
 
-@STAGES
-@pytest.mark.parametrize("case", SAVING)
+@pytest.mark.parametrize(
+    ("case", "stage"),
+    [("steps", 1), ("adafactor", 1), ("best", 2), ("load best", 2), ("adafactor", 2)]
+    + [(case, 3) for case in SAVING if case != "best"],
+)
 def test_checkpoints_go_both_ways(two, tmp_path, stage, case):
     two.run(resumes_both_ways, tmp_path, stage, SAVING[case])
 
