@@ -1,8 +1,10 @@
 """What shardwise changes in torch for the whole process: when, until when, and if it cannot."""
 
 import gc
+import inspect
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -18,6 +20,7 @@ from shardwise._utils import overrides
 from shardwise.adapters import deepspeed
 from shardwise.integration import add_tensor_attribute
 from tests.core.pair import Pair
+from tests.model_parallel import models as parallel
 from tests.support.launch import ROOT, run
 from tests.support.pool import Pool
 
@@ -52,6 +55,7 @@ def changes():
         "foreach": GradTensor in _foreach_supported_types,
         "step hook": bool(_global_optimizer_pre_hooks),
         "new parameter": nn.Parameter.__new__.__module__ != nn.Parameter.__module__,
+        "swap": not inspect.isbuiltin(torch._C._swap_tensor_impl),
         "ds_status": hasattr(torch.Tensor, "ds_status"),
     }
     return found | {name for name, is_changed in others.items() if is_changed}
@@ -188,6 +192,26 @@ def run_refused(name, feature):
 def test_an_override_that_does_not_hold_is_refused(name, feature):
     with Pool(2) as pool:
         pool.run(run_refused, name, feature)
+
+
+def run_swaps():
+    mesh = parallel.mesh_of(dp=1, tp=2)
+    net = parallel.parallelize(parallel.Transformer(), mesh["tp"])
+    build = partial(shardwise.ShardedOptimizer, list(net.parameters()), optim.SGD)
+    optimizer = build(process_group=mesh["dp"])
+    assert "swap" in changes()
+    optimizer.close()
+    assert changes() == set()
+    with (
+        on_a_torch_where_it_has_no_effect(overrides.SWAPS),
+        pytest.raises(RuntimeError, match=r"cannot see `model\.to.*stage=1"),
+    ):
+        build(process_group=mesh["dp"])
+
+
+def test_swaps_are_seen_while_an_optimizer_has_dtensors():
+    with Pool(2) as pool:
+        pool.run(run_swaps)
 
 
 def run_no_overlap(name):

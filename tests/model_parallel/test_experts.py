@@ -1,12 +1,21 @@
 """Experts on a mesh within the data-parallel ranks, against one plain process."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import optim
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from tests.model_parallel.models import Mixture, Pair, assert_equal, mesh_of, whole
+from tests.model_parallel.models import (
+    Mixture,
+    Pair,
+    assert_equal,
+    assert_same_weights,
+    mesh_of,
+    whole,
+)
 
 SGD = {"kind": optim.SGD, "settings": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}}
 
@@ -73,6 +82,26 @@ def run_moving(set_to_none, no_sync):
 @pytest.mark.parametrize("set_to_none", [False, True])
 def test_moving_the_model_after_the_optimizer_is_built(pool4, set_to_none, no_sync):
     pool4.run(run_moving, set_to_none, no_sync)
+
+
+def run_moving_with_gradients(options, no_sync):
+    pair = Pair.with_experts(**options, **SGD)
+    for step in range(2):
+        for number in range(2):
+            with pair.optimizer.no_sync() if no_sync else nullcontext():
+                pair.backward(2 * step + number)
+            pair.model.to("cpu")
+        pair.step()
+    assert_same_weights(pair.model, pair.reference)
+
+
+@pytest.mark.parametrize(
+    ("options", "no_sync"),
+    [({}, False), ({}, True), ({"reduce_in_step": True}, False), ({"stage": 3}, False)],
+    ids=str,
+)
+def test_moving_the_model_between_backward_and_the_step(pool4, options, no_sync):
+    pool4.run(run_moving_with_gradients, options, no_sync)
 
 
 def run_second_optimizer():

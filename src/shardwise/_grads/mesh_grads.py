@@ -83,16 +83,29 @@ class MeshHooks:
         # By index: the key of our hook; and the grad tensor, while it is out of `p.grad`.
         self._keys: dict[int, int] = {}
         self._set_aside: dict[int, Tensor] = {}
+        self._swaps: overrides.Lease | None = None
 
     def add(self, index: int, param: Tensor) -> list[RemovableHandle]:
-        if is_dtensor(param):  # it may have been swapped since an earlier optimizer hooked it
-            torch_private.attach_hooks_again(param)
+        self._swaps = self._swaps or overrides.SWAPS.lease(self._after_swap)
+        if self._swaps is None:
+            overrides.refuse("see `model.to(...)` drop a DTensor's hooks", "Pass stage=1.")
+        self._after_swap(param)  # there may have been one since an earlier optimizer hooked it
         handles = hook_gradient(param, partial(self._before_accumulating, index), is_before=True)
         if not self._reducer.parameters.options.reduce_in_step:
             for handle in hook_gradient(param, partial(self._on_gradient, index)):
                 self._keys[index] = handle.id
                 handles.append(handle)
         return handles
+
+    def _after_swap(self, tensor: Tensor) -> None:
+        """Hook a DTensor again right after `model.to(...)`, so no gradient comes unscaled."""
+        if id(tensor) in self._mesh.distributions:
+            torch_private.attach_hooks_again(tensor)
+
+    def close(self) -> None:
+        if self._swaps is not None:
+            self._swaps.close()
+        self._swaps = None
 
     def _before_accumulating(self, index: int, grad: Tensor | None) -> Tensor | None:
         param = self._reducer.parameters.params[index]
@@ -101,10 +114,6 @@ class MeshHooks:
             # `torch.autograd.grad` calls this hook too, and then none of the others.
             if isinstance(param.grad, GradTensor) and torch_private.will_get_gradient(param):
                 self._set_aside[index], param.grad = param.grad, None
-        return self._scaled(param, grad)
-
-    def _scaled(self, param: Tensor, grad: Tensor | None) -> Tensor | None:
-        """Return an expert's gradient with its factor, or None for any other."""
         factor = self._mesh.expert_factors.get(id(param))
         return None if factor is None or grad is None else grad * factor
 
@@ -134,21 +143,6 @@ class MeshHooks:
         if not (is_sum and is_reduced_next) or grad.dtype == torch.float16:
             return self._mesh.to_local(param, grad)
         return local_of(grad) * math.prod(map(param.device_mesh.size, differing))
-
-    def follow_swaps(self, index: int | None = None, gradient: Any = None) -> Any:
-        """Hook again what `model.to(...)` has swapped, and scale the gradients that came unhooked.
-
-        `gradient` is one that autograd is adding to that parameter's. It is returned, as scaled.
-        """
-        params = self._reducer.parameters.params
-        while self._mesh.swapped:
-            torch_private.attach_hooks_again(param := self._mesh.swapped.pop())
-            if is_dtensor(param.grad) and (scaled := self._scaled(param, param.grad)) is not None:
-                param.grad = scaled
-            if index is not None and param is params[index]:
-                scaled = self._scaled(param, gradient)
-                gradient = gradient if scaled is None else scaled
-        return gradient
 
 
 def norm_of_local(mesh: Mesh, param: Tensor, local: Tensor, order: float) -> Tensor:

@@ -281,10 +281,7 @@ class Reducer:
 
     def accumulate(self, index: int, gradient: Tensor) -> None:
         """Add a later pass's gradient, for autograd's `p.grad += gradient`."""
-        if self.mesh is not None and self._mesh_hooks is not None:
-            if self.mesh.is_swapped(self._params[index]):
-                self.parameters.refresh()
-                gradient = self._mesh_hooks.follow_swaps(index, gradient)
+        if self._mesh_hooks is not None:
             gradient = self._mesh_hooks.contribution(self._params[index], gradient)
         with self._coordinator.lock:
             self._coordinator.running_backward()
@@ -467,8 +464,6 @@ class Reducer:
         """Catch up with what the script has done to the groups, the weights and the gradients."""
         self.parameters.refresh(rebind)
         self.replica.refresh()
-        if self._mesh_hooks is not None and self._hooks:
-            self._mesh_hooks.follow_swaps()
         if (known := len(self.grad_tensors)) < len(self._params):
             self.grad_tensors += [None] * (len(self._params) - known)
             self.shards.grow()
@@ -816,6 +811,8 @@ class Reducer:
     def remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        if self._mesh_hooks is not None:
+            self._mesh_hooks.close()
         self.replica.watch(None)
         stock_hooks.stop_listening(self)
 

@@ -44,8 +44,6 @@ class Mesh:
         self.expert_factors: dict[int, float] = {}
         self._params: list[Tensor] = []
         self._locals: dict[int, Tensor] = {}
-        # The parameters that `model.to(...)` has swapped, until their hooks are attached again.
-        self.swapped: list[Tensor] = []
 
     def add(self, params: Mapping[str, Tensor], models: Models) -> None:
         """Take on the DTensors among these, which go by their names in errors. Collective."""
@@ -128,19 +126,13 @@ class Mesh:
         """Invert `to_local`: return a local tensor as the script is to see it."""
         return placed_like(param, local) if id(param) in self.distributions else local
 
-    def is_swapped(self, param: Tensor) -> bool:
-        """Tell whether a DTensor has a new local tensor.
-
-        `model.to(...)` gives it one, even where it converts nothing, and drops its hooks.
-        """
-        known = self._locals.get(id(param))
-        return known is not None and known is not torch_private.local_tensor(param)
-
     def follow_swaps(self) -> bool:
-        """Record the DTensors that have been swapped, and tell whether there were any."""
-        new = list(filter(self.is_swapped, self._params))
+        """Record the DTensors' new local tensors, and tell whether there were any.
+
+        `model.to(...)` gives each one, even where it converts nothing.
+        """
+        new = [p for p in self._params if self._locals[id(p)] is not torch_private.local_tensor(p)]
         self._locals.update((id(param), local_of(param)) for param in new)
-        self.swapped += new
         return bool(new)
 
 

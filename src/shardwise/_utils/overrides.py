@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
+from itertools import product
 from typing import Any, NoReturn
 
 import torch
@@ -182,6 +183,27 @@ def _wrap_dtensor_unscale(undo: ExitStack) -> None:
 
 # Where it has no effect, torch raises on such a list, so it needs no trial.
 DTENSOR_UNSCALE = Override(_wrap_dtensor_unscale, lambda: True)
+
+
+# Swaps of tensors, as `model.to(...)` makes of each DTensor. The callback then gets each tensor.
+
+
+def _wrap_swaps(undo: ExitStack) -> None:
+    def swap(*tensors: Tensor) -> None:
+        stock(*tensors)
+        for callback, tensor in product(SWAPS.callbacks(), tensors):
+            callback(tensor)
+
+    stock = torch_private.replace_swap(swap)
+    undo.callback(torch_private.replace_swap, stock)
+
+
+def _swaps_work() -> bool:
+    first, second = (torch.empty(1, device=CPU) for _ in range(2))
+    return _is_reached(SWAPS, lambda _: torch.utils.swap_tensors(first, second))
+
+
+SWAPS = Override(_wrap_swaps, _swaps_work)
 
 
 @cache

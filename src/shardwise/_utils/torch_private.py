@@ -416,6 +416,12 @@ def attach_hooks_again(param: Tensor) -> None:
         param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
 
+def replace_swap(function: Any) -> Any:
+    """Replace the call with which `torch.utils.swap_tensors` ends, and return the earlier one."""
+    earlier, torch._C._swap_tensor_impl = torch._C._swap_tensor_impl, function
+    return earlier
+
+
 def is_localised_dtensor(param: Tensor) -> bool:
     """Tell whether DDP has replaced a DTensor by this, its local tensor."""
     return getattr(param, "_st_info", None) is not None
