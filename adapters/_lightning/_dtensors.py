@@ -100,7 +100,8 @@ def gathered(entries: Mapping[str, Any], is_writer: bool) -> Any:
     """
     with Ranks("save_checkpoint").rendezvous().comparing("DTensors to save") as facts:
         facts += _paths(entries)
-    # By where the local tensor lies, so that tied weights are gathered and stored once.
+    # By where the local tensor lies, so that tied weights are stored once. Each is still gathered
+    # under every name, since a rank with an empty part cannot see the tie.
     done: dict[Any, Tensor] = {}
 
     def gather(value: Any) -> Any:
